@@ -1,0 +1,25 @@
+"""The registry. A measure takes the number of repeats and returns its rows of the table.
+
+The first line of its docstring is its entry in `--help`.
+"""
+
+from collections.abc import Callable, Iterable
+
+from benchmarks.measures import churn, listing, memory, resize, state, throughput, traffic
+from benchmarks.report import Row
+
+MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
+    "mlp": throughput.mlp,
+    "gloo": throughput.gloo,
+    "cnn": throughput.cnn,
+    "gpt2": throughput.gpt2,
+    "straggler": throughput.straggler,
+    "resize": resize.measure,
+    "torchrun": resize.torchrun,
+    "churn": churn.measure,
+    "transfer": state.transfer,
+    "checkpoint": state.checkpoint,
+    "memory": memory.measure,
+    "bytes": traffic.measure,
+    "list": listing.measure,
+}

@@ -1,0 +1,1 @@
+"""What the contenders' processes run. Everything that imports torch is here."""

@@ -1,0 +1,30 @@
+"""The training loop on Shoal."""
+
+import os
+import sys
+from pathlib import Path
+
+import shoal
+from benchmarks.plan import NEVER, Plan
+from benchmarks.programs.replica import Replica
+
+
+def main(folder: Path) -> None:
+    plan = Plan.load(folder)
+    run = shoal.join(seed=0, threads=1, checkpoint_every=plan.checkpoint_every)
+    replica = Replica(folder, worker=int(os.environ["SHOAL_WORKER"].rpartition("-")[2]))
+    run.track(model=replica.model, optimizer=replica.optimizer)
+    for step in run.steps(
+        replica.dataset,
+        batch_size=plan.batch_size,
+        global_batch_size=plan.global_batch_size,
+        max_steps=NEVER,
+    ):
+        for batch in step:
+            step.backward(replica.loss(replica.model, batch))
+        replica.optimizer.step()
+        replica.finish_step(step.index, run.world_size)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
