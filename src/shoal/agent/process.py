@@ -1,0 +1,125 @@
+"""One replica's process, as its agent sees it."""
+
+import asyncio
+import os
+import signal
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from shoal.control import beacon
+from shoal.control.messages import Assignment, Exit, Note, Output, Phase, ReplicaReport, Standing
+from shoal.control.stream import Stream
+from shoal.job import log
+from shoal.linux import Segment
+from shoal.spawn.client import Spawner
+
+GRACE = 10.0
+"""Between asking a process to end and killing it."""
+
+_LONGEST_LINE = 1 << 16
+_LAST_LINES = 40
+_LAST_CHARACTERS = 8000
+_DRAIN_TIMEOUT = 1.0
+
+
+class ReplicaProcess:
+    def __init__(
+        self,
+        launch: int,
+        spawner: Spawner,
+        on_change: Callable[[], None],
+        forward: Callable[[Output | Note], Awaitable[None]],
+    ) -> None:
+        self.launch = launch
+        self.beacon = Segment(beacon.SIZE)
+        self._spawner = spawner
+        self._on_change = on_change
+        self._forward = forward
+        self._standing: Standing | None = None
+        self._exit: Exit | None = None
+        self._assignment: Assignment | None = None
+        self._link: Stream | None = None
+        self._readers: list[asyncio.Task[None]] = []
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+        self._stopping = False
+
+    def start(self, env: dict[str, str]) -> None:
+        pipes = [os.pipe(), os.pipe()]
+        self._spawner.spawn(self.launch, env, [write for _, write in pipes])
+        streams: tuple[log.Stream, log.Stream] = ("out", "err")
+        for stream, (read, write) in zip(streams, pipes, strict=True):
+            os.close(write)
+            self._readers.append(asyncio.create_task(self._ship(stream, read)))
+
+    def report(self) -> ReplicaReport:
+        gauge = beacon.Beacon(self.beacon.memory).read(with_site=self._exit is not None)
+        return ReplicaReport(self.launch, self._standing, gauge, self._exit)
+
+    def assign(self, assignment: Assignment | None) -> None:
+        if assignment and assignment != self._assignment:
+            self._assignment = assignment
+            if self._link:
+                self._link.send(assignment)
+
+    def stop(self) -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._spawner.signal(self.launch, signal.SIGTERM)
+            asyncio.get_running_loop().call_later(GRACE, self.kill)
+
+    def kill(self) -> None:
+        self._spawner.signal(self.launch, signal.SIGKILL)
+
+    async def serve(self, link: Stream) -> None:
+        """Listen to the program, from its `shoal.join` to its end."""
+        self._link = link
+        if self._assignment:
+            link.send(self._assignment)
+        self._readers.append(asyncio.create_task(self._listen(link)))
+        await self._readers[-1]
+        if self._standing and self._standing.phase is Phase.GONE:
+            # It has said and saved all that it will; a stray thread must not hold up the job.
+            asyncio.get_running_loop().call_later(GRACE, self.kill)
+
+    async def on_ended(self, code: int) -> None:
+        # What it said last explains its end, so that goes first. A process that it detached
+        # may keep the pipes open for ever.
+        await asyncio.wait(self._readers, timeout=_DRAIN_TIMEOUT)
+        self._exit = Exit(code, "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else "")
+        self._on_change()
+
+    async def _listen(self, link: Stream) -> None:
+        try:
+            while True:
+                message = await link.receive(Standing | Note)
+                if isinstance(message, Note):
+                    await self._forward(message)
+                else:
+                    self._standing = message
+                    self._on_change()
+        except OSError:
+            return
+
+    async def _ship(self, stream: log.Stream, fd: int) -> None:
+        reader = asyncio.StreamReader()
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(fd, "rb", buffering=0)
+        )
+        pending = b""
+        while True:
+            chunk = await reader.read(_LONGEST_LINE)
+            *lines, pending = (pending + chunk).split(b"\n")
+            if pending and (not chunk or len(pending) > _LONGEST_LINE):
+                lines, pending = [*lines, pending], b""
+            if lines:
+                texts = [_as_shown(line) for line in lines]
+                if stream == "err":
+                    self._last_lines.extend(texts)
+                await self._forward(Output(stream, "\n".join(texts)))
+            if not chunk:
+                return
+
+
+def _as_shown(line: bytes) -> str:
+    """Of a progress bar that redraws itself, keep what a terminal would show last."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

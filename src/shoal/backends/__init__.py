@@ -1,0 +1,1 @@
+"""Where workers run. A backend starts and stops agents, and decides nothing."""

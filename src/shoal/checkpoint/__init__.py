@@ -1,0 +1,1 @@
+"""Tracked state on disk or in an object store."""

@@ -1,0 +1,204 @@
+"""The checkpoints in one output folder."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import msgspec
+import xxhash
+from fsspec.implementations.local import LocalFileSystem
+from msgspec import Struct
+from torch import Tensor
+
+from shoal.checkpoint import layout, tensor_file
+from shoal.errors import ShoalError
+from shoal.job import output
+from shoal.state.progress import Progress, Signature
+from shoal.state.snapshot import Outline, Snapshot
+
+FORMAT = 1
+KEPT = 3
+
+
+@dataclass
+class Checkpoint:
+    progress: Progress
+    signature: Signature
+    platform: str
+    snapshot: Snapshot
+
+    @property
+    def position(self) -> layout.Position:
+        return self.progress.step, self.progress.call
+
+
+class _Contents(Struct):
+    progress: Progress
+    signature: Signature
+    platform: str
+    outline: Outline
+    checksums: dict[str, str]
+
+
+class _Manifest(Struct):
+    format: int
+    checksum: str = ""
+    contents: msgspec.Raw = msgspec.Raw()
+
+
+class _DamageError(Exception):
+    pass
+
+
+class Archive:
+    def __init__(self, output_dir: str) -> None:
+        self.location = f"{output_dir}/{layout.FOLDER}"
+        self._files, root = output.open_filesystem(output_dir)
+        self._root = f"{root}/{layout.FOLDER}"
+        self._is_local = isinstance(self._files, LocalFileSystem)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Either adds a whole checkpoint, or raises and leaves the earlier ones as they were."""
+        folder = f"{self._root}/{layout.new_name(checkpoint.position)}"
+        try:
+            self._write(folder, checkpoint)
+        except BaseException:
+            self._remove(folder)
+            raise
+        self._prune(checkpoint.position)
+
+    def load_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The furthest whole checkpoint. Damaged ones are passed over, but never all of them."""
+        damage = []
+        try:
+            for _, name in self._finished():
+                try:
+                    return self._read(name)
+                except _DamageError as error:
+                    damage.append(f"checkpoint {name} is damaged: {error}")
+                    warn(damage[-1])
+        except ShoalError:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            raise ShoalError(f"cannot read the checkpoints in {self.location}: {error}") from error
+        if damage:
+            raise ShoalError(
+                f"{damage[0]}, and no whole one is left; remove {self.location} to start afresh"
+            )
+        return None
+
+    def is_empty(self) -> bool:
+        with contextlib.suppress(Exception):  # `load_newest` will name the cause.
+            return not any(self._finished())
+        return False
+
+    def _all(self) -> list[tuple[layout.Position, str]]:
+        """Furthest first."""
+        try:
+            paths = self._files.ls(self._root, detail=False)
+        except FileNotFoundError:
+            return []
+        names = [path.rstrip("/").rpartition("/")[2] for path in paths]
+        return sorted(((at, name) for name in names if (at := layout.position(name))), reverse=True)
+
+    def _finished(self) -> Iterator[tuple[layout.Position, str]]:
+        return (found for found in self._all() if self._is_finished(found[1]))
+
+    def _is_finished(self, name: str) -> bool:
+        try:  # Not `exists`, which answers False when the store cannot be reached.
+            self._files.info(f"{self._root}/{name}/{layout.MANIFEST}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def _write(self, folder: str, checkpoint: Checkpoint) -> None:
+        self._files.makedirs(folder, exist_ok=True)
+        checksums = {}
+        for name, tensors in _by_file(checkpoint.snapshot).items():
+            with self._create(f"{folder}/{name}") as file:
+                checksums[name] = tensor_file.write(file, tensors)
+        outline = checkpoint.snapshot.outline
+        contents = msgspec.json.encode(
+            _Contents(
+                checkpoint.progress, checkpoint.signature, checkpoint.platform, outline, checksums
+            )
+        )
+        manifest = _Manifest(FORMAT, xxhash.xxh3_128_hexdigest(contents), msgspec.Raw(contents))
+        path = f"{folder}/{layout.MANIFEST}"
+        draft = f"{path}.new" if self._is_local else path  # An object appears whole by itself.
+        with self._create(draft) as file:
+            file.write(msgspec.json.encode(manifest))
+        if self._is_local:
+            self._files.mv(draft, path)
+            for directory in (folder, self._root):  # Durable, before an older one is pruned.
+                fd = os.open(directory, os.O_RDONLY)
+                with contextlib.suppress(OSError):
+                    os.fsync(fd)
+                os.close(fd)
+
+    @contextlib.contextmanager
+    def _create(self, path: str) -> Iterator[BinaryIO]:
+        with self._files.open(path, "wb") as file:
+            yield file
+            if self._is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _read(self, name: str) -> Checkpoint:
+        folder = f"{self._root}/{name}"
+        try:
+            text = self._files.cat_file(f"{folder}/{layout.MANIFEST}")
+            manifest = msgspec.json.decode(text, type=_Manifest)
+            if manifest.format > FORMAT:
+                raise ShoalError(
+                    f"checkpoint {name} has format {manifest.format}, and this Shoal reads up to "
+                    f"{FORMAT}; upgrade Shoal"
+                )
+            # Compacted first, so that a manifest that was only reformatted still counts as whole.
+            compact = msgspec.json.format(manifest.contents, indent=-1)
+            if xxhash.xxh3_128_hexdigest(compact) != manifest.checksum:
+                raise _DamageError(f"{layout.MANIFEST} does not match its checksum")
+            contents = msgspec.json.decode(compact, type=_Contents)
+            snapshot = Snapshot(contents.outline, [s.allocate() for s in contents.outline.specs])
+            for file_name, tensors in _by_file(snapshot).items():
+                with self._files.open(f"{folder}/{file_name}", "rb") as file:
+                    checksum = tensor_file.read_into(file, tensors)
+                if checksum != contents.checksums[file_name]:
+                    fault = "does not match its checksum" if checksum else "is truncated"
+                    raise _DamageError(f"{file_name} {fault}")
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise _DamageError(f"{layout.MANIFEST} is truncated or altered ({error})") from error
+        except FileNotFoundError as error:
+            raise _DamageError(f"a file is missing ({error})") from error
+        return Checkpoint(contents.progress, contents.signature, contents.platform, snapshot)
+
+    def _prune(self, saved: layout.Position) -> None:
+        """Only what lies at or before a checkpoint that is known to be good may go."""
+        with contextlib.suppress(Exception):  # The next save will try again.
+            kept: set[layout.Position] = set()
+            for at, name in self._all():
+                if at > saved:
+                    continue
+                if self._is_finished(name) and (at in kept or len(kept) < KEPT):
+                    kept.add(at)
+                else:
+                    self._remove(f"{self._root}/{name}")
+
+    def _remove(self, folder: str) -> None:
+        for path in (f"{folder}/{layout.MANIFEST}", folder):  # It stops counting, then it goes.
+            with contextlib.suppress(Exception):
+                self._files.rm(path, recursive=True)
+
+
+def _by_file(snapshot: Snapshot) -> dict[str, dict[str, Tensor]]:
+    files: dict[str, dict[str, Tensor]] = {}
+    for number, entry in enumerate(snapshot.outline.entries):
+        if entry.owner in snapshot.outline.modules:
+            name, key = f"{entry.owner}.safetensors", entry.key
+        else:
+            name, key = layout.STATE_FILE, f"{entry.owner}.{entry.key}"
+        tensors = files.setdefault(name, {})
+        tensors[f"{key}#{number}" if key in tensors else key] = snapshot.tensors[entry.tensor]
+    return files

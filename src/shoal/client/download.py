@@ -1,0 +1,43 @@
+"""Copying what a job has made, whether or not it still runs."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from shoal.checkpoint import layout
+from shoal.client.job import Job
+from shoal.errors import ShoalError, UsageError
+from shoal.job import output
+
+
+def download(job: Job, out_dir: Path) -> Path:
+    """Returns a folder, named after the job, with its output, checkpoints, log and status."""
+    status = job.status()
+    target = out_dir.resolve() / job.name
+    if not output.is_url(status.output_dir) and target.is_relative_to(status.output_dir):
+        raise UsageError(f"{target} is the job's own output; choose another --out-dir")
+    if target.exists() and any(target.iterdir()) and not (target / "status.json").exists():
+        raise UsageError(f"{target} holds other files; choose another --out-dir")
+    filesystem, root = output.open_filesystem(status.output_dir)
+    target.mkdir(parents=True, exist_ok=True)
+    (target / "status.json").write_bytes(msgspec.json.format(msgspec.json.encode(status)))
+    with (target / "job.log").open("w") as file:
+        file.writelines(f"[{line.instance}] {line.text}\n" for line in job.log().read())
+    try:
+        names = [path.removeprefix(f"{root}/") for path in filesystem.find(root)]
+        for name in layout.without_unfinished(names):
+            if not name.startswith(".") and ".." not in Path(name).parts:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                # A running job prunes its old checkpoints, possibly this one.
+                with contextlib.suppress(FileNotFoundError):
+                    filesystem.get_file(f"{root}/{name}", str(target / name))
+    except Exception as error:  # Each file system has errors of its own.
+        raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
+    whole = [found.parent for found in target.glob(f"{layout.FOLDER}/*/{layout.MANIFEST}")]
+    if newest := max(whole, key=lambda found: layout.position(found.name) or (-1,), default=None):
+        for weights in newest.glob("*.safetensors"):
+            if weights.name != layout.STATE_FILE and weights.name not in names:
+                shutil.copyfile(weights, target / weights.name)
+    return target

@@ -1,0 +1,1 @@
+"""The authenticated messages between clients, coordinator, agents and replicas."""

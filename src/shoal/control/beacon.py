@@ -1,0 +1,55 @@
+"""A page of memory on which a replica shows its agent what it is doing.
+
+Writing it costs a step no system call, the agent reads it whatever holds the replica's GIL, and
+it outlives the replica, so a crash can be traced to the samples in hand. A read may overlap a
+write; that blurs one progress report, and what is read after a death is exact.
+"""
+
+import math
+import mmap
+import struct
+from collections.abc import Sequence
+
+from shoal.control.messages import Gauge, Site
+
+_NAMED_SAMPLES = 64
+_PROGRESS = struct.Struct("qqdqdd")
+_ROUNDS = struct.Struct("q")
+_SITE = struct.Struct("qqq")
+_ROUNDS_AT = _PROGRESS.size
+_SITE_AT = _ROUNDS_AT + _ROUNDS.size
+_SAMPLES_AT = _SITE_AT + _SITE.size
+SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
+
+
+class Beacon:
+    def __init__(self, memory: mmap.mmap | bytearray) -> None:
+        self._memory = memory
+
+    def show_progress(self, gauge: Gauge) -> None:
+        loss = math.nan if gauge.loss is None else gauge.loss
+        head = (gauge.step, gauge.total_steps or 0, loss)
+        _PROGRESS.pack_into(self._memory, 0, *head, gauge.samples, gauge.clock, gauge.pace)
+
+    def show_rounds(self, rounds: int) -> None:
+        _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
+
+    def show_site(self, step: int, index: int, samples: Sequence[int]) -> None:
+        named = samples[:_NAMED_SAMPLES]
+        struct.pack_into(f"{len(named)}q", self._memory, _SAMPLES_AT, *named)
+        _SITE.pack_into(self._memory, _SITE_AT, step, index, len(samples))
+
+    def clear_site(self) -> None:
+        _SITE.pack_into(self._memory, _SITE_AT, 0, 0, 0)
+
+    def read(self, *, with_site: bool = False) -> Gauge:
+        step, total, loss, samples, clock, pace = _PROGRESS.unpack_from(self._memory)
+        (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
+        known_loss = loss if samples and math.isfinite(loss) else None
+        site = self._site() if with_site else None
+        return Gauge(step, total or None, rounds, known_loss, samples, clock, pace, site)
+
+    def _site(self) -> Site | None:
+        step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)
+        samples = struct.unpack_from(f"{min(size, _NAMED_SAMPLES)}q", self._memory, _SAMPLES_AT)
+        return Site(step, index, samples, size) if size else None

@@ -1,0 +1,226 @@
+"""What clients, the coordinator, agents and replicas say to each other.
+
+Reports go up and orders come down, and each states the whole of the sender's view, not a change
+to it. So a message may be repeated, overtaken or lost with its connection, and a new coordinator
+learns all that it needs from one report per worker.
+"""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from shoal.job.log import Stream
+from shoal.job.spec import JobSpec
+from shoal.linux import SegmentName
+
+HEARTBEAT = 0.25
+AGENT_VARIABLE = "SHOAL_AGENT"
+REPLICA_VARIABLE = "SHOAL_REPLICA"
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# What a process is started with.
+
+
+class AgentConfig(Message):
+    spec: JobSpec
+    folder: str
+    token: str
+    index: int
+    attempt: int
+    devices: tuple[str, ...]
+
+
+class ReplicaConfig(Message):
+    agent: str
+    token: str
+    host: str
+    """The address that reached the coordinator; what the host name resolves to often does not."""
+    slot: int
+    launch: int
+    rank: int
+    world_size: int
+    """With `rank`, a forecast that serves until the replica joins a group."""
+    beacon: SegmentName
+    output_dir: str
+    local_dir: str
+    """Where the script writes: `output_dir` itself, or a staging folder if that is a URL."""
+
+
+# From a replica, through its agent, to the coordinator.
+
+
+class Phase(Enum):
+    STARTING = "starting"
+    """Running the script from the top, towards the live call."""
+    READY = "ready"
+    """At the live call without the job's state, waiting for a group."""
+    TRAINING = "training"
+    STALLED = "stalled"
+    """Holding the job's state, but its group broke."""
+    GONE = "gone"
+    """On its way out. It takes part in nothing more."""
+
+
+class Failure(Struct, frozen=True):
+    """An exception that ended a replica."""
+
+    message: str
+    origin: str
+    """Its type and line, which is what replicas that fail alike have in common."""
+    traceback: str
+    fatal: bool
+    """A restart cannot help."""
+
+
+class Standing(Message):
+    phase: Phase = Phase.STARTING
+    address: tuple[str, int] = ("", 0)
+    generation: int = 0
+    """The group that it is in, or last gave up on."""
+    rank: int | None = None
+    """In the last group that it trained in. None until it holds the job's state."""
+    round: int = 0
+    """The round that it needed its peers for, when it last joined or lost them."""
+    step: int = 0
+    """Where it joined its group."""
+    pause: float = 0.0
+    micro_batches: int = 0
+    wants_to_leave: bool = False
+    obsolete: bool = False
+    """It exits because the job has gone where it cannot follow; a fresh start will do."""
+    failure: Failure | None = None
+    trouble: str = ""
+    """Why its group broke."""
+
+
+class Site(Struct, frozen=True):
+    """A micro-batch."""
+
+    step: int
+    index: int
+    samples: tuple[int, ...]
+    """The first few of `size`."""
+    size: int
+
+
+class Gauge(Struct, frozen=True):
+    """A replica's progress, read from its beacon."""
+
+    step: int = 0
+    total_steps: int | None = None
+    rounds: int = 0
+    loss: float | None = None
+    samples: int = 0
+    clock: float = 0.0
+    """The replica's own, when it counted `samples`."""
+    pace: float = 0.0
+    """Seconds per micro-batch."""
+    site: Site | None = None
+
+
+class Exit(Struct, frozen=True):
+    code: int
+    """Negative for a signal."""
+    last_words: str = ""
+
+
+class ReplicaReport(Struct, frozen=True):
+    launch: int = 0
+    standing: Standing | None = None
+    """None until the program calls `shoal.join`."""
+    gauge: Gauge = Gauge()
+    exit: Exit | None = None
+
+
+class WorkerReport(Message):
+    index: int
+    attempt: int
+    serial: int
+    replicas: tuple[ReplicaReport, ...]
+    wants_to_leave: bool = False
+
+
+class Output(Message):
+    stream: Stream
+    text: str
+
+
+class Note(Message):
+    """A line for the job's events."""
+
+    text: str
+
+
+# From the coordinator, through an agent, to a replica.
+
+
+class Mode(Enum):
+    TRAIN = "train"
+    HOLD = "hold"
+    """Keep the state, and wait between steps for more workers."""
+    STOP = "stop"
+    """Write a checkpoint between steps, and exit."""
+
+
+class Assignment(Message):
+    generation: int
+    rank: int | None
+    """None for a replica that is not in this generation."""
+    size: int
+    hub: tuple[str, int]
+    """Where rank 0 listens."""
+    mode: Mode = Mode.TRAIN
+    dismissed: bool = False
+    void: tuple[int, ...] = ()
+    """Earlier generations that lost a member: waiting in one is waiting for ever."""
+    save_at: int | None = None
+    """A step that has killed twice, and must not be tried again without a checkpoint."""
+
+
+class ReplicaOrder(Struct, frozen=True):
+    launch: int = 0
+    """A higher number than the running process has means: replace it."""
+    stop: bool = False
+    rank: int = 0
+    world_size: int = 1
+    assignment: Assignment | None = None
+
+
+class Orders(Message):
+    serial: int
+    replicas: tuple[ReplicaOrder, ...]
+    quit: bool = False
+
+
+# From a client to the coordinator, which answers with a `Reply`.
+
+
+class GetStatus(Message):
+    pass
+
+
+class Scale(Message):
+    count: int
+    relative: bool
+    timeout: float
+
+
+class Suspend(Message):
+    pass
+
+
+class Abort(Message):
+    reason: str
+
+
+class Reply(Message):
+    error: str = ""
+    usage: bool = False
+    """Whether the request itself was at fault."""
+
+
+Request = GetStatus | Scale | Suspend | Abort

@@ -1,0 +1,59 @@
+"""Writes a job's status, events and log to its folder."""
+
+import contextlib
+import socket
+import time
+
+from shoal.job import log
+from shoal.job.status import Event, Instance
+from shoal.job.store import JobFolder, Term
+from shoal.membership.actions import Finish
+
+KEPT_EVENTS = 100
+
+
+class Journal:
+    """No write that fails, on a full disk say, is allowed to end the training."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self._folder = folder
+        self._term: Term | None = None
+        self.status = folder.read_status()
+        self.status.node = socket.gethostname()
+
+    def print(self, line: log.Line) -> None:
+        with contextlib.suppress(OSError):
+            log.append(self._folder.log, [line])
+
+    def announce(self, message: str, pause: float | None = None) -> None:
+        self._remember(Event(time.time(), message, pause))
+        self.print(log.Line(log.LAUNCHER, "err", message))
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.write_status(self.status)
+
+    def save_term(self, term: Term) -> None:
+        if term != self._term:
+            with contextlib.suppress(OSError):
+                self._folder.write_term(term)
+                self._term = term
+
+    def close(self, finish: Finish) -> None:
+        status = self.status
+        status.status, status.exit_code, status.ended_at = (
+            finish.state,
+            finish.exit_code,
+            time.time(),
+        )
+        status.message, status.traceback = finish.message, finish.traceback
+        status.samples_per_second = None
+        status.instances = [
+            Instance(old.name, old.role, finish.state, old.node, old.pid)
+            for old in status.instances
+        ]
+        self.announce(status.epitaph())
+        self.save()
+
+    def _remember(self, event: Event) -> None:
+        self.status.events = [*self.status.events[1 - KEPT_EVENTS :], event]

@@ -1,0 +1,1 @@
+"""Which samples make a micro-batch, and how they are loaded."""

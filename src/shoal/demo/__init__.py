@@ -1,0 +1,1 @@
+"""`shoal demo`: a calm run and a disturbed one, side by side."""

@@ -1,0 +1,1 @@
+"""How replicas agree, and how they add their gradients in one fixed order."""

@@ -1,0 +1,1 @@
+"""What a job is, and the folder that remembers it."""

@@ -1,0 +1,61 @@
+"""A job's output folder, which one job at a time may write to."""
+
+import errno
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import UsageError
+from shoal.job.store import home
+from shoal.linux import try_lock
+
+
+def is_url(output_dir: str) -> bool:
+    return "://" in output_dir
+
+
+def normalize(output_dir: str) -> str:
+    output_dir = output_dir.removeprefix("file://")
+    if is_url(output_dir):
+        return output_dir.rstrip("/")
+    return str(Path(output_dir).expanduser().resolve())
+
+
+def claim(output_dir: str, owner: str) -> int | None:
+    """Lock the folder for as long as the returned descriptor is open.
+
+    Object stores have no locks, so a URL is guarded only among the jobs of one SHOAL_HOME.
+    None means a file system without locks, which is no reason to refuse a job.
+    """
+    if is_url(output_dir):
+        path = home() / "locks" / hashlib.sha256(output_dir.encode()).hexdigest()
+    else:
+        path = Path(output_dir) / ".shoal-lock"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = try_lock(path)
+    except OSError as error:
+        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            return None
+        raise UsageError(f"cannot use the output folder {output_dir}: {error.strerror}") from error
+    if lock is None:
+        raise UsageError(
+            f"{path.read_text() or 'another job'} is writing to {output_dir}; "
+            "stop it first, or choose another --output-dir"
+        )
+    os.ftruncate(lock, 0)
+    os.write(lock, owner.encode())
+    return lock
+
+
+def open_filesystem(output_dir: str) -> tuple[Any, str]:
+    """The fsspec file system that holds the folder, and the folder's path in it."""
+    import fsspec  # Slow to import, and most commands do without.
+
+    try:
+        # Listings are not cached, since other processes write here too.
+        filesystem, root = fsspec.url_to_fs(output_dir, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"cannot open {output_dir}: {error}") from error
+    return filesystem, root

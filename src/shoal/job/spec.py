@@ -1,0 +1,87 @@
+"""The one description of a job, whatever launched it and wherever it runs."""
+
+import re
+
+from msgspec import Struct
+
+from shoal.errors import UsageError
+
+MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
+MAX_WORKERS = 10_000
+MAX_PROCS = 256
+_QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    command: tuple[str, ...]
+    working_dir: str
+    output_dir: str | None = None
+    """An absolute path or an fsspec URL. None means a folder inside the job's own."""
+    env: dict[str, str] = {}
+    backend: str = "local"
+    workers: int = 1
+    min_workers: int = 1
+    max_workers: int = 1000
+    gpus: int = 0
+    procs: int | None = None
+    cpu: str | None = None
+    memory: str | None = None
+    image: str | None = None
+    max_restarts: int = 3
+    liveness_timeout: float = 3.0
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if not self.command or not self.command[0].strip():
+            raise UsageError("no command given; put it after --, as in: -- python train.py")
+        _check_range("--min-workers", self.min_workers, 1, MAX_WORKERS)
+        _check_range("--max-workers", self.max_workers, 1, MAX_WORKERS)
+        if self.min_workers > self.max_workers:
+            raise UsageError(
+                f"--min-workers {self.min_workers} is above --max-workers {self.max_workers}"
+            )
+        self.check_size(self.workers)
+        _check_range("--gpus", self.gpus, 0, MAX_PROCS)
+        _check_range("--max-restarts", self.max_restarts, 0, 1_000_000)
+        _check_range("--liveness-timeout, in seconds,", self.liveness_timeout, 1, 86_400)
+        if self.procs is not None:
+            _check_range("--procs", self.procs, 1, MAX_PROCS)
+            if self.gpus and self.procs != self.gpus:
+                raise UsageError(
+                    f"--procs {self.procs} contradicts --gpus {self.gpus}: "
+                    "a worker runs one replica per GPU, so leave --procs out"
+                )
+        for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
+            if quantity is not None and not re.fullmatch(_QUANTITY, quantity):
+                raise UsageError(f"{flag} {quantity!r} is not a quantity such as 2, 500m or 8Gi")
+
+    @property
+    def replicas_per_worker(self) -> int:
+        return self.gpus or self.procs or 1
+
+    def check_size(self, workers: int) -> None:
+        if workers < self.min_workers:
+            raise UsageError(f"a size of {workers} is below --min-workers {self.min_workers}")
+        if workers > self.max_workers:
+            raise UsageError(f"a size of {workers} is above --max-workers {self.max_workers}")
+
+    def worker_name(self, index: int) -> str:
+        return f"{self.name}-worker-{index}"
+
+    @property
+    def launcher_name(self) -> str:
+        return f"{self.name}-launcher"
+
+
+def check_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", name):
+        raise UsageError(
+            f"the job name {name!r} is not a DNS label: use up to {MAX_NAME_LENGTH} lower-case "
+            "letters, digits and hyphens, with no hyphen first or last"
+        )
+
+
+def _check_range(flag: str, value: float, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise UsageError(f"{flag} must be from {low} to {high}, not {value}")

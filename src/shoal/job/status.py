@@ -1,0 +1,63 @@
+"""What `shoal get` shows. The field names are those of its JSON output."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class State(StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    SCALING = "SCALING"
+    SUSPENDED = "SUSPENDED"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+
+    @property
+    def is_active(self) -> bool:
+        """Whether a job in this state has processes."""
+        return self in (State.PENDING, State.RUNNING, State.SCALING)
+
+
+class Instance(Struct, frozen=True):
+    name: str
+    role: str
+    status: str
+    node: str
+    pid: int | None
+    note: str = ""
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    time: float
+    message: str
+    pause: float | None = None
+    """Seconds for which a change of members held training up."""
+
+
+class JobStatus(Struct, kw_only=True):
+    name: str
+    status: State = State.PENDING
+    message: str = ""
+    """What the job waits for, or why it ended."""
+    traceback: str = ""
+    exit_code: int | None = None
+    step: int = 0
+    total_steps: int | None = None
+    loss: float | None = None
+    workers: int = 0
+    world_size: int = 0
+    samples_per_second: float | None = None
+    samples_per_second_by_size: dict[int, float] = {}
+    node: str = ""
+    output_dir: str = ""
+    created_at: float = 0.0
+    ended_at: float | None = None
+    instances: list[Instance] = []
+    events: list[Event] = []
+
+    def epitaph(self) -> str:
+        """How the job ended."""
+        step = f" at step {self.step}" if self.step else ""
+        reason = f": {self.message}" if self.message else ""
+        return f"job {self.name} {self.status.lower()}{step}{reason}"

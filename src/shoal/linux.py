@@ -1,0 +1,71 @@
+"""The few Linux facilities that keep a job from leaving anything behind."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before the request took hold.
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant in this process's tree, even one that detaches itself."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, number)
+
+
+def try_lock(path: Path, *, shared: bool = False) -> int | None:
+    """A descriptor that holds a lock on `path` until its last holder closes it or dies."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd
+
+
+class SegmentName(NamedTuple):
+    """How another process of this user, on this host, finds a segment."""
+
+    pid: int
+    fd: int
+    label: str
+
+
+class Segment:
+    """Shared memory with no file: it goes with its last user, and /dev/shm does not limit it."""
+
+    def __init__(self, size: int) -> None:
+        label = f"shoal-{secrets.token_hex(8)}"
+        self.name = SegmentName(os.getpid(), os.memfd_create(label), label)
+        os.ftruncate(self.name.fd, size)
+        self.memory = mmap.mmap(self.name.fd, size)
+
+    def __del__(self) -> None:
+        os.close(self.name.fd)
+
+
+def map_segment(name: SegmentName) -> mmap.mmap:
+    """Raises OSError if the segment is gone, or belongs to another host or container."""
+    path = Path(f"/proc/{name.pid}/fd/{name.fd}")
+    if name.label not in str(path.readlink()):
+        raise FileNotFoundError(name.label)
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), 0)

@@ -1,0 +1,1 @@
+"""Who runs, who trains together and when a job ends. No clock, socket or disk."""

@@ -1,0 +1,43 @@
+"""What the core asks the coordinator to do."""
+
+from dataclasses import dataclass
+
+from shoal.control.messages import Orders
+from shoal.job.status import State
+
+
+@dataclass(frozen=True)
+class StartWorker:
+    index: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class KillWorker:
+    """End whatever is left of an attempt."""
+
+    index: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class SendOrders:
+    index: int
+    orders: Orders
+
+
+@dataclass(frozen=True)
+class Announce:
+    message: str
+    pause: float | None = None
+
+
+@dataclass(frozen=True)
+class Finish:
+    state: State
+    exit_code: int
+    message: str = ""
+    traceback: str = ""
+
+
+Action = StartWorker | KillWorker | SendOrders | Announce | Finish

@@ -1,0 +1,77 @@
+"""Puts what happens to a job into words: who joined or left, why, and what it cost."""
+
+from shoal.control.messages import Mode
+from shoal.membership.actions import Announce
+from shoal.membership.failures import Death
+from shoal.membership.generations import Generation
+from shoal.membership.roster import Replica, Worker, name_some
+from shoal.membership.throughput import Throughput, useless_size_warning
+from shoal.units import format_pause, plural
+
+
+class Chronicle:
+    def __init__(self) -> None:
+        self.throughput = Throughput()
+        self._entries: list[Announce] = []
+        self._group: Generation | None = None
+        self._held: Generation | None = None
+        self._explained: set[Worker] = set()
+
+    def take(self) -> list[Announce]:
+        entries, self._entries = self._entries, []
+        return entries
+
+    def say(self, message: str | None, pause: float | None = None) -> None:
+        if message:
+            self._entries.append(Announce(message, pause))
+
+    def on_gauge(self, replica: Replica) -> None:
+        if self._group and replica is self._group.members[0]:
+            self.say(self.throughput.observe(replica.report.gauge))
+
+    def on_death(self, death: Death, replaced_in: float | None) -> None:
+        message = f"{death.worker} {death.cause}"
+        if replaced_in is not None:
+            message += f"; replacing it in {replaced_in:g} s" if replaced_in else "; replacing it"
+        self.say(message)
+
+    def on_departure(self, worker: Worker) -> None:
+        if worker not in self._explained:
+            self.say(f"{worker.name} {worker.leaving}")
+        self._explained.discard(worker)
+
+    def on_hold(self, group: Generation, minimum: str) -> None:
+        if group is not self._held and not group.members[0].worker.leaving:
+            self.say(f"waiting for workers, with the state held: the job needs {minimum}")
+        self._held = group
+
+    def on_formation(self, group: Generation) -> None:
+        before, self._group = self._group, group
+        size, leader = len(group.members), group.members[0].standing
+        self.throughput.restart(size, leader.step)
+        if group.mode is Mode.STOP or (before and before.members == group.members):
+            return
+        where = f"{plural(size, 'replica')} from step {leader.step}"
+        stayed = [member for member in group.members if before and member in before.ranks]
+        if before and stayed:
+            pause = max(member.standing.pause for member in stayed)
+            changes = "; ".join(self._changes(before, group))
+            self.say(f"{changes}: {where}, after a pause of {format_pause(pause)}", pause)
+        else:
+            self.say(f"training with {where}")
+        self.say(useless_size_warning(size, leader.micro_batches))
+
+    def _changes(self, before: Generation, after: Generation) -> list[str]:
+        by_verb: dict[str, dict[Worker, None]] = {}
+        for member in before.members:
+            if member not in after.ranks:
+                by_verb.setdefault(member.worker.leaving or "was lost", {})[member.worker] = None
+                if member.worker.leaving:
+                    self._explained.add(member.worker)
+        for member in after.members:
+            if member not in before.ranks:
+                by_verb.setdefault("joined", {})[member.worker] = None
+        return [
+            f"{name_some(list(workers))} {verb.replace('was', 'were', len(workers) > 1)}"
+            for verb, workers in by_verb.items()
+        ]

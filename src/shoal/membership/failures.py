@@ -1,0 +1,92 @@
+"""When deaths add up to a failed job, and what to tell its owner."""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass
+
+from shoal.control.messages import Exit, Failure, Site
+from shoal.errors import EXIT_DEPARTED
+from shoal.job.status import State
+from shoal.membership.actions import Finish
+from shoal.units import plural
+
+_OWN_EXIT_CODES = (2, EXIT_DEPARTED)
+
+
+@dataclass(frozen=True)
+class Death:
+    worker: str
+    exit: Exit | None = None
+    """None if the agent died."""
+    failure: Failure | None = None
+    site: Site | None = None
+
+    @property
+    def cause(self) -> str:
+        if self.failure:
+            return f"raised {self.failure.message}"
+        if self.exit is None:
+            return "died: its agent was killed or crashed"
+        if self.exit.code < 0:
+            return f"was killed by {_signal_name(-self.exit.code)}"
+        return f"exited with status {self.exit.code}"
+
+
+class Failures:
+    """The deaths since the job last got further than it had ever been."""
+
+    def __init__(self, max_restarts: int) -> None:
+        self._max_restarts = max_restarts
+        self._deaths: list[Death] = []
+        self._recoveries = 0
+        self.wave = 0
+        """Recoveries in all. Replicas that die before the job has regrouped share one."""
+
+    def forget(self) -> None:
+        self._deaths.clear()
+        self._recoveries = 0
+
+    def record(self, death: Death, wave: int) -> None:
+        self._deaths.append(death)
+        if wave == self.wave or self._recoveries == 0:
+            self.wave += 1
+            self._recoveries += 1
+
+    @property
+    def suspect(self) -> Site | None:
+        """A micro-batch that has killed twice."""
+        sites = Counter(death.site for death in self._deaths if death.site)
+        return next((site for site, deaths in sites.items() if deaths >= 2), None)
+
+    def verdict(self, *, state_survives: bool) -> Finish | None:
+        if self._recoveries > self._max_restarts:
+            restarts = plural(self._max_restarts, "restart")
+            return self._finish(f"gave up after {restarts} without progress (--max-restarts)")
+        origins = {death.failure and death.failure.origin for death in self._deaths}
+        workers = {death.worker for death in self._deaths}
+        if not state_survives and len(workers) > 1 and len(origins) == 1 and None not in origins:
+            return self._finish("every replica raised the same error")
+        return None
+
+    def _finish(self, reason: str) -> Finish:
+        first = next((death for death in self._deaths if death.failure), self._deaths[0])
+        message = f"{reason}: {first.worker} {first.cause}"
+        if site := self.suspect:
+            more = site.size - len(site.samples)
+            message += (
+                f"\nmicro-batch {site.index} of step {site.step} ended each replica that took it; "
+                f"check samples {', '.join(map(str, site.samples))}"
+                + (f" and {more} more" if more else "")
+            )
+        code = first.exit.code if first.exit else 1
+        last_words = first.exit.last_words if first.exit else ""
+        return Finish(
+            State.FAILED,
+            code if code > 0 and code not in _OWN_EXIT_CODES else 1,
+            message,
+            first.failure.traceback if first.failure else last_words,
+        )
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

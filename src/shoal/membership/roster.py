@@ -1,0 +1,97 @@
+"""What the core knows of each worker and replica."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from shoal.control.messages import Orders, Phase, ReplicaReport, Standing
+
+_NO_STANDING = Standing()
+_FIRST_BACK_OFF = 0.5
+_LONGEST_BACK_OFF = 60.0
+
+
+def back_off(crashes: int) -> float:
+    """A first death is replaced at once; one that repeats waits ever longer."""
+    if crashes <= 1:
+        return 0.0
+    return min(_FIRST_BACK_OFF * 2.0 ** min(crashes - 2, 16), _LONGEST_BACK_OFF)
+
+
+@dataclass(eq=False)
+class Replica:
+    """One process. A restart makes a new object, so that identity is enough to tell them apart."""
+
+    worker: "Worker" = field(repr=False)
+    slot: int
+    launch: int
+    rank_forecast: int
+    size_forecast: int
+    launched_at: float
+    wave: int
+    """How many recoveries the job had counted when this replica last started or joined."""
+    report: ReplicaReport = field(default_factory=ReplicaReport)
+    joined_at: float | None = None
+    ended: bool = False
+    """Its end has been dealt with, or it has been given up for lost."""
+    finished: bool = False
+    """It ran the script to its end."""
+
+    @property
+    def standing(self) -> Standing:
+        return self.report.standing or _NO_STANDING
+
+    @property
+    def is_running(self) -> bool:
+        return self.report.launch == self.launch and not self.ended
+
+    @property
+    def has_trained(self) -> bool:
+        return self.standing.rank is not None
+
+    @property
+    def holds_state(self) -> bool:
+        return not self.ended and self.standing.phase in (Phase.TRAINING, Phase.STALLED)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.ended and self.standing.phase is Phase.READY
+
+
+class Contact(Enum):
+    UNSTARTED = auto()
+    EXPECTED = auto()
+    CONNECTED = auto()
+    SILENT = auto()
+
+
+@dataclass(eq=False)
+class Worker:
+    index: int
+    attempt: int = 0
+    contact: Contact = Contact.UNSTARTED
+    replicas: dict[int, Replica] = field(default_factory=dict)
+    heard_at: float = 0.0
+    serial: int = -1
+    orders: Orders | None = None
+    crashes: int = 0
+    """In a row, with no long healthy stretch between them."""
+    start_after: float = 0.0
+    leaving: str | None = None
+    """Why it is on its way out, in the words of the event that will say so."""
+
+    @property
+    def name(self) -> str:
+        return f"worker-{self.index}"
+
+    @property
+    def is_connected(self) -> bool:
+        return self.contact is Contact.CONNECTED
+
+
+def count_workers(replicas: list[Replica]) -> int:
+    return len({replica.worker for replica in replicas})
+
+
+def name_some(workers: list[Worker], limit: int = 4) -> str:
+    names = ", ".join(worker.name for worker in workers[:limit])
+    return names if len(workers) <= limit else f"{names} and {len(workers) - limit} more"

@@ -1,0 +1,84 @@
+"""The core's state as a user would describe it."""
+
+from shoal.control.messages import Mode, Phase
+from shoal.job.status import State
+from shoal.membership.core import Membership
+from shoal.membership.roster import Contact, Replica, Worker, count_workers, name_some
+
+PLAIN_AFTER = 5.0
+"""A program that has run this long without calling `shoal.join` is shown as running."""
+
+SLOW = 1.5
+
+
+def is_at_work(core: Membership, worker: Worker, now: float) -> bool:
+    replicas = worker.replicas.values()
+    return bool(replicas) and all(_is_at_work(core, replica, now) for replica in replicas)
+
+
+def world_size(core: Membership, now: float) -> int:
+    return sum(_is_at_work(core, replica, now) for replica in core.replicas)
+
+
+def job_state(core: Membership, now: float) -> tuple[State, str]:
+    group = core.generations.formed
+    working = count_workers([r for r in core.replicas if _is_at_work(core, r, now)])
+    missing = [worker for worker in core.staying if not is_at_work(core, worker, now)]
+    awaited = f"waiting for {name_some(missing)}" if missing else ""
+    if core.suspending:
+        return State.RUNNING, "suspending after this step"
+    if not working or (group and group.mode is Mode.HOLD):
+        cure = awaited or f"add more with `shoal scaleout --name {core.spec.name}`"
+        minimum = core.spec.min_workers
+        return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
+            cure.replace("waiting for", "expecting")
+        )
+    return State.RUNNING, awaited
+
+
+def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:
+    """Each worker's status, and a note."""
+    paces = [r.report.gauge.pace for r in core.replicas if r.holds_state and r.report.gauge.pace]
+    fastest = min(paces, default=0.0)
+    return {worker: _worker_state(core, worker, fastest, now) for worker in core.workers.values()}
+
+
+def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) -> tuple[str, str]:
+    if worker.leaving:
+        return "LEAVING", ""
+    if worker.contact is Contact.SILENT:
+        return "SILENT", f"not heard from for {now - worker.heard_at:.0f} s"
+    if now < worker.start_after:
+        return (
+            "BACKOFF",
+            f"died {worker.crashes} times; next try in {worker.start_after - now:.0f} s",
+        )
+    if not is_at_work(core, worker, now):
+        return "STARTING", ""
+    replicas = worker.replicas.values()
+    if all(replica.finished for replica in replicas):
+        return "SUCCEEDED", ""
+    notes = ["leader"] if any(replica.standing.rank == 0 for replica in replicas) else []
+    slowest = max(replica.report.gauge.pace for replica in replicas)
+    if fastest and slowest > SLOW * fastest:
+        notes.append(f"slow: {slowest / fastest:.1f} x the fastest's time per micro-batch")
+    return "RUNNING", ", ".join(notes)
+
+
+def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
+    if replica.finished:
+        return True
+    if not core.uses_shoal:
+        return replica.is_running and now - replica.launched_at > PLAIN_AFTER
+    group = core.generations.formed
+    is_member = group is not None and replica in group.ranks
+    return is_member and not replica.ended and replica.standing.phase is not Phase.GONE
+
+
+def is_settled(core: Membership, worker: Worker, now: float) -> bool:
+    """Whether adding or removing this worker is in effect."""
+    if not worker.leaving:
+        return is_at_work(core, worker, now)
+    groups = core.generations
+    regrouped = groups.current is None or groups.current is groups.formed
+    return core.workers.get(worker.index) is not worker and regrouped

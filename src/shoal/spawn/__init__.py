@@ -1,0 +1,1 @@
+"""Starting training processes, by forking from a warm interpreter where that is safe."""

@@ -1,0 +1,1 @@
+"""The tracked state of a replica: captured, compared and restored without pickle."""

@@ -1,0 +1,105 @@
+"""`run.evaluate`: batches dealt out to the replicas, and means that do not depend on the deal."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from shoal.data import seeding
+from shoal.data.batches import to_device
+from shoal.data.loader import Order, Recipe
+from shoal.errors import UsageError
+from shoal.state.buffers import Buffers
+from shoal.training.member import Member, RedoError
+
+_Result = tuple[int, dict[str, float]]
+"""A batch's size and means."""
+
+
+def evaluate(
+    member: Member,
+    recipe: Recipe,
+    measure: Callable[[Any], Mapping[str, Any]],
+    batch_size: int,
+    seed: int,
+    device: torch.device,
+) -> dict[str, float]:
+    models = list(member.custody.state.modules.values())
+    buffers = Buffers(models, device)
+    streams = isinstance(recipe.dataset, IterableDataset)
+    what = "a stream" if streams else f"{len(recipe.dataset)} samples"
+    topic = f"evaluating {what} in batches of {batch_size} at step {member.custody.progress.step}"
+    done: dict[int, _Result] = {}
+    with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
+        buffers.remember()
+        while True:
+            share = []
+            for index, order in enumerate(_orders(recipe.dataset, batch_size, seed)):
+                if index % member.size != member.rank:
+                    continue
+                if index not in done:
+                    batch = to_device(recipe.load(order), device)
+                    seeding.reseed(seed, "evaluate", index)
+                    done[index] = len(order.numbers), _as_floats(measure(batch))
+                    buffers.restore()
+                share.append(done[index])
+            try:
+                return member.attempt(topic, share, _means, (list[_Result], dict[str, float]))
+            except RedoError:
+                continue
+
+
+def _orders(dataset: Any, size: int, seed: int) -> Iterator[Order]:
+    if not isinstance(dataset, IterableDataset):
+        for start in range(0, len(dataset), size):
+            numbers = range(start, min(start + size, len(dataset)))
+            yield Order((seed, "load to evaluate", start), numbers, None)
+        return
+    seeding.reseed(seed, "stream to evaluate")
+    stream = iter(dataset)
+    for start in itertools.count(0, size):
+        seeding.reseed(seed, "stream to evaluate", start)
+        if not (samples := list(itertools.islice(stream, size))):
+            return
+        yield Order((seed, "load to evaluate", start), range(start, start + len(samples)), samples)
+
+
+def _as_floats(metrics: Any) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            "the function given to run.evaluate must return a dict of single numbers, each a mean "
+            f"over its batch ({error})"
+        ) from error
+
+
+def _means(shares: list[list[_Result]]) -> dict[str, float]:
+    results = [result for share in shares for result in share]
+    if not results:
+        raise UsageError("the dataset is empty")
+    means = {}
+    for name in sorted({name for _, metrics in results for name in metrics}):
+        found = [(size, metrics[name]) for size, metrics in results if name in metrics]
+        terms = [size * mean for size, mean in found]
+        # An exact sum is the same in any order, and so is one of infinities.
+        total = math.fsum(terms) if all(map(math.isfinite, terms)) else sum(terms)
+        means[name] = total / sum(size for size, _ in found)
+    return means
+
+
+@contextlib.contextmanager
+def _in_eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
+    modes = [(part, part.training) for model in models for part in model.modules()]
+    for model in models:
+        model.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training

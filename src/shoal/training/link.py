@@ -1,0 +1,112 @@
+"""A replica's line to the rest of its job. It is never on a step's path."""
+
+import contextlib
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from shoal.control import beacon
+from shoal.control.connection import Connection, wait_at_most
+from shoal.control.messages import Assignment, Mode, Note, ReplicaConfig, Standing
+from shoal.linux import map_segment
+
+
+class Link:
+    """By itself, the link of a script that runs with no launcher."""
+
+    def __init__(self) -> None:
+        self.assignment: Assignment | None = Assignment(1, 0, 1, ("", 0))
+        self.standing = Standing()
+        self.beacon = beacon.Beacon(bytearray(beacon.SIZE))
+        self._news = os.eventfd(0, os.EFD_CLOEXEC)
+
+    def publish(self, **changes: Any) -> None:
+        self.standing = replace(self.standing, **changes)
+
+    def note(self, text: str) -> None:
+        print(f"shoal: {text}", file=sys.stderr)
+
+    def ask_to_leave(self) -> None:
+        """Safe in a signal handler."""
+        self._receive(Assignment(2, 0, 1, ("", 0), Mode.STOP))
+
+    def close(self) -> None:
+        pass
+
+    def wait_for(self, wanted: Callable[[Assignment], bool]) -> Assignment:
+        while (assignment := self.assignment) is None or not wanted(assignment):
+            os.eventfd_read(self._news)
+        return assignment
+
+    def wait_unless(self, is_moot: Callable[[Assignment], bool]) -> Callable[[int, int], None]:
+        """A way to wait for peers that gives up when the coordinator has."""
+
+        def wait(fd: int, event: int) -> None:
+            poller = select.poll()
+            poller.register(fd, event)
+            poller.register(self._news, select.POLLIN)
+            while True:
+                moot = self.assignment is not None and is_moot(self.assignment)
+                if fd in dict(poller.poll(0 if moot else None)):
+                    return
+                if moot:
+                    raise ConnectionAbortedError("a member was lost")
+                os.eventfd_read(self._news)
+
+        return wait
+
+    def _receive(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        os.eventfd_write(self._news, 1)
+
+
+class AgentLink(Link):
+    def __init__(self, config: ReplicaConfig) -> None:
+        super().__init__()
+        self.assignment = None
+        self.beacon = beacon.Beacon(map_segment(config.beacon))
+        self._agent = Connection.dial(config.agent, config.token, wait_at_most(None))
+        self._agent.send((config.slot, config.launch))
+        self._sending = threading.Lock()
+        self._signalled = os.eventfd(0, os.EFD_CLOEXEC)
+        self._wants_to_leave = False
+        self._closed = False
+        threading.Thread(target=self._listen, name="shoal-link", daemon=True).start()
+
+    def publish(self, **changes: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            super().publish(wants_to_leave=self._wants_to_leave, **changes)
+            self._agent.send(self.standing)
+
+    def note(self, text: str) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._agent.send(Note(text))
+
+    def ask_to_leave(self) -> None:
+        # The handler may have interrupted a send, so the listening thread does this one.
+        self._wants_to_leave = True
+        os.eventfd_write(self._signalled, 1)
+
+    def close(self) -> None:
+        with self._sending:
+            self._closed = True
+            self._agent.close()
+
+    def _listen(self) -> None:
+        poller = select.poll()
+        poller.register(self._agent.socket, select.POLLIN)
+        poller.register(self._signalled, select.POLLIN)
+        with contextlib.suppress(OSError, ValueError):
+            while True:
+                if self._signalled in dict(poller.poll()):
+                    os.eventfd_read(self._signalled)
+                    self.publish()
+                else:
+                    self._receive(self._agent.receive(Assignment))
+        if not self._closed:  # Without its agent a replica is dead to the job, and must not act.
+            os._exit(1)

@@ -1,0 +1,215 @@
+"""One call of `run.steps`: what happens between its steps."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from shoal.control.messages import Gauge
+from shoal.data import batches, seeding
+from shoal.data.loader import Loader, Order, Recipe
+from shoal.data.sources import Cut, Source
+from shoal.errors import UsageError
+from shoal.state.buffers import Buffers
+from shoal.state.progress import DATA_DIGEST, Progress, Signature
+from shoal.training.audit import Auditor
+from shoal.training.gradients import GradientSum, Workspace
+from shoal.training.member import Member, RedoError
+from shoal.training.step import Step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of `run.steps`."""
+
+    batch_size: int
+    global_batch_size: int
+    epochs: int | None
+    max_steps: int | None
+    shuffle: bool
+    drop_last: bool
+    num_workers: int
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "global_batch_size"):
+            check_count(name, getattr(self, name), 1)
+        for name in ("epochs", "max_steps", "num_workers"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 0)
+        if self.global_batch_size % self.batch_size:
+            lower = max(self.global_batch_size // self.batch_size, 1) * self.batch_size
+            raise UsageError(
+                f"global_batch_size={self.global_batch_size} is not a multiple of "
+                f"batch_size={self.batch_size}; try {lower} or {lower + self.batch_size}"
+            )
+
+    def length(self, steps_per_epoch: int | None) -> int | None:
+        limits = [] if self.max_steps is None else [self.max_steps]
+        if steps_per_epoch is not None and self.epochs is not None:
+            limits.append(steps_per_epoch * self.epochs)
+        return min(limits, default=None)
+
+    def is_done(self, progress: Progress) -> bool:
+        return (
+            progress.stopped
+            or (self.epochs is not None and progress.epoch - progress.first_epoch >= self.epochs)
+            or (
+                self.max_steps is not None and progress.step - progress.first_step >= self.max_steps
+            )
+        )
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+class Loop:
+    def __init__(
+        self,
+        member: Member,
+        auditor: Auditor,
+        workspace: Workspace,
+        seed: int,
+        device: torch.device,
+        plan: Plan,
+        source: Source,
+        recipe: Recipe,
+    ) -> None:
+        self.member, self.auditor, self.seed = member, auditor, seed
+        self.state = member.custody.state
+        self.buffers = Buffers(self.state.modules.values(), device)
+        self.step: Step | None = None
+        self.pace = 0.0
+        self._workspace, self._plan, self._source, self._recipe = workspace, plan, source, recipe
+        self._loader = Loader(recipe, plan.num_workers, device, member.link.note)
+        self._passes_per_step = 1
+
+    @property
+    def progress(self) -> Progress:
+        return self.member.custody.progress
+
+    def describe(self) -> Signature:
+        """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
+        plan, first = self._plan, self._source.cut(0, 0)
+        order = Order.of(first, plan.batch_size, 0, (self.seed, "probe"))
+        shared = ("batch_size", "global_batch_size", "shuffle", "drop_last", "epochs", "max_steps")
+        signature = {name: str(getattr(plan, name)) for name in shared}
+        if first.samples is None:
+            signature["the dataset's length"] = str(len(self._recipe.dataset))
+        return signature | {DATA_DIGEST: batches.digest(self._recipe.load(order))}
+
+    def read_ahead(self, progress: Progress) -> None:
+        self._source.cut(progress.epoch, progress.offset)
+
+    def steps(self) -> Iterator[Step]:
+        member, progress = self.member, self.progress
+        self._workspace.reset()
+        self._show_progress()
+        while not self._plan.is_done(progress):
+            between_steps(member, self.auditor)
+            if member.rank == 0 and member.custody.saver.is_due(progress.step):
+                member.custody.save_in_background()
+            cut = self._source.cut(progress.epoch, progress.offset)
+            step = self.step = Step(self, cut)
+            self.save_if_suspect()
+            seeding.reseed(self.seed, "before", step.index)
+            yield step
+            self._finish_step(step)
+            if step._passes == 0:  # Changes of members ride on rounds, so each step has one.
+                member.meet_all(f"skipping step {step.index}")
+
+    def end(self) -> None:
+        """Returns once the result is checked, and safe from the loss of every replica."""
+        if self.step:
+            self._finish_step(self.step)
+            self.progress.stopped = True
+        self.close()
+        topic = f"ending its loop before step {self.progress.step}"
+        while True:
+            try:
+                self.auditor.audit(topic)
+                break
+            except RedoError:
+                continue
+        self.member.meet_all(topic, self.member.custody.save)
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def save_if_suspect(self) -> None:
+        assignment = self.member.link.assignment
+        if assignment and assignment.save_at == self.progress.step:
+            self.save_mid_step()
+
+    def save_mid_step(self) -> None:
+        if self.member.rank == 0 and self.step and self.step._is_untouched():
+            self.member.custody.save()
+
+    # What a step asks of its loop.
+
+    def begin_sum(self, cut: Cut) -> GradientSum:
+        trainable = [p for p in self.state.parameters.values() if p.requires_grad]
+        layout, slabs = self._workspace.prepare(trainable)
+        return GradientSum(self.member, layout, slabs, self._micro_batches(cut), len(cut.numbers))
+
+    def order(self, step: int, cut: Cut, index: int, repeat: int) -> Order:
+        return Order.of(cut, self._plan.batch_size, index, (self.seed, "load", step, index), repeat)
+
+    def load(self, order: Order, index: int) -> Any:
+        return self._loader.get(order, self._forecast(order.repeat, index))
+
+    def _forecast(self, repeat: int, index: int) -> Iterator[Order]:
+        """What this replica will load after micro-batch `index`, if nothing changes."""
+        assert self.step is not None
+        progress, after = replace(self.progress), (repeat, index)
+        cut: Cut | None = self.step._cut
+        while cut and not self._plan.is_done(progress):
+            share = self.member.share(self._micro_batches(cut))
+            for place in itertools.product(range(max(self._passes_per_step, repeat + 1)), share):
+                if place > after:
+                    yield self.order(progress.step, cut, place[1], place[0])
+            if not share:
+                return
+            progress.finish_step(ends_epoch=cut.ends_epoch)
+            cut, after = self._source.peek(progress.epoch, progress.offset), (0, -1)
+
+    def _micro_batches(self, cut: Cut) -> int:
+        return -(-len(cut.numbers) // self._plan.batch_size)
+
+    def _finish_step(self, step: Step) -> None:
+        step._require_outside("leaving the outer loop")
+        self.step, self._passes_per_step = None, step._passes
+        self.progress.finish_step(ends_epoch=step.ends_epoch)
+        self._show_progress(step)
+
+    def _show_progress(self, step: Step | None = None) -> None:
+        beacon, progress = self.member.link.beacon, self.progress
+        length = self._plan.length(self._source.steps_per_epoch)
+        beacon.show_progress(
+            Gauge(
+                step=progress.step,
+                total_steps=None if length is None else progress.first_step + length,
+                loss=step._loss if step else None,
+                samples=beacon.read().samples + (len(step._cut.numbers) if step else 0),
+                clock=time.monotonic(),
+                pace=self.pace,
+            )
+        )
+
+
+def between_steps(member: Member, auditor: Auditor) -> None:
+    """Newcomers enter here, so whatever they must take part in is recorded in the progress."""
+    while True:
+        member.follow_orders()
+        progress = member.custody.progress
+        if not progress.audit_due:
+            return
+        try:
+            auditor.audit(f"before step {progress.step} of call {progress.call}")
+        except RedoError:
+            continue

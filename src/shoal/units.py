@@ -1,0 +1,35 @@
+"""Durations and counts, as people write and read them."""
+
+import re
+
+from shoal.errors import UsageError
+
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"\d+(?:\.\d+)?"
+_TERM = rf"({_NUMBER})(ms|[smhd])"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "90", "500ms", "10m" or "1h30m"."""
+    compact = text.replace(" ", "").lower()
+    if re.fullmatch(_NUMBER, compact):
+        return float(compact)
+    if not re.fullmatch(f"(?:{_TERM})+", compact):
+        raise UsageError(f"{text!r} is not a duration; write it like 30s, 10m or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, compact))
+
+
+def format_duration(seconds: float) -> str:
+    """The largest unit that fits, as in an AGE column."""
+    for unit in "dhm":
+        if seconds >= 2 * _SECONDS[unit]:
+            return f"{int(seconds // _SECONDS[unit])}{unit}"
+    return f"{max(int(seconds), 0)}s"
+
+
+def format_pause(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' * noun.endswith('h') or 's'}"

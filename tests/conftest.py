@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from shoal.backends.local import TEMPLATE_VARIABLE
+from shoal.client.job import Job
+from shoal.job.store import JobFolder
+from shoal.spawn.client import Template
+from tests.harness import PROGRAMS, Lab, wait_until
+
+
+@pytest.fixture(scope="session")
+def template():
+    """Imports torch once for all jobs, which would otherwise take seconds each."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONUNBUFFERED", "1")
+        patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
+        shared = Template.start(())
+        yield shared
+    shared.stop()
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, template):
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(TEMPLATE_VARIABLE, template.address)
+    monkeypatch.chdir(tmp_path)
+    lab = Lab(Path(tmp_path))
+    yield lab
+    for folder in list(JobFolder.all()):
+        Job(folder).delete()
+    wait_until(lambda: not lab.processes(), "the jobs' processes to end")
+
+
+_calm_runs = {}
+
+
+@pytest.fixture
+def calm(lab):
+    """The oracle: the final record of the same command on one undisturbed worker."""
+
+    def run(command):
+        if tuple(command) not in _calm_runs:
+            trial = lab.start(command)
+            trial.wait()
+            losses = [entry["loss"] for entry in trial.trace("step")]
+            _calm_runs[tuple(command)] = trial.trace("finish")[0] | {"losses": losses}
+        return _calm_runs[tuple(command)]
+
+    return run

@@ -1,0 +1,137 @@
+"""Real jobs in a private SHOAL_HOME, and what they leave to inspect."""
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from shoal.client import submission
+from shoal.job.spec import JobSpec
+from shoal.job.status import State
+
+PROGRAMS = Path(__file__).parent / "programs"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PATIENCE = 150
+
+
+def wait_until(condition, what="a condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return found
+
+
+def shoal(*arguments, **options):
+    command = [sys.executable, "-m", "shoal", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def python(program, *arguments):
+    return [sys.executable, str(PROGRAMS / program), *map(str, arguments)]
+
+
+class Trial:
+    """One job, with the trace that its program keeps."""
+
+    def __init__(self, job, scratch):
+        self.job, self.name, self.scratch = job, job.name, scratch
+
+    def status(self):
+        return self.job.status()
+
+    def wait(self, expected=State.SUCCEEDED):
+        status = self.job.wait(PATIENCE)
+        assert status.status is expected, self.log()
+        assert self.job.folder.daemon_log.read_text() == ""
+        return status
+
+    def wait_for(self, condition, what="a condition"):
+        def check():
+            active = self.status().status.is_active
+            found = condition()
+            assert found or active, f"the job ended before {what}:\n{self.log()}"
+            return found
+
+        return wait_until(check, what)
+
+    def wait_for_event(self, text):
+        self.wait_for(lambda: text in self.events(), repr(text))
+
+    def wait_for_act(self, kind):
+        return self.wait_for(lambda: self.trace("act", do=kind), f"the act {kind!r}")[0]
+
+    def open_gate(self, name):
+        (self.scratch / f"gate-{name}").write_text("")
+
+    def log(self):
+        return "\n".join(f"[{line.instance}] {line.text}" for line in self.job.log().read())
+
+    def events(self):
+        return "\n".join(event.message for event in self.status().events)
+
+    def trace(self, event, **matching):
+        path = self.scratch / "trace"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        wanted = {"event": event, **matching}.items()
+        return [entry for entry in map(json.loads, lines) if wanted <= entry.items()]
+
+    def result(self):
+        """The hash that the leader ended with, once the job has succeeded."""
+        self.wait()
+        return self.trace("finish", leader=True)[-1]["hash"]
+
+    def sizes(self):
+        """The sizes that the job went through."""
+        by_step = {entry["step"]: entry["size"] for entry in self.trace("step")}
+        return [size for size, _ in itertools.groupby(size for _, size in sorted(by_step.items()))]
+
+    def pids(self, worker):
+        return {entry["pid"] for entry in self.trace("start", worker=worker)}
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self._numbers = itertools.count()
+
+    def start(self, command, acts=(), env=None, **options):
+        name = f"job-{next(self._numbers)}"
+        scratch = self.folder / name
+        scratch.mkdir()
+        for act in acts:
+            if act["do"] == "gate":
+                os.mkfifo(scratch / f"gate-{act['name']}")
+        env = {"ACTS": json.dumps(list(acts)), "SCRATCH": str(scratch), **(env or {})}
+        # A busy test machine must not pass for a frozen worker.
+        options = {"liveness_timeout": 60.0, "gpus": int(ON_GPU), **options}
+        spec = JobSpec(
+            name=name, command=tuple(command), working_dir=str(self.folder), env=env, **options
+        )
+        return Trial(submission.submit(spec), scratch)
+
+    def script(self, text, name="train.py"):
+        path = self.folder / name
+        path.write_text(text)
+        return [sys.executable, str(path)]
+
+    def processes(self):
+        """All that this lab's jobs started, however they detached themselves."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                home = process.environ().get("SHOAL_HOME", "")
+                ours = any(Path(p).is_relative_to(self.folder) for p in (process.cwd(), home))
+                if ours and process.pid != os.getpid():
+                    found.append(process)
+        return found
+
+
+ON_GPU = os.environ.get("SHOAL_TEST_GPU") == "1"
+"""Runs the jobs with --gpus 1. CUDA_VISIBLE_DEVICES must then name five devices."""

@@ -1,0 +1,159 @@
+"""The promise: whoever joins, leaves or dies, the weights are those of an undisturbed run."""
+
+import json
+import os
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+
+from tests.acts import expect_size, kill, scale, send
+from tests.harness import python
+
+CLASSIFIER = python("classifier.py")
+SAMPLES, EPOCHS, STEPS = 107, 5, 20
+on_both_transports = pytest.mark.parametrize(
+    "env", [{}, {"SHOAL_TRANSPORT": "gloo"}], ids=["shm", "gloo"]
+)
+
+
+def check_nothing_was_lost(trial, expected):
+    assert trial.result() == expected["hash"]
+    assert len(trial.trace("act")) >= len(json.loads(trial.job.folder.read_record().spec.env["ACTS"]))
+    committed, seen = {}, [Counter() for _ in range(EPOCHS)]
+    for entry in trial.trace("step"):
+        assert entry["loss"] == expected["losses"][entry["step"]]
+        committed.setdefault(entry["step"], entry)
+    for entry in committed.values():
+        seen[entry["epoch"]].update(dict(enumerate(entry["ids"])))
+    assert seen == [dict.fromkeys(range(SAMPLES), 1)] * EPOCHS
+    for pid in {entry["pid"] for entry in trial.trace("step")}:
+        steps = [entry["step"] for entry in trial.trace("step", pid=pid)]
+        assert steps == list(range(steps[0], steps[-1] + 1)), "a step was redone or skipped"
+    assert "resuming" not in trial.events()
+    assert trial.trace("finish")[0]["counters"] == {"samples": 535, "epochs": [0, 1, 2, 3, 4]}
+
+
+def test_a_script_with_no_launcher_gives_the_same_result(lab, calm):
+    subprocess.run(CLASSIFIER, check=True)
+    last = json.loads((lab.folder / "trace").read_text().splitlines()[-1])
+    assert last["hash"] == calm(CLASSIFIER)["hash"]
+
+
+def test_the_result_is_that_of_the_naive_sum(lab, calm):
+    naive = lab.start(python("naive.py"))
+    naive.wait()
+    assert calm(CLASSIFIER)["weights"] in naive.log()
+
+
+@on_both_transports
+@pytest.mark.parametrize("workers", [2, 3, 5])
+def test_any_number_of_replicas(lab, calm, workers, env):
+    trial = lab.start(CLASSIFIER, workers=workers, env=env)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert trial.sizes() == [workers]
+    assert {entry["hash"] for entry in trial.trace("finish")} == {trial.result()}
+
+
+def test_more_replicas_than_micro_batches(lab, calm):
+    command = python("classifier.py", "--batch-size", 14)
+    trial = lab.start(command, workers=3)
+    assert trial.result() == calm(command)["hash"]
+    assert "3 replicas are no faster than 2" in trial.events()
+
+
+def test_several_replicas_per_worker(lab, calm):
+    trial = lab.start(CLASSIFIER, [kill(5, 1), scale(9, 1, size=2)], workers=2, procs=2)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert (trial.sizes()[0], trial.sizes()[-1]) == (4, 2)
+
+
+def test_shared_memory_and_gloo_in_one_group(lab, calm):
+    command = lab.script(
+        "import torch, classifier, os, rig\n"
+        "os.environ['SHOAL_TRANSPORT'] = 'gloo' if rig.WORKER == 1 else 'auto'\n"
+        "classifier.main()\n"
+    )
+    check_nothing_was_lost(lab.start(command, workers=4), calm(CLASSIFIER))
+
+
+@on_both_transports
+def test_scaling_out_and_in(lab, calm, env):
+    acts = [scale(2, 3), scale(7, 2), scale(11, 1), scale(15, 2)]
+    trial = lab.start(CLASSIFIER, acts, env=env)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert trial.sizes() in ([1, 3, 2, 1, 2], [1, 2, 3, 2, 1, 2])
+    assert len(trial.pids(0)) == 1
+    assert "worker-2 was removed: 2 replicas from step 8, after a pause of" in trial.events()
+    assert {entry["worker"] for entry in trial.trace("finish")} == {0, 1}
+
+
+@on_both_transports
+@pytest.mark.parametrize(
+    ("rank", "at", "whom"),
+    [
+        (0, "compute", "replica"),
+        (2, "compute", "agent"),
+        (0, "stepped", "agent"),
+        (0, "exchange", "replica"),
+        (1, "exchange", "replica"),
+        (0, "commit", "replica"),
+    ],
+)
+def test_sigkill(lab, calm, env, rank, at, whom):
+    trial = lab.start(CLASSIFIER, [kill(6, rank, at, whom), expect_size(8, 3)], workers=3, env=env)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert [len(trial.pids(worker)) for worker in range(3)] == [1 + (w == rank) for w in range(3)]
+    assert trial.sizes()[-1] == 3
+    assert f"worker-{rank} was lost" in trial.events()
+
+
+def test_a_step_that_one_replica_finished_is_not_computed_again(lab, calm):
+    acts = [kill(6, 0, "commit"), {"do": "await", "at": "compute", "step": 6, "always": True}]
+    trial = lab.start(CLASSIFIER, acts, workers=3)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert len(trial.trace("act", do="await")) == 7
+    assert {entry["worker"] for entry in trial.trace("step", step=6)} == {1, 2}
+
+
+@pytest.mark.parametrize("whom", ["agent", "replica", "both"])
+def test_sigterm_means_leave_between_steps(lab, calm, whom):
+    command = python("classifier.py", "--loaders", 1)
+    trial = lab.start(command, [send(signal.SIGTERM, 6, 0, whom=whom)], workers=2, max_restarts=0)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert trial.sizes() == [2, 1]
+    assert trial.trace("step", worker=0)[-1]["step"] == 6
+    assert [entry["worker"] for entry in trial.trace("finish")] == [1]
+    assert "worker-0 left on a signal" in trial.events()
+    assert "warning" not in trial.events()
+
+
+@on_both_transports
+@pytest.mark.parametrize(("rank", "at"), [(0, "exchange"), (1, "compute")])
+def test_a_frozen_worker_is_dropped_and_readmitted_when_it_wakes(lab, calm, env, rank, at):
+    acts = [send(signal.SIGSTOP, 6, rank, at, "both"), expect_size(12, 3)]
+    trial = lab.start(CLASSIFIER, acts, workers=3, env=env, liveness_timeout=3.0)
+    frozen = trial.wait_for_act("signal")
+    trial.wait_for(lambda: trial.trace("step", step=11), "training without the frozen worker")
+    os.kill(frozen["pid"], signal.SIGCONT)
+    os.kill(frozen["agent"], signal.SIGCONT)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert trial.sizes() == [3, 2, 3]
+
+
+@pytest.mark.parametrize(("at", "worker"), [("donating", 0), ("receiving", 2)])
+def test_a_death_in_the_middle_of_a_state_transfer(lab, calm, at, worker):
+    step = 4 if at == "donating" else None
+    trial = lab.start(CLASSIFIER, [scale(4, 3), kill(step, None, at, worker=worker)], workers=2)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert trial.sizes()[-1] == 3
+    assert len(trial.pids(1)) == 1
+
+
+@pytest.mark.parametrize("loaders", [1, 3])
+def test_loader_processes_change_nothing(lab, calm, loaders):
+    command = python("classifier.py", "--loaders", loaders)
+    trial = lab.start(command, [scale(3, 3), kill(9, 1), scale(14, 1)], workers=2)
+    check_nothing_was_lost(trial, calm(CLASSIFIER))
+    assert "warning" not in trial.events()

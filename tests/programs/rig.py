@@ -1,0 +1,213 @@
+"""Lets a test program disturb its own job at exact points, and keeps a trace of what it did.
+
+The acts come as JSON in $ACTS; `tests/acts.py` builds them.
+"""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+import shoal
+from shoal.client.job import Job
+from shoal.exchange.group import Group
+from shoal.exchange.reduce import _Reduction
+
+ACTS = json.loads(os.environ.get("ACTS", "[]"))
+SCRATCH = Path(os.environ.get("SCRATCH", "."))
+WORKER = int(os.environ.get("SHOAL_WORKER", "0").rpartition("-")[2])
+run = None
+current_step = -1
+
+
+def join(**options):
+    global run
+    run = shoal.join(**options)
+    record(event="start")
+    point("start")
+    return run
+
+
+def steps(*arguments, **options):
+    global current_step
+    for step in run.steps(*arguments, **options):
+        current_step = step.index
+        point("step")
+        _await_size()
+        yield step
+        record(
+            event="step",
+            step=step.index,
+            epoch=step.epoch,
+            loss=step.loss,
+            ids=step.totals["ids"].tolist() if "ids" in step.totals else None,
+        )
+        point("stepped")
+
+
+def finish(*objects, **facts):
+    point("ending")
+    record(event="finish", hash=digest(objects), leader=run.is_leader, **facts)
+
+
+def digest(value):
+    if hasattr(value, "state_dict"):
+        return digest(value.state_dict())
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().to_dense().cpu().contiguous().flatten()
+        return hashlib.sha256(flat.view(torch.uint8).numpy().tobytes()).hexdigest()
+    if isinstance(value, dict):
+        return digest(sorted(value.items(), key=lambda item: str(item[0])))
+    text = "".join(map(digest, value)) if isinstance(value, list | tuple) else repr(value)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def record(**facts):
+    facts |= {"pid": os.getpid(), "worker": WORKER, "rank": run.rank, "size": run.world_size}
+    with (SCRATCH / "trace").open("ab", buffering=0) as trace:
+        trace.write(json.dumps(facts).encode() + b"\n")
+
+
+def once(name):
+    try:
+        (SCRATCH / f"once-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def point(name):
+    here = {"at": name, "step": current_step, "rank": run.rank, "worker": WORKER}
+    for number, act in enumerate(ACTS):
+        applies = all(act.get(key, value) == value for key, value in here.items())
+        if applies and (act.get("always") or once(number)):
+            record(event="act", do=act["do"], step=current_step, agent=agent())
+            _perform(act)
+
+
+def agent():
+    if "SHOAL_JOB" not in os.environ:
+        return None
+    import psutil
+
+    return psutil.Process().parent().ppid()
+
+
+def wait_for_orders():
+    member = run._member
+    member.link.wait_for(member._is_newer)
+
+
+def _await_size():
+    """Hold each step until the next change is on its way, so that the job cannot outrun one."""
+    due = [act for act in ACTS if "size" in act and act["step"] <= current_step]
+    if due and run.is_leader and run.world_size != due[-1]["size"]:
+        wait_for_orders()
+
+
+def _perform(act):
+    match act["do"]:
+        case "scale":
+            job = Job.find(os.environ["SHOAL_JOB"])
+            options = {"relative": False, "timeout": 120}
+            threading.Thread(
+                target=job.scale, args=(act["workers"],), kwargs=options, daemon=True
+            ).start()
+        case "signal":
+            if act["whom"] != "replica":
+                os.kill(agent(), act["signal"])
+            if act["whom"] != "agent":
+                os.killpg(0, act["signal"])
+            if act["signal"] == signal.SIGKILL:
+                threading.Event().wait()
+            elif act["signal"] != signal.SIGSTOP:
+                wait_for_orders()
+        case "suspend":
+            Job.find(os.environ["SHOAL_JOB"]).request_suspension()
+            wait_for_orders()
+        case "raise":
+            raise ValueError("this was planned")
+        case "gate":  # Reading a pipe blocks until the test has opened and closed it.
+            subprocess.run(["cat", SCRATCH / f"gate-{act['name']}"], check=True)
+        case "await":
+            pass
+        case unknown:
+            sys.exit(f"no such act: {unknown}")
+
+
+def _hook(owner, method, name):
+    original = getattr(owner, method)
+
+    def hooked(*arguments, **options):
+        point(name)
+        return original(*arguments, **options)
+
+    setattr(owner, method, hooked)
+
+
+def _commit_unevenly(attempt, barrier):
+    """Adds the point "commit": rank 0 has let rank 1 finish the round, and nobody else."""
+    voting = False
+
+    def hooked_attempt(self, topic, report, decide, kinds, finish=None, *rest):
+        def finish_and_vote(verdict):
+            nonlocal voting
+            finish(verdict)
+            voting = "over step" in topic
+
+        return attempt(self, topic, report, decide, kinds, finish and finish_and_vote, *rest)
+
+    def hooked_barrier(self):
+        nonlocal voting
+        is_vote, voting = voting, False
+        if self.rank or not is_vote:
+            return barrier(self)
+        mark = memoryview(bytearray(1))
+        for link in self._links:
+            link.read_into(mark)
+        for rank, link in enumerate(self._links, start=1):
+            link.write(mark)
+            if rank == 1:
+                point("commit")
+        return None
+
+    return hooked_attempt, hooked_barrier
+
+
+def _send_half(hand_out):
+    def hooked(self, ranks, header, blocks):
+        def interrupted():
+            for number, block in enumerate(blocks):
+                if number == 2:
+                    point("donating")
+                yield block
+
+        return hand_out(self, ranks, header, interrupted())
+
+    return hooked
+
+
+def _install_hooks():
+    from shoal.checkpoint import tensor_file
+    from shoal.training.member import Member
+
+    points = {act["at"] for act in ACTS}
+    if "exchange" in points:
+        _hook(_Reduction, "_swap_totals", "exchange")
+    if "commit" in points:
+        Member.attempt, Group.barrier = _commit_unevenly(Member.attempt, Group.barrier)
+    if "donating" in points:
+        Group.hand_out = _send_half(Group.hand_out)
+    if "receiving" in points:
+        _hook(Group, "take_block", "receiving")
+    if "saving" in points:
+        _hook(tensor_file, "_blocks", "saving")
+
+
+_install_hooks()
