@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint bench
+# Jobs start many interpreters, and each would compile Shoal anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test test-clusters demo lint bench
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit tests/jobs
+
+test-clusters: .venv/.dev .tools/bin/weed
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q tests/clusters
 
 demo: .venv/.demo
 	$(BIN)/shoal demo
@@ -19,6 +25,9 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(MEASURES)
 
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.tools/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools -c conda-forge seaweedfs=4
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -29,7 +29,9 @@ for epoch in range(5):
         copies = []
         for number, part in enumerate(indices.split(BATCH)):
             reseed(SEED, "load", step, number)
-            inputs, labels, _ = torch.utils.data.default_collate([dataset[i] for i in part.tolist()])
+            inputs, labels, _ = torch.utils.data.default_collate(
+                [dataset[i] for i in part.tolist()]
+            )
             reseed(SEED, "compute", step, 0, number)
             copies.append(copy.deepcopy(model))
             loss = nn.functional.cross_entropy(copies[-1](inputs), labels)

@@ -86,6 +86,7 @@ def point(name):
     here = {"at": name, "step": current_step, "rank": run.rank, "worker": WORKER}
     for number, act in enumerate(ACTS):
         applies = all(act.get(key, value) == value for key, value in here.items())
+        applies = applies and current_step > act.get("after", -2)
         if applies and (act.get("always") or once(number)):
             record(event="act", do=act["do"], step=current_step, agent=agent())
             _perform(act)
@@ -135,6 +136,8 @@ def _perform(act):
             raise ValueError("this was planned")
         case "gate":  # Reading a pipe blocks until the test has opened and closed it.
             subprocess.run(["cat", SCRATCH / f"gate-{act['name']}"], check=True)
+        case "meet":
+            wait_for_orders()
         case "await":
             pass
         case unknown:

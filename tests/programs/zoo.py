@@ -46,7 +46,9 @@ def net():
 
 def sentences():
     chooser = random.Random(0)
-    return [[chooser.randrange(1, 50) for _ in range(chooser.choice([2, 3, 40]))] for _ in range(83)]
+    return [
+        [chooser.randrange(1, 50) for _ in range(chooser.choice([2, 3, 40]))] for _ in range(83)
+    ]
 
 
 def pad(samples):
@@ -183,8 +185,12 @@ def compiled():
 def gan():
     generator = nn.Sequential(nn.Linear(4, 12), nn.BatchNorm1d(12)).to(run.device)
     critic = nn.utils.parametrizations.spectral_norm(nn.Linear(12, 1)).to(run.device)
-    for_generator, for_critic = (torch.optim.Adam(m.parameters(), 0.01) for m in (generator, critic))
-    run.track(generator=generator, critic=critic, for_generator=for_generator, for_critic=for_critic)
+    for_generator, for_critic = (
+        torch.optim.Adam(m.parameters(), 0.01) for m in (generator, critic)
+    )
+    run.track(
+        generator=generator, critic=critic, for_generator=for_generator, for_critic=for_critic
+    )
 
     def fake(real):
         return generator(torch.randn(len(real), 4, device=run.device))
@@ -230,7 +236,11 @@ def evaluation():
         assert not model.training
         assert not torch.is_grad_enabled()
         rig.point("evaluate")
-        return {"loss": classify(model)(batch), "id": batch[2].double().mean(), "draw": random.random()}
+        return {
+            "loss": classify(model)(batch),
+            "id": batch[2].double().mean(),
+            "draw": random.random(),
+        }
 
     def after(step):
         if step.index % 3 == 0:

@@ -80,9 +80,10 @@ def main() -> None:
 def _report(error: Exception) -> int:
     if format_message := getattr(error, "format_message", None):  # The parser's own errors.
         context = getattr(error, "ctx", None)
-        hint = f" See `{context.command_path} --help`." if context else ""
+        hint = f" (see `{context.command_path} --help`)" if context else ""
         is_help = format_message().startswith("Usage:")
-        print(format_message() if is_help else f"shoal: {format_message()}{hint}", file=sys.stderr)
+        message = f"shoal: {format_message().rstrip('.')}{hint}"
+        print(format_message() if is_help else message, file=sys.stderr)
         return 2
     if isinstance(error, UnicodeEncodeError):
         error = UsageError(f"{error.object!r} is not valid UTF-8")

@@ -10,7 +10,7 @@ from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Susp
 from shoal.errors import ShoalError, UsageError
 from shoal.job import log, processes
 from shoal.job.status import Instance, JobStatus, State
-from shoal.job.store import JobFolder
+from shoal.job.store import JobFolder, Process
 
 _POLL = 0.05
 _ANSWER_TIMEOUT = 2.0
@@ -111,7 +111,7 @@ class Job:
             if lease is not None:
                 os.close(lease)
 
-    def _processes(self) -> list[processes.Process]:
+    def _processes(self) -> list[Process]:
         term = self.folder.read_term()
         return [term.process, *(w.process for w in term.workers if w.process)] if term else []
 

@@ -25,7 +25,7 @@ class Message(Struct, frozen=True, tag=True):
 # What a process is started with.
 
 
-class AgentConfig(Message):
+class AgentConfig(Message, frozen=True):
     spec: JobSpec
     folder: str
     token: str
@@ -34,7 +34,7 @@ class AgentConfig(Message):
     devices: tuple[str, ...]
 
 
-class ReplicaConfig(Message):
+class ReplicaConfig(Message, frozen=True):
     agent: str
     token: str
     host: str
@@ -76,7 +76,7 @@ class Failure(Struct, frozen=True):
     """A restart cannot help."""
 
 
-class Standing(Message):
+class Standing(Message, frozen=True):
     phase: Phase = Phase.STARTING
     address: tuple[str, int] = ("", 0)
     generation: int = 0
@@ -136,7 +136,7 @@ class ReplicaReport(Struct, frozen=True):
     exit: Exit | None = None
 
 
-class WorkerReport(Message):
+class WorkerReport(Message, frozen=True):
     index: int
     attempt: int
     serial: int
@@ -144,12 +144,12 @@ class WorkerReport(Message):
     wants_to_leave: bool = False
 
 
-class Output(Message):
+class Output(Message, frozen=True):
     stream: Stream
     text: str
 
 
-class Note(Message):
+class Note(Message, frozen=True):
     """A line for the job's events."""
 
     text: str
@@ -166,7 +166,7 @@ class Mode(Enum):
     """Write a checkpoint between steps, and exit."""
 
 
-class Assignment(Message):
+class Assignment(Message, frozen=True):
     generation: int
     rank: int | None
     """None for a replica that is not in this generation."""
@@ -190,7 +190,7 @@ class ReplicaOrder(Struct, frozen=True):
     assignment: Assignment | None = None
 
 
-class Orders(Message):
+class Orders(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaOrder, ...]
     quit: bool = False
@@ -199,25 +199,25 @@ class Orders(Message):
 # From a client to the coordinator, which answers with a `Reply`.
 
 
-class GetStatus(Message):
+class GetStatus(Message, frozen=True):
     pass
 
 
-class Scale(Message):
+class Scale(Message, frozen=True):
     count: int
     relative: bool
     timeout: float
 
 
-class Suspend(Message):
+class Suspend(Message, frozen=True):
     pass
 
 
-class Abort(Message):
+class Abort(Message, frozen=True):
     reason: str
 
 
-class Reply(Message):
+class Reply(Message, frozen=True):
     error: str = ""
     usage: bool = False
     """Whether the request itself was at fault."""

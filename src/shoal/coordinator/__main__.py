@@ -22,4 +22,6 @@ async def main(path: str, role: str) -> None:
     os._exit(0)  # Whoever waits for the job waits for this process, so it does not linger.
 
 
+if sys.argv[2] == "successor" and os.fork():
+    os._exit(0)  # Out of the starting agent's process tree, which may be killed whole.
 asyncio.run(main(*sys.argv[1:]))

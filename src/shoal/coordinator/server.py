@@ -161,8 +161,8 @@ class Coordinator:
     async def _serve_agent(self, stream: Stream, message: WorkerReport | Output | Note) -> None:
         assert isinstance(message, WorkerReport)
         index, attempt = message.index, message.attempt
-        worker = self._core.workers.get(index)
-        if worker is None or worker.attempt != attempt:
+        worker = self._core.find(index, attempt)
+        if worker is None:
             stream.send(Orders(0, (), quit=True))
             return
         self._agents[index] = stream

@@ -26,11 +26,11 @@ def map_tensors(batch: Any, change: Callable[[Any], Any], method: str) -> Any:
         items = [map_tensors(item, change, method) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        changed = copy.copy(batch)
+        twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
             value = map_tensors(getattr(batch, field.name), change, method)
-            object.__setattr__(changed, field.name, value)
-        return changed
+            object.__setattr__(twin, field.name, value)
+        return twin
     return batch
 
 

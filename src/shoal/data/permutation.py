@@ -33,7 +33,8 @@ def _feistel(values: _Values, half_bits: int, round_keys: list[np.uint64]) -> _V
     left, right = values >> shift, values & mask
     for key in round_keys:
         left, right = right, left ^ (_mix(right + key) & mask)
-    return (left << shift) | right
+    joined: _Values = (left << shift) | right
+    return joined
 
 
 def _mix(values: _Values) -> _Values:

@@ -23,7 +23,7 @@ _RELAY_INTERVAL = 0.0005
 _SWAP_TAG, _UNANSWERED_TAG = 0, 1
 
 
-class _RelayedStore(dist.Store):
+class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
     """A store whose entries travel over the group, so that no open TCPStore has to listen."""
 
     def __init__(self) -> None:

@@ -15,7 +15,6 @@ class Chronicle:
         self._entries: list[Announce] = []
         self._group: Generation | None = None
         self._held: Generation | None = None
-        self._explained: set[Worker] = set()
 
     def take(self) -> list[Announce]:
         entries, self._entries = self._entries, []
@@ -36,9 +35,9 @@ class Chronicle:
         self.say(message)
 
     def on_departure(self, worker: Worker) -> None:
-        if worker not in self._explained:
+        """A member's is told with the group that follows, since only then is the pause known."""
+        if not any(replica.has_trained for replica in worker.replicas.values()):
             self.say(f"{worker.name} {worker.leaving}")
-        self._explained.discard(worker)
 
     def on_hold(self, group: Generation, minimum: str) -> None:
         if group is not self._held and not group.members[0].worker.leaving:
@@ -49,7 +48,12 @@ class Chronicle:
         before, self._group = self._group, group
         size, leader = len(group.members), group.members[0].standing
         self.throughput.restart(size, leader.step)
-        if group.mode is Mode.STOP or (before and before.members == group.members):
+        if group.mode is Mode.STOP:
+            leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
+            why = f"{name_some(leaving)} must leave: " if leaving else ""
+            self.say(f"{why}stopping with a checkpoint")
+            return
+        if before and before.members == group.members:
             return
         where = f"{plural(size, 'replica')} from step {leader.step}"
         stayed = [member for member in group.members if before and member in before.ranks]
@@ -66,8 +70,6 @@ class Chronicle:
         for member in before.members:
             if member not in after.ranks:
                 by_verb.setdefault(member.worker.leaving or "was lost", {})[member.worker] = None
-                if member.worker.leaving:
-                    self._explained.add(member.worker)
         for member in after.members:
             if member not in before.ranks:
                 by_verb.setdefault("joined", {})[member.worker] = None

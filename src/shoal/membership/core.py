@@ -16,7 +16,7 @@ from shoal.control.messages import (
 from shoal.errors import EXIT_DEPARTED
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
-from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
+from shoal.membership.actions import Action, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.chronicle import Chronicle
 from shoal.membership.failures import Death, Failures
 from shoal.membership.generations import Generations
@@ -61,6 +61,12 @@ class Membership:
     def staying(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.leaving]
 
+    def find(self, index: int, attempt: int) -> Worker | None:
+        """None for an agent that has been given up for dead, whose last words may come late."""
+        worker = self.workers.get(index)
+        is_current = worker and worker.attempt == attempt and worker.contact != Contact.UNSTARTED
+        return worker if is_current else None
+
     # Events.
 
     def inherit(self, attempts: Iterable[tuple[int, int]], now: float) -> None:
@@ -83,8 +89,8 @@ class Membership:
 
     def on_report(self, report: WorkerReport, now: float) -> bool:
         """Returns whether there may be something new to decide."""
-        worker = self.workers.get(report.index)
-        if not worker or worker.attempt != report.attempt or report.serial <= worker.serial:
+        worker = self.find(report.index, report.attempt)
+        if worker is None or report.serial <= worker.serial:
             return False
         news = not worker.is_connected or report.wants_to_leave
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
@@ -100,8 +106,8 @@ class Membership:
         return news
 
     def on_agent_gone(self, index: int, attempt: int, now: float) -> None:
-        worker = self.workers.get(index)
-        if worker is None or worker.attempt != attempt or worker.contact is Contact.UNSTARTED:
+        worker = self.find(index, attempt)
+        if worker is None:
             return
         self._actions.append(KillWorker(index, attempt))
         self._inherited.discard(worker)

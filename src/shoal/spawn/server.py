@@ -45,7 +45,7 @@ def serve_agent(sock: socket.socket) -> warm.PythonCall:
     spawner = os.getpid()
     try:
         while True:
-            if woken in select.select([sock, woken], [], [])[0]:
+            if woken in select.select([sock.fileno(), woken], [], [])[0]:
                 os.read(woken, 4096)
                 _reap(agent, children)
                 continue

@@ -6,6 +6,7 @@ import mmap
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from shoal.errors import ShoalError
 
@@ -68,7 +69,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
         return memoryview(bytearray())
     flat = tensor.detach().resolve_conj().contiguous().cpu().as_strided((tensor.numel(),), (1,))
     # Through DLPack, since `numpy()` would forbid the tensor's storage ever to be resized.
-    return torch.from_dlpack(flat.view(torch.uint8)).numpy().data
+    return from_dlpack(flat.view(torch.uint8)).numpy().data
 
 
 def dtype_name(dtype: torch.dtype) -> str:

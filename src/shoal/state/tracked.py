@@ -1,6 +1,6 @@
 """The objects given to `run.track`."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -124,7 +124,7 @@ class TrackedState:
         return marks
 
     def _place_of(self, tensor: Tensor, optimizer: str, index: int) -> str:
-        """An optimizer's state_dict lacks the parameters' values, so something else must hold them."""
+        """An optimizer's state_dict lacks the parameters' values, so they need another holder."""
         for name, obj in self.objects.items():
             if isinstance(obj, dict):
                 for key, value in obj.items():
@@ -204,4 +204,4 @@ def _mark(value: Any) -> object:
         return value.hex()  # NaN would not equal itself.
     if value is None or isinstance(value, int | str):
         return value
-    return len(value) if isinstance(value, Collection) and getattr(value, "ndim", 1) else None
+    return len(value) if isinstance(value, set | deque) else None

@@ -24,6 +24,7 @@ from shoal.training.outputs import Outputs
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_TRACEBACK = 16_000
 _LONGEST_MESSAGE = 1000
+_LOWEST_PRIORITY = 19
 
 
 class Endings:
@@ -84,6 +85,7 @@ class Endings:
             # If a sample raised this, it will do so on every replica, and take the progress too.
             with contextlib.suppress(Exception):
                 self.loop.save_mid_step()
+        self._member.custody.saver.flush()
 
     def _on_exit(self) -> None:
         if os.getpid() != self._pid:
@@ -93,14 +95,12 @@ class Endings:
             member.resign()
         member.disconnect()
         member.custody.saver.flush()
-        if member.holds_state and member.rank == 0:
-            try:
-                self._outputs.upload()
-            except Exception as error:
-                print(f"shoal: cannot upload to {self._outputs.location}: {error}", file=sys.stderr)
-                if not member.departed:
-                    os._exit(1)  # No success without the output.
+        led = member.holds_state and member.rank == 0
+        if led and not self._outputs.upload() and not member.departed:
+            os._exit(1)  # No success without the output.
         member.link.close()
+        if member.departed and self._supervised:
+            os.nice(_LOWEST_PRIORITY)  # Taking torch apart must not slow those who train on.
 
     def _exit_now(self, status: int) -> NoReturn:
         self._on_exit()

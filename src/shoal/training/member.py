@@ -156,6 +156,7 @@ class Member:
 
     def depart(self, *, obsolete: bool = False) -> NoReturn:
         self.resign(obsolete=obsolete)
+        self.custody.saver.flush()
         raise SystemExit(EXIT_DEPARTED)
 
     def resign(self, **standing: Any) -> None:

@@ -1,6 +1,7 @@
 """The folder that a script writes to, and the metrics in it."""
 
 import contextlib
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from shoal.job import output
+from shoal.job.launch import module_command
 
 _METRICS = "metrics.jsonl"
 
@@ -56,10 +58,9 @@ class Outputs:
                         kept += len(line)
                 file.truncate(kept)
 
-    def upload(self) -> None:
-        if output.is_url(self.location):
-            filesystem, root = output.open_filesystem(self.location)
-            for path in self._local.rglob("*"):
-                if path.is_file():
-                    target = f"{root}/{path.relative_to(self._local)}"
-                    filesystem.put_file(str(path), target)
+    def upload(self) -> bool:
+        """Whether the script's files are now where they belong."""
+        if not output.is_url(self.location):
+            return True
+        command = module_command("shoal.job.upload", str(self._local), self.location)
+        return subprocess.run(command).returncode == 0

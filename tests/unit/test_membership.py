@@ -1,0 +1,182 @@
+"""Properties of the membership core, under random joins, leaves, deaths and reordering."""
+
+import pytest
+
+from shoal.control.messages import Exit, Gauge, Phase
+from shoal.job.spec import JobSpec
+from shoal.job.status import State
+from shoal.membership import summary
+from shoal.membership.roster import back_off
+from shoal.membership.throughput import Throughput, useless_size_warning
+from tests.unit.simulation import World
+
+SEEDS = range(60)
+
+
+def make_world(seed, **options):
+    shape = {
+        "workers": 3,
+        "min_workers": 1 + seed % 2,
+        "max_workers": 6,
+        "procs": 1 + seed % 3 // 2,
+    }
+    options = shape | {"max_restarts": 1000} | options
+    return World(JobSpec(name="job", command=("train",), working_dir="/", **options), seed)
+
+
+def run_until(world, condition):
+    for _ in range(4000):
+        if condition():
+            return
+        world.tick(orderly=True)
+    pytest.fail("no progress:\n" + "\n".join(world.events[-10:]))
+
+
+def resize(world):
+    world.core.scale(world.chance.randint(world.spec.min_workers, world.spec.max_workers))
+
+
+def signal_one(world):
+    if world.agents and len(world.core.staying) > 1 + sum(
+        a.wants_to_leave for a in world.agents.values()
+    ):
+        world.chance.choice(list(world.agents.values())).wants_to_leave = True
+
+
+def kill_agent(world):
+    if world.agents:
+        world.kill_agent(world.chance.choice(list(world.agents.values())))
+
+
+def kill_replica(world):
+    if processes := world.processes():
+        world.chance.choice(processes).exit = Exit(-9)
+
+
+def freeze_or_thaw(world):
+    if world.agents:
+        world.chance.choice(list(world.agents.values())).frozen ^= True
+
+
+def disturb(world, faults):
+    for _ in range(400):
+        if world.chance.random() < 0.06:
+            world.chance.choice(faults)(world)
+        world.tick()
+    for agent in world.agents.values():
+        agent.frozen = False
+
+
+def check_it_settles_and_succeeds(world):
+    if world.outcome:  # Every worker was sent away.
+        assert world.outcome.state is State.SUSPENDED
+        return
+    for _ in range(100):
+        world.tick(orderly=True)
+    changed = world.core.scale(4)
+    size = 4 * world.spec.replicas_per_worker
+
+    def is_settled():
+        trainers = [p for p in world.processes() if p.group and len(p.group.members) == size]
+        in_effect = all(summary.is_settled(world.core, worker, world.now) for worker in changed)
+        counted = summary.world_size(world.core, world.now)
+        return in_effect and len(world.agents) == 4 and len(trainers) == counted == size
+
+    run_until(world, is_settled)
+    assert summary.job_state(world.core, world.now) == (State.RUNNING, "")
+    world.last_step = world.furthest + 5
+    run_until(world, lambda: world.outcome)
+    assert (world.outcome.state, world.furthest) == (State.SUCCEEDED, world.last_step)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_planned_changes_lose_no_step_and_spend_no_restart(seed):
+    world = make_world(seed, max_restarts=0)
+    disturb(world, [resize, signal_one])
+    check_it_settles_and_succeeds(world)
+    assert world.redone == 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_job_recovers_from_any_faults(seed):
+    world = make_world(seed, liveness_timeout=1.0)
+    faults = [
+        resize,
+        signal_one,
+        kill_agent,
+        kill_replica,
+        freeze_or_thaw,
+        World.replace_coordinator,
+    ]
+    disturb(world, faults)
+    check_it_settles_and_succeeds(world)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_survivor_is_never_restarted_and_no_step_redone(seed):
+    world = make_world(seed)
+    run_until(world, lambda: world.furthest)
+    keeper = world.chance.choice(world.processes())
+
+    def kill_another(world):
+        if others := [process for process in world.processes() if process is not keeper]:
+            world.chance.choice(others).exit = Exit(-9)
+
+    disturb(world, [kill_another, World.replace_coordinator])
+    assert keeper.exit is None
+    check_it_settles_and_succeeds(world)
+    assert world.redone == 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_suspension_at_any_moment_saves_the_last_step(seed):
+    world = make_world(seed)
+    for _ in range(world.chance.randrange(60)):
+        if world.chance.random() < 0.1:
+            resize(world)
+        world.tick()
+    world.core.suspending = True
+    run_until(world, lambda: world.outcome)
+    assert (world.outcome.state, world.checkpoint) == (State.SUSPENDED, world.furthest)
+
+
+def test_a_thousand_workers_regroup_after_a_death():
+    world = make_world(0, workers=1000, max_workers=1000)
+    world._advance = lambda process: process.say(phase=Phase.READY)
+    run_until(world, lambda: world.generations)
+    kill_agent(world)
+    run_until(world, lambda: len(world.generations) == 2)
+    assert [len(ranks) for _, ranks in world.generations.values()] == [1000, 1000]
+
+
+@pytest.mark.parametrize("max_restarts", [0, 2])
+def test_deaths_together_are_one_recovery_and_redone_steps_are_no_progress(max_restarts):
+    world = make_world(0, max_restarts=max_restarts)
+    lives = 0
+    while not world.outcome:
+        run_until(world, lambda: world.outcome or any(p.step == 5 for p in world.processes()))
+        lives += not world.outcome
+        for process in world.processes():
+            process.exit = Exit(-9)
+    assert (world.outcome.state, lives) == (State.FAILED, max_restarts + 1)
+
+
+def test_back_off_doubles_up_to_a_minute():
+    assert [back_off(crashes) for crashes in (1, 2, 3, 4, 10_000)] == [0, 0.5, 1, 2, 60]
+
+
+def test_a_size_that_lowers_throughput_is_reported_once():
+    throughput, warnings, step, samples = Throughput(), [], 0, 0
+    for size, rate in ((3, 290), (4, 257)):
+        throughput.restart(size, step)
+        for _ in range(20):
+            step, samples = step + 1, samples + rate
+            warnings.append(throughput.observe(Gauge(step=step, samples=samples, clock=step)))
+    assert throughput.by_size == {3: 290, 4: 257}
+    assert [warning.partition(";")[0] for warning in warnings if warning] == [
+        "4 replicas are slower than 3 (257 against 290 samples/s)"
+    ]
+
+
+def test_only_sizes_that_shrink_the_largest_share_are_useful():
+    assert [n for n in range(1, 11) if not useless_size_warning(n, 8)] == [1, 2, 3, 4, 8]
