@@ -80,8 +80,8 @@ def test_suspend_resume_and_download(lab, calm, server):
     assert "resuming from the checkpoint of step 10" in trial.events()
     assert len(server.files.glob("bucket/runs/first/checkpoints/*/manifest.json")) == 3
 
-    assert shoal("download", trial.name).returncode == 0
-    folder = lab.folder / trial.name
+    assert shoal("download", trial.name, "--out-dir", "got").returncode == 0
+    folder = lab.folder / "got" / trial.name
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     torch.testing.assert_close(weights, dict(torch.load(folder / "model.pt")), rtol=0, atol=0)
     metrics = (folder / "metrics.jsonl").read_text().splitlines()

@@ -24,6 +24,8 @@ SCRATCH = Path(os.environ.get("SCRATCH", "."))
 WORKER = int(os.environ.get("SHOAL_WORKER", "0").rpartition("-")[2])
 run = None
 current_step = -1
+if os.environ.get("SHOAL_TEST_GPU"):  # NCCL lets ranks share a GPU if it takes them for hosts.
+    os.environ["NCCL_HOSTID"] = str(os.getpid())
 
 
 def join(**options):

@@ -17,7 +17,6 @@ from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
 
 _EXAMPLE = Path(__file__).with_name("mnist.py")
-_EPOCHS = 16
 _STEPS_BETWEEN_ACTS = 20
 _LEAST_ACCURACY = 0.95
 _TIMEOUT = 120.0
@@ -48,7 +47,7 @@ def run_demo() -> int:
 def _job(label: str) -> Iterator[Job]:
     spec = JobSpec(
         name=f"demo-{label}-{secrets.token_hex(3)}",
-        command=(sys.executable, str(_EXAMPLE), "--epochs", str(_EPOCHS)),
+        command=(sys.executable, str(_EXAMPLE)),
         working_dir=str(Path.cwd()),
     )
     job = submission.submit(spec)
