@@ -73,6 +73,7 @@ class PeerJob(Job):
 
 class DdpJob(PeerJob):
     _flags: tuple[str, ...] = ()
+    _malloc: Mapping[str, str] = {}
 
     def _start(self) -> None:
         self._port = processes.free_port()
@@ -80,10 +81,16 @@ class DdpJob(PeerJob):
 
     def _start_worker(self, worker: int) -> None:
         env = {"RANK": str(worker), "WORLD_SIZE": str(self.workers), "MASTER_PORT": str(self._port)}
-        self._spawn(program("with_ddp", self.folder, worker, *self._flags), env)
+        self._spawn(program("with_ddp", self.folder, worker, *self._flags), {**env, **self._malloc})
 
 
-class NoExchangeJob(DdpJob):
+class TunedDdpJob(DdpJob):
+    """DDP with the setting of malloc that Shoal makes for itself, to show what is owed to that."""
+
+    _malloc = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}  # noqa: RUF012
+
+
+class NoExchangeJob(TunedDdpJob):
     """The limit of any data-parallel trainer: the same steps, and nothing sent."""
 
     _flags = ("--no-exchange",)

@@ -5,12 +5,11 @@ The first line of its docstring is its entry in `--help`.
 
 from collections.abc import Callable, Iterable
 
-from benchmarks.measures import churn, listing, memory, resize, state, throughput, traffic
+from benchmarks.measures import churn, listing, memory, resize, scale, state, throughput, traffic
 from benchmarks.report import Row
 
 MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "mlp": throughput.mlp,
-    "gloo": throughput.gloo,
     "cnn": throughput.cnn,
     "gpt2": throughput.gpt2,
     "straggler": throughput.straggler,
@@ -22,4 +21,5 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "memory": memory.measure,
     "bytes": traffic.measure,
     "list": listing.measure,
+    "coordinator": scale.measure,
 }

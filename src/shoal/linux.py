@@ -1,4 +1,4 @@
-"""The few Linux facilities that keep a job from leaving anything behind."""
+"""The few facilities of Linux that Shoal uses directly."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def die_with_parent(parent: int) -> None:
@@ -23,6 +25,17 @@ def die_with_parent(parent: int) -> None:
 def adopt_orphans() -> None:
     """Keep every descendant in this process's tree, even one that detaches itself."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def keep_freed_memory() -> None:
+    """Let malloc reuse freed blocks, instead of returning them and faulting them in again.
+
+    Blocks over 32 MiB are still returned, as is any free memory beyond 1 GiB.
+    """
+    chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def signal_group(leader: int, number: int) -> None:

@@ -19,6 +19,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shoal import linux
 from shoal.checkpoint.archive import Archive
 from shoal.checkpoint.saver import Interval, Saver
 from shoal.control.messages import REPLICA_VARIABLE, ReplicaConfig
@@ -76,6 +77,8 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
     check_count("threads", threads, 1)
     wants_shared_memory()
     saver.interval = Interval.parse(checkpoint_every)
+    if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
+        linux.keep_freed_memory()
     _make_deterministic(int(seed), threads, device)
     return Run(member, outputs, endings, device, int(seed), forecast)
 
