@@ -10,6 +10,8 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
+LARGEST_KEPT_BLOCK = 32 << 20
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD = -1
@@ -30,11 +32,11 @@ def adopt_orphans() -> None:
 def keep_freed_memory() -> None:
     """Let malloc reuse freed blocks, instead of returning them and faulting them in again.
 
-    Blocks over 32 MiB are still returned, as is any free memory beyond 1 GiB.
+    Very large blocks are still returned, as is any free memory beyond 1 GiB.
     """
     chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 

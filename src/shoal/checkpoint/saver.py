@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shoal.checkpoint.archive import Archive, Checkpoint
 from shoal.checkpoint.layout import Position
 from shoal.errors import UsageError
-from shoal.state.snapshot import Snapshot
+from shoal.state.snapshot import Outline, Snapshot
 from shoal.units import parse_duration
 
 
@@ -48,17 +48,28 @@ class Saver:
             return False
         return 0 < self.interval.seconds <= time.monotonic() - self._idle_since
 
-    def freeze(self, checkpoint: Checkpoint) -> Checkpoint:
-        """A copy that training cannot change. The next one reuses its memory."""
-        self.flush()
-        self._copy = checkpoint.snapshot.copy(reusing=self._copy)
-        return dataclasses.replace(checkpoint, snapshot=self._copy)
+    def wants_room(self, step: int) -> bool:
+        """Whether the first checkpoint is at least half way due."""
+        if self._writer:
+            return False
+        if self.interval.steps:
+            return 2 * (step % self.interval.steps) >= self.interval.steps
+        return 0 < self.interval.seconds <= 2 * (time.monotonic() - self._idle_since)
+
+    def reserve_room(self, outline: Outline) -> None:
+        """Filling new memory takes several times as long as copying into memory in use."""
+
+        def reserve() -> None:
+            self._copy = Snapshot(outline, [spec.allocate().zero_() for spec in outline.specs])
+
+        self._start(reserve)
 
     def save_in_background(self, checkpoint: Checkpoint) -> None:
-        frozen = self.freeze(checkpoint)
+        self.flush()
+        self._copy = checkpoint.snapshot.copy(reusing=self._copy)
+        frozen = dataclasses.replace(checkpoint, snapshot=self._copy)
         self.saved = checkpoint.position
-        self._writer = threading.Thread(target=self._write, args=(frozen,), name="shoal-saver")
-        self._writer.start()
+        self._start(lambda: self._write(frozen))
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.flush()
@@ -68,6 +79,10 @@ class Saver:
     def flush(self) -> None:
         if self._writer:
             self._writer.join()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        self._writer = threading.Thread(target=work, name="shoal-saver")
+        self._writer.start()
 
     def _write(self, checkpoint: Checkpoint) -> None:
         try:

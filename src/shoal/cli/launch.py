@@ -1,92 +1,75 @@
 """run, submit and demo."""
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
+from shoal.cli.options import duration
 from shoal.errors import UsageError
 from shoal.job import output
 from shoal.job.spec import JobSpec
-from shoal.units import parse_duration
+
+_option = functools.partial(click.option, show_default=True)
+_JOB_OPTIONS = (
+    _option("--name", help="A DNS label.  [default: from the script's name]"),
+    _option("--workers", type=int, help="Workers to start with.  [default: the minimum]"),
+    _option("--min-workers", default=1, help="With fewer, the job waits."),
+    _option("--max-workers", default=1000, help="The limit for scaling out."),
+    _option("--gpus", default=0, help="GPUs per worker, with one replica on each."),
+    _option("--procs", type=int, help="CPU replicas per worker.  [default: 1]"),
+    _option("--env", "-e", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
+    _option("--working-dir", default=".", metavar="DIR", help="Where COMMAND runs."),
+    _option("--output-dir", metavar="DIR|URL", help="For results. A rerun resumes from it."),
+    _option("--max-restarts", default=3, help="Recoveries in a row with no step between them."),
+    duration("--liveness-timeout", default="3s", help="A worker silent for longer is dropped."),
+    _option("--cpu", help="Cores per worker; ignored on this machine."),
+    _option("--memory", help="Memory per worker; ignored on this machine."),
+    _option("--image", help="A container image; ignored on this machine."),
+    _option("--on", "backend", default="local", metavar="BACKEND", help="Where to run."),
+    click.argument("command", nargs=-1, metavar="-- COMMAND..."),
+)
 
 
-def _job_command(start: Callable[[JobSpec], int]) -> Callable[..., int]:
-    """Gives `run` and `submit` their options, which are the same."""
+def _job_command(start: Callable[[JobSpec], int]) -> click.Command:
+    @functools.wraps(start)
+    def command(**options: Any) -> int:
+        return start(_make_spec(**options))
 
-    def command(
-        command: Annotated[
-            list[str] | None,
-            typer.Argument(metavar="-- COMMAND...", help="Runs once per replica."),
-        ] = None,
-        name: Annotated[
-            str | None, typer.Option(help="A DNS label. Default: made from the script's name.")
-        ] = None,
-        workers: Annotated[
-            int | None, typer.Option(help="Workers to start with. Default: --min-workers.")
-        ] = None,
-        min_workers: Annotated[int, typer.Option(help="With fewer, the job waits.")] = 1,
-        max_workers: Annotated[int, typer.Option(help="The limit for scaling out.")] = 1000,
-        gpus: Annotated[int, typer.Option(help="GPUs per worker, with one replica on each.")] = 0,
-        procs: Annotated[int | None, typer.Option(help="CPU replicas per worker.")] = None,
-        cpu: Annotated[
-            str | None, typer.Option(help="Cores per worker; not enforced here.")
-        ] = None,
-        memory: Annotated[
-            str | None, typer.Option(help="Memory per worker; not enforced here.")
-        ] = None,
-        env: Annotated[
-            list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
-        ] = None,
-        working_dir: Annotated[Path, typer.Option(help="Where COMMAND runs.")] = Path(),
-        output_dir: Annotated[
-            str | None,
-            typer.Option(
-                help="A folder or URL for checkpoints and results. A rerun resumes there."
-            ),
-        ] = None,
-        max_restarts: Annotated[
-            int, typer.Option(help="Recoveries in a row, with no step between, before failing.")
-        ] = 3,
-        liveness_timeout: Annotated[
-            str, typer.Option(metavar="DURATION", help="A worker silent for longer is dropped.")
-        ] = "3s",
-        image: Annotated[str | None, typer.Option(help="A container image; ignored here.")] = None,
-        on: Annotated[str, typer.Option(metavar="BACKEND", help="Where to run.")] = "local",
-    ) -> int:
-        from shoal.client import submission
+    for option in reversed(_JOB_OPTIONS):
+        option(command)
+    return click.command(context_settings={"allow_interspersed_args": False})(command)
 
-        if command and command[0] in ("etjob", "et"):
-            raise UsageError(
-                "an etjob starts its replicas through horovodrun or torchrun, which Shoal does "
-                "not provide; leave `etjob` out, and give the command that each replica runs"
-            )
-        words = submission.parse_command(command or [])
-        return start(
-            JobSpec(
-                name=submission.suggest_name(words) if name is None else name,
-                command=words,
-                working_dir=str(working_dir.expanduser().absolute()),
-                output_dir=output.normalize(output_dir) if output_dir else None,
-                env=dict(map(_parse_variable, env or [])),
-                backend=on,
-                workers=min_workers if workers is None else workers,
-                min_workers=min_workers,
-                max_workers=max_workers,
-                gpus=gpus,
-                procs=procs,
-                cpu=cpu,
-                memory=memory,
-                image=image,
-                max_restarts=max_restarts,
-                liveness_timeout=parse_duration(liveness_timeout),
-            )
+
+def _make_spec(
+    command: tuple[str, ...],
+    name: str | None,
+    workers: int | None,
+    env: tuple[str, ...],
+    working_dir: str,
+    output_dir: str | None,
+    **as_given: Any,
+) -> JobSpec:
+    from shoal.client import submission
+
+    if command[:1] in (("etjob",), ("et",)):
+        raise UsageError(
+            "an etjob starts its replicas through horovodrun or torchrun, which Shoal does not "
+            "provide; leave `etjob` out, and give the command that each replica runs"
         )
-
-    command.__name__, command.__doc__ = start.__name__, start.__doc__
-    return command
+    command = submission.parse_command(command)
+    return JobSpec(
+        name=submission.suggest_name(command) if name is None else name,
+        command=command,
+        workers=as_given["min_workers"] if workers is None else workers,
+        env=dict(map(_parse_variable, env)),
+        working_dir=str(Path(working_dir).expanduser().absolute()),
+        output_dir=output.normalize(output_dir) if output_dir else None,
+        **as_given,
+    )
 
 
 def _parse_variable(assignment: str) -> tuple[str, str]:
@@ -125,6 +108,7 @@ def submit(spec: JobSpec) -> int:
     return 0
 
 
+@click.command
 def demo() -> int:
     """Train on digits twice, once through resizes and a kill, and compare the weights.
 
@@ -133,3 +117,6 @@ def demo() -> int:
     from shoal.demo.tour import run_demo
 
     return run_demo()
+
+
+COMMANDS = (run, submit, demo)

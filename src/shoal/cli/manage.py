@@ -1,45 +1,58 @@
 """Commands that change a job."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from shoal.cli.inspect import Kind, Name
+from shoal.cli.options import KIND, NAME, duration
 from shoal.client.job import Job
-from shoal.errors import ShoalError, UsageError
+from shoal.errors import ShoalError
+from shoal.job.spec import MAX_WORKERS
 from shoal.job.status import State
-from shoal.units import parse_duration, plural
+from shoal.units import plural
 
-EtJob = Annotated[str | None, typer.Argument(metavar="[etjob]", help="Optional, as in Arena.")]
-NameOption = Annotated[str, typer.Option(help="The job.")]
-Count = Annotated[int, typer.Option(min=1, max=1_000_000, help="How many workers.")]
-Timeout = Annotated[
-    str, typer.Option("--timeout", "-t", metavar="DURATION", help="Give up after this long.")
-]
+_ETJOB = click.argument(
+    "etjob",
+    required=False,
+    type=click.Choice(["etjob", "et"]),
+    metavar="[etjob]",
+    expose_value=False,
+)
+_COUNT = click.IntRange(1, MAX_WORKERS)
+_TIMEOUT = duration("--timeout", "-t", default="5m", help="Give up after this long.")
 
 
-def scaleout(
-    name: NameOption, etjob: EtJob = None, count: Count = 1, timeout: Timeout = "5m"
-) -> None:
+@click.command
+@_ETJOB
+@click.option("--name", required=True, help="The job.")
+@click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
+@_TIMEOUT
+def scaleout(name: str, count: int, timeout: float) -> None:
     """Add workers, and return once they train. Any that are late are withdrawn.
 
     Example: shoal scaleout --name mnist --count 2
     """
-    _resize(name, count, timeout, relative=True, etjob=etjob)
+    _resize(name, count, timeout, relative=True)
 
 
-def scalein(
-    name: NameOption, etjob: EtJob = None, count: Count = 1, timeout: Timeout = "5m"
-) -> None:
+@click.command
+@_ETJOB
+@click.option("--name", required=True, help="The job.")
+@click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
+@_TIMEOUT
+def scalein(name: str, count: int, timeout: float) -> None:
     """Remove the workers with the highest indices, between two steps.
 
     Example: shoal scalein --name mnist --count 1
     """
-    _resize(name, -count, timeout, relative=True, etjob=etjob)
+    _resize(name, -count, timeout, relative=True)
 
 
-def scale(name: Name, workers: Count, timeout: Timeout = "5m") -> None:
+@click.command
+@NAME
+@click.option("--workers", type=_COUNT, required=True)
+@_TIMEOUT
+def scale(name: str, workers: int, timeout: float) -> None:
     """Set the number of workers.
 
     Example: shoal scale mnist --workers 4
@@ -47,33 +60,32 @@ def scale(name: Name, workers: Count, timeout: Timeout = "5m") -> None:
     _resize(name, workers, timeout, relative=False)
 
 
-def _resize(
-    name: str, count: int, timeout: str, *, relative: bool, etjob: str | None = None
-) -> None:
-    if etjob not in (None, "etjob", "et"):
-        raise UsageError(f"unexpected argument {etjob!r}; the job is given with --name")
+def _resize(name: str, count: int, timeout: float, *, relative: bool) -> None:
     job = Job.find(name)
-    job.scale(count, relative=relative, timeout=parse_duration(timeout))
+    job.scale(count, relative=relative, timeout=timeout)
     print(f"Job {name} now has {plural(job.stored_status().workers, 'worker')}.")
 
 
-def suspend(name: Name, timeout: Timeout = "30m") -> None:
+@click.command
+@NAME
+@duration("--timeout", "-t", default=None, help="Stop waiting after this long.")
+def suspend(name: str, timeout: float | None) -> None:
     """Stop a job between two steps, with a checkpoint, and free its workers.
 
     Example: shoal suspend mnist
     """
-    job, seconds = Job.find(name), parse_duration(timeout)
+    job = Job.find(name)
     job.request_suspension()
-    status = job.wait(seconds)
+    status = job.wait(timeout)
     if status.status is State.FAILED:
         raise ShoalError(status.epitaph())
     print(status.epitaph())
 
 
-def resume(
-    name: Name,
-    workers: Annotated[int | None, typer.Option(help="Default: as many as it had.")] = None,
-) -> None:
+@click.command
+@NAME
+@click.option("--workers", type=_COUNT, help="[default: as many as it had]")
+def resume(name: str, workers: int | None) -> None:
     """Continue a suspended or failed job from its newest checkpoint.
 
     Example: shoal resume mnist --workers 4
@@ -84,23 +96,23 @@ def resume(
     print(f"Job {name} is resuming.")
 
 
-def download(
-    name: Name,
-    out_dir: Annotated[Path, typer.Option(help="Gets a folder named after the job.")] = Path(),
-) -> None:
+@click.command
+@NAME
+@click.option("--out-dir", default=".", metavar="DIR", help="Gets a folder named after the job.")
+def download(name: str, out_dir: str) -> None:
     """Copy a job's weights, output, checkpoints, metrics and log.
 
     Example: shoal download mnist --out-dir results
     """
     from shoal.client.download import download
 
-    print(download(Job.find(name), out_dir))
+    print(download(Job.find(name), Path(out_dir)))
 
 
-def delete(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The jobs.")],
-    kind: Kind = None,
-) -> None:
+@click.command
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@KIND
+def delete(names: tuple[str, ...]) -> None:
     """Stop jobs at once and forget them. An --output-dir is kept; the default one is not.
 
     Example: shoal delete mnist
@@ -108,3 +120,6 @@ def delete(
     for job in [Job.find(name) for name in dict.fromkeys(names)]:
         job.delete()
         print(f"Job {job.name} has been deleted.")
+
+
+COMMANDS = (scaleout, scalein, scale, suspend, resume, download, delete)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shoal.errors import UsageError
 from shoal.state import codec
 from shoal.state.snapshot import ModuleFlags, Outline, Snapshot
-from shoal.state.tensors import dtype_name
+from shoal.state.tensors import TensorSpec, dtype_name
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _LONG_LIST = 64
@@ -23,6 +23,7 @@ class TrackedState:
         self.objects: dict[str, Any] = {}
         self.parameters: dict[str, Tensor] = {}
         """Of the modules and optimizers, each once, as of the last `survey`."""
+        self._reserve: dict[TensorSpec, list[Tensor]] = {}
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -74,6 +75,15 @@ class TrackedState:
         }
         return Snapshot.of(states, flags)
 
+    def reserve_room(self) -> None:
+        """Fault in memory for two moments per optimized parameter, while nobody is waiting.
+        What the job's optimizers turn out not to need is freed when the state arrives."""
+        self._reserve = {}
+        optimizers = [obj for obj in self.objects.values() if isinstance(obj, Optimizer)]
+        for tensor in [t for o in optimizers for t in _optimized(o) if t.requires_grad]:
+            spec = TensorSpec.of(tensor)
+            self._reserve.setdefault(spec, []).extend(spec.allocate().zero_() for _ in range(2))
+
     def make_room(self, outline: Outline, *, in_place: bool) -> list[Tensor]:
         """Tensors to receive a snapshot in. `in_place` uses the modules' own, which saves a copy
         and leaves them garbled if the transfer breaks off."""
@@ -87,9 +97,14 @@ class TrackedState:
                     tensor = own.tensors[number]
                     if tensor.is_cpu and tensor.is_contiguous():
                         room[entry.tensor] = tensor
-        return [room[i] if i in room else spec.allocate() for i, spec in enumerate(outline.specs)]
+        reserve, self._reserve = self._reserve, {}
+        for number, spec in enumerate(outline.specs):
+            if number not in room:
+                room[number] = reserve[spec].pop() if reserve.get(spec) else spec.allocate()
+        return [room[number] for number in range(len(room))]
 
     def load(self, snapshot: Snapshot) -> None:
+        self._reserve = {}
         outline = snapshot.outline
         # Modules copy into tensors of their own, so theirs need not be moved first.
         adopted = {entry.tensor for entry in outline.entries if entry.owner not in outline.modules}

@@ -74,6 +74,12 @@ class Custody:
         if checkpoint := self._unsaved():
             self.saver.save(checkpoint)
 
+    def save_if_due(self) -> None:
+        if self.saver.is_due(self.progress.step):
+            self.save_in_background()
+        elif self.saver.wants_room(self.progress.step):
+            self.saver.reserve_room(self.state.snapshot().outline)
+
     def save_in_background(self) -> None:
         if checkpoint := self._unsaved():
             self.saver.save_in_background(checkpoint)

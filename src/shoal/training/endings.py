@@ -24,7 +24,6 @@ from shoal.training.outputs import Outputs
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_TRACEBACK = 16_000
 _LONGEST_MESSAGE = 1000
-_LOWEST_PRIORITY = 19
 
 
 class Endings:
@@ -99,8 +98,6 @@ class Endings:
         if led and not self._outputs.upload() and not member.departed:
             os._exit(1)  # No success without the output.
         member.link.close()
-        if member.departed and self._supervised:
-            os.nice(_LOWEST_PRIORITY)  # Taking torch apart must not slow those who train on.
 
     def _exit_now(self, status: int) -> NoReturn:
         self._on_exit()

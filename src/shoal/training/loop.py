@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from shoal import linux
 from shoal.control.messages import Gauge
 from shoal.data import batches, seeding
 from shoal.data.loader import Loader, Order, Recipe
@@ -87,7 +88,9 @@ class Loop:
         self.pace = 0.0
         self._workspace, self._plan, self._source, self._recipe = workspace, plan, source, recipe
         self._loader = Loader(recipe, plan.num_workers, device, member.link.note)
+        self.streams = source.steps_per_epoch is None
         self._passes_per_step = 1
+        self._is_warm = False
 
     @property
     def progress(self) -> Progress:
@@ -103,8 +106,24 @@ class Loop:
             signature["the dataset's length"] = str(len(self._recipe.dataset))
         return signature | {DATA_DIGEST: batches.digest(self._recipe.load(order))}
 
-    def read_ahead(self, progress: Progress) -> None:
-        self._source.cut(progress.epoch, progress.offset)
+    def get_ready(self) -> None:
+        """What a newcomer can do before it joins, while the others train."""
+        if self.streams:
+            self._source.cut(self.progress.epoch, self.progress.offset)
+        assignment = self.member.link.assignment
+        if assignment and assignment.rank is None and not self._is_warm:
+            self._is_warm = True
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """A newcomer's first step is slow, and the whole job waits for it. Most of that is page
+        faults, which it can take before it joins."""
+        self.state.reserve_room()
+        layout, slabs = self._workspace.prepare(self._trainable())
+        slabs.take(1, layout)[0].memory.zero_()
+        if slabs.device.type == "cpu":  # Freed at once, these leave the heap ready for gradients.
+            small = [p for p in layout.parameters if p.nbytes < linux.LARGEST_KEPT_BLOCK]
+            _ = [torch.zeros_like(parameter) for parameter in small * 4]
 
     def steps(self) -> Iterator[Step]:
         member, progress = self.member, self.progress
@@ -112,8 +131,8 @@ class Loop:
         self._show_progress()
         while not self._plan.is_done(progress):
             between_steps(member, self.auditor)
-            if member.rank == 0 and member.custody.saver.is_due(progress.step):
-                member.custody.save_in_background()
+            if member.rank == 0:
+                member.custody.save_if_due()
             cut = self._source.cut(progress.epoch, progress.offset)
             step = self.step = Step(self, cut)
             self.save_if_suspect()
@@ -153,8 +172,7 @@ class Loop:
     # What a step asks of its loop.
 
     def begin_sum(self, cut: Cut) -> GradientSum:
-        trainable = [p for p in self.state.parameters.values() if p.requires_grad]
-        layout, slabs = self._workspace.prepare(trainable)
+        layout, slabs = self._workspace.prepare(self._trainable())
         return GradientSum(self.member, layout, slabs, self._micro_batches(cut), len(cut.numbers))
 
     def order(self, step: int, cut: Cut, index: int, repeat: int) -> Order:
@@ -177,6 +195,9 @@ class Loop:
                 return
             progress.finish_step(ends_epoch=cut.ends_epoch)
             cut, after = self._source.peek(progress.epoch, progress.offset), (0, -1)
+
+    def _trainable(self) -> list[torch.Tensor]:
+        return [p for p in self.state.parameters.values() if p.requires_grad]
 
     def _micro_batches(self, cut: Cut) -> int:
         return -(-len(cut.numbers) // self._plan.batch_size)

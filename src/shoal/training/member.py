@@ -66,17 +66,16 @@ class Member:
 
     # Joining.
 
-    def enter(self, call: int, read_ahead: Callable[[Progress], None] | None = None) -> bool:
+    def enter(self, call: int, get_ready: Callable[[], None] | None, *, streams: bool) -> bool:
         """Arrive at a top-level call. True once this replica holds the job's state there, False
-        if the job has finished that call. A stream gives `read_ahead`, to get near its place."""
-        self._call, self._streams = call, read_ahead is not None
+        if the job has finished that call. `get_ready` runs only while nobody waits for it."""
+        self._call, self._streams = call, streams
         while not self.holds_state:
-            progress = self.custody.progress
-            if call < progress.call:
+            if call < self.custody.progress.call:
                 return False
             if self._group is None:
-                if read_ahead and self._briefed:
-                    read_ahead(progress)
+                if get_ready:
+                    get_ready()
                 self.link.publish(phase=Phase.READY)
             self._try_to_meet(time.monotonic(), prepared=False, between_steps=True)
         return True

@@ -12,7 +12,6 @@ from shoal.data import seeding
 from shoal.data.loader import Recipe
 from shoal.data.sources import check_dataset, open_source
 from shoal.errors import ShoalError, UsageError
-from shoal.state.progress import Signature
 from shoal.training import evaluation
 from shoal.training.audit import Auditor
 from shoal.training.endings import Endings, is_breaking
@@ -129,7 +128,7 @@ class Run:
             self._loop.step._require_outside("run.evaluate")
             return measure()
         call = self._begin_call()
-        if self._is_live(call, lambda: {"this call": "run.evaluate"}):
+        if self._is_live(call, None):
             between_steps(self._member, self._auditor)
             self._finish_call(measure())
         result = self._custody.progress.history[call]
@@ -159,8 +158,7 @@ class Run:
             member, self._auditor, self._workspace, self._seed, self.device, plan, source, recipe
         )
         member.micro_batches = plan.global_batch_size // plan.batch_size
-        read_ahead = loop.read_ahead if source.steps_per_epoch is None else None
-        if self._is_live(call, lambda: {"this call": "run.steps"} | loop.describe(), read_ahead):
+        if self._is_live(call, loop):
             self._loop = self._endings.loop = loop
             try:
                 yield from loop.steps()
@@ -195,20 +193,19 @@ class Run:
         self._calls += 1
         return self._calls - 1
 
-    def _is_live(
-        self,
-        call: int,
-        describe: Callable[[], Signature],
-        read_ahead: Callable[[Any], None] | None = None,
-    ) -> bool:
+    def _is_live(self, call: int, loop: Loop | None) -> bool:
         custody = self._custody
         if call < custody.progress.call:
             return False
         custody.state.survey()
         with seeding.preserved():
             settings = {"the seed": str(self._seed), "threads": str(torch.get_num_threads())}
-            custody.signature = settings | custody.state.describe() | describe()
-            return self._member.enter(call, read_ahead)
+            settings["this call"] = "run.steps" if loop else "run.evaluate"
+            custody.signature = settings | custody.state.describe()
+            if loop is None:
+                return self._member.enter(call, None, streams=False)
+            custody.signature |= loop.describe()
+            return self._member.enter(call, loop.get_ready, streams=loop.streams)
 
     def _finish_call(self, result: dict[str, float] | None) -> None:
         self._custody.progress.finish_call(result)
