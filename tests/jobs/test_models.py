@@ -33,6 +33,10 @@ DISTURBANCES = [scale(1, 3), kill(9, 0), scale(16, 2)]
     ],
 )
 def test_a_disturbed_run_equals_a_calm_one(lab, calm, kind):
+    check_kind(lab, calm, kind)
+
+
+def check_kind(lab, calm, kind):
     command = python("zoo.py", kind)
     expected = calm(command)["hash"]
     trial = lab.start(command, DISTURBANCES, workers=2)

@@ -31,6 +31,7 @@ if os.environ.get("SHOAL_TEST_GPU"):  # NCCL lets ranks share a GPU if it takes 
 def join(**options):
     global run
     run = shoal.join(**options)
+    assert run.device.type == ("cuda" if os.environ.get("SHOAL_TEST_GPU") else "cpu")
     record(event="start")
     point("start")
     return run

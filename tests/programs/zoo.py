@@ -177,9 +177,13 @@ def ema_and_plateau():
     return model, ema, plateau, best
 
 
-def compiled():
-    model = torch.compile(nn.Sequential(nn.Linear(12, 2), nn.GELU()).to(run.device), dynamic=False)
+def compiled(backend="aot_eager"):
+    model = torch.compile(net(), backend=backend, dynamic=False)
     return fit(model, classify(model), drop_last=True)
+
+
+def compiled_by_inductor():
+    return compiled("inductor")
 
 
 def gan():

@@ -110,10 +110,11 @@ class Distributed:
     def close(self) -> None:
         backend, store, peers = self._backend, self._store, self.peers
         del self._backend
-        if self._device.type == "cuda":
-            Errand(lambda: (backend.abort(), store))
-        else:
-            Errand(lambda: _hang_up(backend, peers))
+        with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
+            if self._device.type == "cuda":
+                Errand(lambda: (backend.abort(), store))
+            else:
+                Errand(lambda: _hang_up(backend, peers))
 
     def _inbox(self, take: Take) -> Tensor:
         if take.into is not None:

@@ -191,11 +191,12 @@ def _load_module(module: nn.Module, state: dict[str, Any], flags: ModuleFlags) -
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     optimizer.load_state_dict(state)
-    # torch casts state to its parameter's type and device, which the original need not have had.
+    # torch casts state to its parameter's type, which the original need not have had.
     for index, parameter in enumerate(_optimized(optimizer)):
         for key, value in state.get("state", {}).get(index, {}).items():
             if isinstance(value, Tensor):
-                optimizer.state[parameter][key] = value
+                cast = optimizer.state[parameter][key]
+                optimizer.state[parameter][key] = value.to(cast.device)
 
 
 def _load_dict(target: dict[Any, Any], state: dict[Any, Any]) -> None:

@@ -65,6 +65,8 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
         link, doorway, forecast = Link(), None, (0, 1)
         outputs = _own_outputs(link.note)
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if doorway and device.type == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        link.note("warning: a replica was given a GPU that torch cannot use, so it is on the CPU")
     saver = Saver(Archive(outputs.location), link.note)
     custody = Custody(TrackedState(device), saver, outputs, _platform(device), link.note)
     member = Member(link, custody, doorway)
