@@ -214,3 +214,27 @@ def test_training_outlives_its_coordinator(lab, calm):
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert len(trial.pids(1)) == 1
     assert [entry["step"] for entry in trial.trace("step", worker=1)] == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("at", "activity"), [("compute", "computing a batch"), ("stepped", "outside the inner loop")]
+)
+def test_a_stuck_replica_is_replaced_and_its_stack_shown(lab, calm, at, activity):
+    acts = [{"do": "hang", "at": at, "step": 5, "rank": 1}, expect_size(8, 2)]
+    trial = lab.start(CLASSIFIER, acts, workers=2, liveness_timeout=3.0, step_timeout=3.0)
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert f"worker-1 made no progress for --step-timeout while {activity}" in trial.events()
+    assert "in _perform" in trial.events()
+    assert len(trial.pids(0)) == 1, "waiting for a stuck peer is not being stuck"
+
+
+def test_a_stuck_loader_is_named_and_not_retried_for_ever(lab):
+    command = lab.script(
+        "import torch, classifier, threading\n"
+        "load = classifier.Noisy.__getitem__\n"
+        "classifier.Noisy.__getitem__ = lambda s, i: threading.Event().wait() if i == 42 else load(s, i)\n"
+        "classifier.main()\n"
+    )
+    options = {"liveness_timeout": 2.0, "step_timeout": 2.0, "max_restarts": 1}
+    status = lab.start([*command, "--loaders", "1"], **options).wait(State.FAILED)
+    assert "while loading data" in status.message

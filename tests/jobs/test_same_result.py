@@ -1,5 +1,6 @@
 """The promise: whoever joins, leaves or dies, the weights are those of an undisturbed run."""
 
+import contextlib
 import json
 import os
 import signal
@@ -132,13 +133,16 @@ def test_sigterm_means_leave_between_steps(lab, calm, whom):
 
 
 @on_both_transports
-@pytest.mark.parametrize(("rank", "at"), [(0, "exchange"), (1, "compute")])
-def test_a_frozen_worker_is_dropped_and_readmitted_when_it_wakes(lab, calm, env, rank, at):
-    acts = [send(signal.SIGSTOP, 6, rank, at, "both"), expect_size(12, 3)]
+@pytest.mark.parametrize(
+    ("rank", "at", "whom"), [(0, "exchange", "both"), (1, "compute", "replica")]
+)
+def test_a_frozen_worker_is_dropped_and_readmitted_when_it_wakes(lab, calm, env, rank, at, whom):
+    acts = [send(signal.SIGSTOP, 6, rank, at, whom), expect_size(12, 3)]
     trial = lab.start(CLASSIFIER, acts, workers=3, env=env, liveness_timeout=3.0)
     frozen = trial.wait_for_act("signal")
     trial.wait_for(lambda: trial.trace("step", step=11), "training without the frozen worker")
-    os.kill(frozen["pid"], signal.SIGCONT)
+    with contextlib.suppress(ProcessLookupError):  # A live agent has ended it by now.
+        os.kill(frozen["pid"], signal.SIGCONT)
     os.kill(frozen["agent"], signal.SIGCONT)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
     assert trial.sizes() == [3, 2, 3]

@@ -139,6 +139,8 @@ def _perform(act):
             raise ValueError("this was planned")
         case "gate":  # Reading a pipe blocks until the test has opened and closed it.
             subprocess.run(["cat", SCRATCH / f"gate-{act['name']}"], check=True)
+        case "hang":
+            threading.Event().wait()
         case "meet":
             wait_for_orders()
         case "await":

@@ -2,28 +2,23 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 import signal
-from pathlib import Path
+import socket
 
-import msgspec
-
+from shoal.agent.environment import replica_environment
 from shoal.agent.process import ReplicaProcess
 from shoal.agent.uplink import Uplink
+from shoal.agent.watchdog import Watchdog
 from shoal.control.messages import (
     HEARTBEAT,
-    REPLICA_VARIABLE,
     AgentConfig,
     Orders,
-    ReplicaConfig,
     ReplicaOrder,
     ReplicaReport,
     WorkerReport,
 )
 from shoal.control.stream import Stream
-from shoal.job import output
-from shoal.job.store import JobFolder
 from shoal.spawn.client import Spawner
 
 
@@ -33,6 +28,9 @@ class Agent:
         self._spawner = Spawner(config.spec.command, config.spec.working_dir)
         self._uplink = Uplink(config)
         self._address = f"shoal-agent-{secrets.token_hex(16)}"
+        # Bound and not listening, it keeps the port from all but a server that asks for it.
+        self._master = socket.socket()
+        self._master.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._replicas: dict[int, ReplicaProcess] = {}
         self._changed = asyncio.Event()
         self._wants_to_leave = False
@@ -56,12 +54,14 @@ class Agent:
 
     async def _obey(self) -> None:
         while stream := await self._uplink.connect():
+            if self._master.getsockname()[1] == 0:
+                self._master.bind((stream.local_host, 0))
             stream.send(self._report())
             self._uplink.open(stream)
             heartbeat = asyncio.create_task(self._keep_reporting(stream))
             with contextlib.suppress(OSError):
                 while not (orders := await stream.receive(Orders)).quit:
-                    self._carry_out(orders, stream.local_host)
+                    self._carry_out(orders)
                 return
             heartbeat.cancel()
             await stream.close()
@@ -71,8 +71,12 @@ class Agent:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), HEARTBEAT)
             self._changed.clear()
-            stream.send(self._report())
-            await stream.drain()
+            for process in self._replicas.values():
+                process.check_progress()
+            # A worker with a frozen replica is as good as frozen, and should be treated so.
+            if self._wants_to_leave or not any(p.is_frozen() for p in self._replicas.values()):
+                stream.send(self._report())
+                await stream.drain()
 
     def _report(self) -> WorkerReport:
         self._reports += 1
@@ -82,10 +86,15 @@ class Agent:
             for slot in range(config.spec.replicas_per_worker)
         )
         return WorkerReport(
-            config.index, config.attempt, self._reports, replicas, self._wants_to_leave
+            config.index,
+            config.attempt,
+            self._reports,
+            replicas,
+            self._wants_to_leave,
+            self._master.getsockname(),
         )
 
-    def _carry_out(self, orders: Orders, host: str) -> None:
+    def _carry_out(self, orders: Orders) -> None:
         if orders.serial <= self._orders:
             return
         self._orders = orders.serial
@@ -94,41 +103,22 @@ class Agent:
             if order.launch > (running.launch if running else 0) and not order.stop:
                 if running:
                     running.kill()
-                running = self._start(slot, order, host)
+                running = self._start(slot, order)
             if running and running.launch == order.launch:
                 running.assign(order.assignment)
                 if order.stop:
                     running.stop()
 
-    def _start(self, slot: int, order: ReplicaOrder, host: str) -> ReplicaProcess:
-        config, spec = self._config, self._config.spec
+    def _start(self, slot: int, order: ReplicaOrder) -> ReplicaProcess:
         process = self._replicas[slot] = ReplicaProcess(
-            order.launch, self._spawner, self._changed.set, self._uplink.forward
+            order.launch,
+            self._spawner,
+            Watchdog(self._config.spec.step_timeout),
+            self._changed.set,
+            self._uplink.forward,
         )
-        own_output = str(JobFolder(Path(config.folder)).output)
-        output_dir = spec.output_dir or own_output
-        replica = ReplicaConfig(
-            agent=self._address,
-            token=config.token,
-            host=host,
-            slot=slot,
-            launch=order.launch,
-            rank=order.rank,
-            world_size=order.world_size,
-            beacon=process.beacon.name,
-            output_dir=output_dir,
-            local_dir=own_output if output.is_url(output_dir) else output_dir,
-        )
-        process.start(
-            {
-                **os.environ,
-                REPLICA_VARIABLE: msgspec.json.encode(replica).decode(),
-                "SHOAL_JOB": spec.name,
-                "SHOAL_WORKER": spec.worker_name(config.index),
-                "CUDA_VISIBLE_DEVICES": config.devices[slot] if config.devices else "",
-                "PWD": spec.working_dir,
-            }
-        )
+        host, beacon = self._master.getsockname()[0], process.beacon.name
+        process.start(replica_environment(self._config, slot, order, self._address, host, beacon))
         self._changed.set()
         return process
 

@@ -1,13 +1,26 @@
 """One replica's process, as its agent sees it."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import psutil
+
+from shoal.agent.watchdog import Watchdog
 from shoal.control import beacon
-from shoal.control.messages import Assignment, Exit, Note, Output, Phase, ReplicaReport, Standing
+from shoal.control.messages import (
+    STACK_SIGNAL,
+    Assignment,
+    Exit,
+    Note,
+    Output,
+    Phase,
+    ReplicaReport,
+    Standing,
+)
 from shoal.control.stream import Stream
 from shoal.job import log
 from shoal.linux import Segment
@@ -20,6 +33,7 @@ _LONGEST_LINE = 1 << 16
 _LAST_LINES = 40
 _LAST_CHARACTERS = 8000
 _DRAIN_TIMEOUT = 1.0
+_TIME_TO_PRINT = 0.25
 
 
 class ReplicaProcess:
@@ -27,12 +41,15 @@ class ReplicaProcess:
         self,
         launch: int,
         spawner: Spawner,
+        watchdog: Watchdog,
         on_change: Callable[[], None],
         forward: Callable[[Output | Note], Awaitable[None]],
     ) -> None:
         self.launch = launch
         self.beacon = Segment(beacon.SIZE)
         self._spawner = spawner
+        self._watchdog = watchdog
+        self._stuck = ""
         self._on_change = on_change
         self._forward = forward
         self._standing: Standing | None = None
@@ -54,6 +71,24 @@ class ReplicaProcess:
     def report(self) -> ReplicaReport:
         gauge = beacon.Beacon(self.beacon.memory).read(with_site=self._exit is not None)
         return ReplicaReport(self.launch, self._standing, gauge, self._exit)
+
+    def is_frozen(self) -> bool:
+        if self._standing is None or self._exit is not None or self._stopping:
+            return False
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._standing.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def check_progress(self) -> None:
+        if self._standing is None or self._exit or self._stuck or self.is_frozen():
+            return
+        loop, pulse = asyncio.get_running_loop(), beacon.Beacon(self.beacon.memory).pulse()
+        if self._watchdog.is_stuck(pulse, loop.time()):
+            self._stuck = pulse[0].name.lower().replace("_", " ")
+            self._last_lines.clear()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._standing.pid, STACK_SIGNAL)
+            loop.call_later(_TIME_TO_PRINT, self.kill)
 
     def assign(self, assignment: Assignment | None) -> None:
         if assignment and assignment != self._assignment:
@@ -85,7 +120,8 @@ class ReplicaProcess:
         # What it said last explains its end, so that goes first. A process that it detached
         # may keep the pipes open for ever.
         await asyncio.wait(self._readers, timeout=_DRAIN_TIMEOUT)
-        self._exit = Exit(code, "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else "")
+        last_words = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
+        self._exit = Exit(code, last_words, self._stuck)
         self._on_change()
 
     async def _listen(self, link: Stream) -> None:

@@ -26,6 +26,7 @@ _JOB_OPTIONS = (
     _option("--output-dir", metavar="DIR|URL", help="For results. A rerun resumes from it."),
     _option("--max-restarts", default=3, help="Recoveries in a row with no step between them."),
     duration("--liveness-timeout", default="3s", help="A worker silent for longer is dropped."),
+    duration("--step-timeout", default="20m", help="A replica stuck for longer is replaced."),
     _option("--cpu", help="Cores per worker; ignored on this machine."),
     _option("--memory", help="Memory per worker; ignored on this machine."),
     _option("--image", help="A container image; ignored on this machine."),

@@ -74,4 +74,6 @@ def _rate(rate: float | None) -> str:
 def _table(rows: Sequence[Sequence[str]]) -> str:
     # Plain padding keeps a row on one line for grep and awk, and is quick with a thousand jobs.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    indent = "\n" + " " * (sum(widths[:-1]) + 2 * len(widths[:-1]))
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(line.replace("\n", indent) for line in lines)

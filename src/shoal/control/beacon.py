@@ -5,26 +5,55 @@ it outlives the replica, so a crash can be traced to the samples in hand. A read
 write; that blurs one progress report, and what is read after a death is exact.
 """
 
+import contextlib
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
 
 from shoal.control.messages import Gauge, Site
 
 _NAMED_SAMPLES = 64
 _PROGRESS = struct.Struct("qqdqdd")
 _ROUNDS = struct.Struct("q")
+_PULSE = struct.Struct("qq")
 _SITE = struct.Struct("qqq")
 _ROUNDS_AT = _PROGRESS.size
-_SITE_AT = _ROUNDS_AT + _ROUNDS.size
+_PULSE_AT = _ROUNDS_AT + _ROUNDS.size
+_SITE_AT = _PULSE_AT + _PULSE.size
 _SAMPLES_AT = _SITE_AT + _SITE.size
 SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
+
+
+class Activity(IntEnum):
+    UNTIMED = 0
+    """Outside any loop, saving, or waiting for others."""
+    LOADING_DATA = 1
+    COMPUTING_A_BATCH = 2
+    OUTSIDE_THE_INNER_LOOP = 3
 
 
 class Beacon:
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
         self._memory = memory
+
+    def show_activity(self, activity: Activity) -> None:
+        """Each call counts as progress."""
+        _PULSE.pack_into(self._memory, _PULSE_AT, activity, self.pulse()[1] + 1)
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        before = self.pulse()[0]
+        self.show_activity(activity)
+        try:
+            yield
+        finally:
+            self.show_activity(before)
+
+    def pulse(self) -> tuple[Activity, int]:
+        activity, count = _PULSE.unpack_from(self._memory, _PULSE_AT)
+        return Activity(activity), count
 
     def show_progress(self, gauge: Gauge) -> None:
         loss = math.nan if gauge.loss is None else gauge.loss

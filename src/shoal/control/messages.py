@@ -14,6 +14,8 @@ from shoal.job.spec import JobSpec
 from shoal.linux import SegmentName
 
 HEARTBEAT = 0.25
+STACK_SIGNAL = 39
+"""Makes a replica print its Python stack. A real-time signal, which nobody else sends."""
 AGENT_VARIABLE = "SHOAL_AGENT"
 REPLICA_VARIABLE = "SHOAL_REPLICA"
 
@@ -78,6 +80,7 @@ class Failure(Struct, frozen=True):
 
 class Standing(Message, frozen=True):
     phase: Phase = Phase.STARTING
+    pid: int = 0
     address: tuple[str, int] = ("", 0)
     generation: int = 0
     """The group that it is in, or last gave up on."""
@@ -126,6 +129,8 @@ class Exit(Struct, frozen=True):
     code: int
     """Negative for a signal."""
     last_words: str = ""
+    stuck: str = ""
+    """Where it was, if its agent killed it for making no progress."""
 
 
 class ReplicaReport(Struct, frozen=True):
@@ -142,6 +147,8 @@ class WorkerReport(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaReport, ...]
     wants_to_leave: bool = False
+    master_address: tuple[str, int] = ("", 0)
+    """A port that the agent keeps free, in case it has a gang's rank 0."""
 
 
 class Output(Message, frozen=True):
@@ -181,12 +188,21 @@ class Assignment(Message, frozen=True):
     """A step that has killed twice, and must not be tried again without a checkpoint."""
 
 
+class Placement(Struct, frozen=True):
+    """Where a process stands as it starts. On Shoal's loop, that is only a forecast."""
+
+    rank: int = 1
+    world_size: int = 2
+    master: tuple[str, int] | None = None
+    """Where a gang's rank 0 is to listen."""
+    restarts: int = 0
+
+
 class ReplicaOrder(Struct, frozen=True):
     launch: int = 0
     """A higher number than the running process has means: replace it."""
     stop: bool = False
-    rank: int = 0
-    world_size: int = 1
+    placement: Placement = Placement()
     assignment: Assignment | None = None
 
 

@@ -30,6 +30,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     image: str | None = None
     max_restarts: int = 3
     liveness_timeout: float = 3.0
+    step_timeout: float = 1200.0
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -45,6 +46,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         _check_range("--gpus", self.gpus, 0, MAX_PROCS)
         _check_range("--max-restarts", self.max_restarts, 0, 1_000_000)
         _check_range("--liveness-timeout, in seconds,", self.liveness_timeout, 1, 86_400)
+        if self.step_timeout < self.liveness_timeout:
+            raise UsageError(
+                f"--step-timeout ({self.step_timeout:g} s) is below --liveness-timeout "
+                f"({self.liveness_timeout:g} s); a live worker must get longer than a silent one"
+            )
         if self.procs is not None:
             _check_range("--procs", self.procs, 1, MAX_PROCS)
             if self.gpus and self.procs != self.gpus:

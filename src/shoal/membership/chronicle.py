@@ -32,6 +32,8 @@ class Chronicle:
         message = f"{death.worker} {death.cause}"
         if replaced_in is not None:
             message += f"; replacing it in {replaced_in:g} s" if replaced_in else "; replacing it"
+        if death.exit and death.exit.stuck:
+            message += f"\n{death.exit.last_words}"
         self.say(message)
 
     def on_departure(self, worker: Worker) -> None:

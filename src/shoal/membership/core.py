@@ -9,6 +9,7 @@ from shoal.control.messages import (
     Mode,
     Orders,
     Phase,
+    Placement,
     ReplicaOrder,
     ReplicaReport,
     WorkerReport,
@@ -19,6 +20,7 @@ from shoal.job.status import State
 from shoal.membership.actions import Action, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.chronicle import Chronicle
 from shoal.membership.failures import Death, Failures
+from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
 from shoal.membership.roster import Contact, Replica, Worker, back_off, count_workers
 from shoal.units import plural
@@ -36,6 +38,7 @@ class Membership:
         self.spec = spec
         self.workers: dict[int, Worker] = {}
         self.generations = Generations(spec.min_workers, term * NUMBERS_PER_TERM)
+        self.gangs = Gangs(spec.min_workers)
         self.chronicle = Chronicle()
         self.refusals: dict[Worker, str] = {}
         self.progress = Gauge()
@@ -94,15 +97,18 @@ class Membership:
             return False
         news = not worker.is_connected or report.wants_to_leave
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
+        worker.master_address = report.master_address
         if report.wants_to_leave and not self.suspending:
             worker.leaving = worker.leaving or "left on a signal"
         for slot, said in enumerate(report.replicas[: self.spec.replicas_per_worker]):
             if worker in self._inherited and said.launch:
-                worker.replicas[slot] = Replica(worker, slot, said.launch, 1, 2, now, 0)
+                worker.replicas[slot] = Replica(worker, slot, said.launch, Placement(), now, 0)
             replica = worker.replicas.get(slot)
             if replica and replica.launch == said.launch and not replica.ended:
                 news |= self._update(replica, said, now)
-        self._inherited.discard(worker)
+        if worker in self._inherited:
+            self._inherited.discard(worker)
+            self.gangs.enrol(worker)
         return news
 
     def on_agent_gone(self, index: int, attempt: int, now: float) -> None:
@@ -177,7 +183,7 @@ class Membership:
             if self._farewell is None or rounds < self._farewell.report.gauge.rounds:
                 self._farewell = replica
         elif self._is_unwanted(replica) and not replica.has_trained:
-            pass
+            pass  # It was told to stop, or lost its gang.
         elif end.code == 0 and not self._has_trained:
             replica.finished = True
         else:
@@ -215,7 +221,8 @@ class Membership:
         return self._state_survives() or count_workers(sound) >= self.spec.min_workers
 
     def _is_unwanted(self, replica: Replica) -> bool:
-        return bool(replica.worker.leaving) or self.suspending or self._concluded
+        restarting = self.gangs.is_stopping and replica in self.gangs.replicas
+        return bool(replica.worker.leaving) or self.suspending or self._concluded or restarting
 
     def _drop_the_silent(self, now: float) -> None:
         for worker in self.workers.values():
@@ -224,7 +231,9 @@ class Membership:
                 self.chronicle.say(f"{worker.name} has been silent for too long")
         unheard = [w for w in self.workers.values() if w.contact is Contact.SILENT]
         # If nobody else has the state, a frozen copy of it is worth waiting for.
-        if unheard and any(r.holds_state and r.worker.is_connected for r in self.replicas):
+        if unheard and any(
+            r.worker.is_connected and (r.holds_state or not self.uses_shoal) for r in self.replicas
+        ):
             for worker in unheard:
                 for replica in worker.replicas.values():
                     replica.ended = True
@@ -251,9 +260,8 @@ class Membership:
         if self.outcome or holders:
             return
         self._farewell = None
-        finished = [r for r in replicas if r.finished and not r.worker.leaving]
-        expected = len(self.staying) * self.spec.replicas_per_worker
-        if self._concluded or (not self._has_trained and 0 < expected == len(finished)):
+        finished = [replica for replica in replicas if replica.finished]
+        if self._concluded or (not self._has_trained and 0 < len(finished) == len(replicas)):
             self.outcome = Finish(State.SUCCEEDED, 0)
         elif (self.suspending or not self.staying) and not any(r.is_running for r in replicas):
             message = f"continue it with `shoal resume {self.spec.name}`"
@@ -264,36 +272,52 @@ class Membership:
 
     def _provide(self, now: float) -> None:
         """Start what is missing, and forget the workers that have left."""
-        slots = self.spec.replicas_per_worker
-        size = len(self.staying) * slots
-        position = -slots
         for worker in list(self.workers.values()):
-            if worker.leaving:
-                if worker.contact is Contact.UNSTARTED:
-                    del self.workers[worker.index]
-                    self.chronicle.on_departure(worker)
-                continue
-            position += slots
-            if self.suspending or self._concluded or now < worker.start_after:
-                continue
-            missing = [
-                slot
-                for slot in range(slots)
-                if (old := worker.replicas.get(slot)) is None or (old.ended and not old.finished)
-            ]
-            if not missing or worker.contact is Contact.SILENT or worker in self._inherited:
-                continue
-            if worker.contact is Contact.UNSTARTED:
-                self._serial += 1
-                worker.attempt, worker.contact = self._serial, Contact.EXPECTED
+            if worker.leaving and worker.contact is Contact.UNSTARTED:
+                del self.workers[worker.index]
+                self.chronicle.on_departure(worker)
+        if self.suspending or self._concluded:
+            return
+        staying = self.staying
+        for worker in staying:
+            if worker.contact is Contact.UNSTARTED and now >= worker.start_after:
+                worker.attempt, worker.contact = self._next_serial(), Contact.EXPECTED
                 self._actions.append(StartWorker(worker.index, worker.attempt))
-            for slot in missing:
-                self._serial += 1
-                # Only a job's founders may take themselves for its leader before they join.
-                rank = max(position + slot, int(self._has_trained))
-                worker.replicas[slot] = Replica(
-                    worker, slot, self._serial, rank, max(size, rank + 1), now, self._failures.wave
+        if not self.uses_shoal:
+            self._start_gang(now)
+            return
+        slots = self.spec.replicas_per_worker
+        for node, worker in enumerate(staying):
+            if now < worker.start_after or not worker.is_connected:
+                continue
+            for slot in range(slots):
+                if (old := worker.replicas.get(slot)) is None or (old.ended and not old.finished):
+                    # Only a job's founders may take themselves for its leader before they join.
+                    rank = max(node * slots + slot, int(self._has_trained))
+                    self._launch(
+                        worker, slot, Placement(rank, max(len(staying) * slots, rank + 1)), now
+                    )
+
+    def _start_gang(self, now: float) -> None:
+        members = self.gangs.advance(list(self.workers.values()), now)
+        slots, restarts = self.spec.replicas_per_worker, self._failures.wave
+        for node, worker in enumerate(members):
+            for slot in range(slots):
+                rank, master = node * slots + slot, members[0].master_address
+                self._launch(
+                    worker, slot, Placement(rank, len(members) * slots, master, restarts), now
                 )
+            self.gangs.enrol(worker)
+        if members and self.gangs.started > 1:
+            self.chronicle.say(f"restarting the program on {plural(len(members), 'worker')}")
+
+    def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
+        launch, wave = self._next_serial(), self._failures.wave
+        worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
+
+    def _next_serial(self) -> int:
+        self._serial += 1
+        return self._serial
 
     def _regroup(self, now: float) -> None:
         generations = self.generations
@@ -322,8 +346,8 @@ class Membership:
             orders = Orders(0, tuple(map(self._order, replicas)), quit_)
             if orders != worker.orders:
                 worker.orders = orders
-                self._serial += 1
-                self._actions.append(SendOrders(worker.index, replace(orders, serial=self._serial)))
+                numbered = replace(orders, serial=self._next_serial())
+                self._actions.append(SendOrders(worker.index, numbered))
 
     def _order(self, replica: Replica | None) -> ReplicaOrder:
         if replica is None:
@@ -334,7 +358,6 @@ class Membership:
         return ReplicaOrder(
             launch=replica.launch,
             stop=replica.ended or (self._is_unwanted(replica) and not involved),
-            rank=replica.rank_forecast,
-            world_size=replica.size_forecast,
+            placement=replica.placement,
             assignment=self.generations.assignment(replica),
         )

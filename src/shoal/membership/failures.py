@@ -27,6 +27,8 @@ class Death:
             return f"raised {self.failure.message}"
         if self.exit is None:
             return "died: its agent was killed or crashed"
+        if self.exit.stuck:
+            return f"made no progress for --step-timeout while {self.exit.stuck}"
         if self.exit.code < 0:
             return f"was killed by {_signal_name(-self.exit.code)}"
         return f"exited with status {self.exit.code}"

@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shoal.control.messages import Assignment, Mode, Phase
-from shoal.membership.roster import Replica, count_workers
+from shoal.membership.roster import FOUNDING_GRACE, Patience, Replica, count_workers
 
 STALL_GRACE = 0.25
 """Members notice a death before its report arrives, so a broken group is not retried at once."""
-
-FOUNDING_GRACE = 10.0
-"""How long a job that has its minimum waits for the rest of its first workers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +52,7 @@ class Generations:
         self._occupied: list[Generation] = []
         """Those that a replica may still be waiting in."""
         self._void: tuple[int, ...] = ()
-        self._waiting_since: float | None = None
+        self._patience = Patience()
         self.stalls = 0
         """Generations in a row that broke though all their members were alive."""
 
@@ -98,7 +95,7 @@ class Generations:
             self.current = None
             return
         if current and (list(current.members), current.mode) == (members, mode):
-            if given_up and not self._has_waited(STALL_GRACE, now):
+            if given_up and not self._patience.has_lasted(STALL_GRACE, now):
                 return
             if not given_up and current.save_at == save_at:
                 return
@@ -106,7 +103,7 @@ class Generations:
         self._number += 1
         self.current = Generation(self._number, tuple(members), mode, save_at)
         self._occupied.append(self.current)
-        self._waiting_since = None
+        self._patience.reset()
 
     def assignment(self, replica: Replica) -> Assignment | None:
         if self.current is None:
@@ -144,9 +141,9 @@ class Generations:
         staying = [r for r in replicas if not r.worker.leaving]
         ready = [r for r in staying if r.is_ready and r.worker.is_connected]
         if count_workers(ready) < self._min_workers:
-            self._waiting_since = None
+            self._patience.reset()
             return []
-        if len(ready) < len(staying) and not self._has_waited(FOUNDING_GRACE, now):
+        if len(ready) < len(staying) and not self._patience.has_lasted(FOUNDING_GRACE, now):
             return []
         return ready
 
@@ -155,8 +152,3 @@ class Generations:
         if self.current and holder in self.current.ranks:
             return False, 0, self.current.ranks[holder]
         return True, -holder.standing.generation, holder.standing.rank or 0
-
-    def _has_waited(self, seconds: float, now: float) -> bool:
-        if self._waiting_since is None:
-            self._waiting_since = now
-        return now - self._waiting_since >= seconds

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from shoal.control.messages import Orders, Phase, ReplicaReport, Standing
+from shoal.control.messages import Orders, Phase, Placement, ReplicaReport, Standing
+
+FOUNDING_GRACE = 10.0
+"""How long a job that has its minimum waits for the rest of its first workers."""
 
 _NO_STANDING = Standing()
 _FIRST_BACK_OFF = 0.5
@@ -17,6 +20,21 @@ def back_off(crashes: int) -> float:
     return min(_FIRST_BACK_OFF * 2.0 ** min(crashes - 2, 16), _LONGEST_BACK_OFF)
 
 
+class Patience:
+    """A wait that starts when it is first asked about."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def has_lasted(self, seconds: float, now: float) -> bool:
+        if self._since is None:
+            self._since = now
+        return now - self._since >= seconds
+
+    def reset(self) -> None:
+        self._since = None
+
+
 @dataclass(eq=False)
 class Replica:
     """One process. A restart makes a new object, so that identity is enough to tell them apart."""
@@ -24,8 +42,7 @@ class Replica:
     worker: "Worker" = field(repr=False)
     slot: int
     launch: int
-    rank_forecast: int
-    size_forecast: int
+    placement: Placement
     launched_at: float
     wave: int
     """How many recoveries the job had counted when this replica last started or joined."""
@@ -73,6 +90,7 @@ class Worker:
     heard_at: float = 0.0
     serial: int = -1
     orders: Orders | None = None
+    master_address: tuple[str, int] = ("", 0)
     crashes: int = 0
     """In a row, with no long healthy stretch between them."""
     start_after: float = 0.0

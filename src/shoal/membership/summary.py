@@ -69,7 +69,8 @@ def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
     if replica.finished:
         return True
     if not core.uses_shoal:
-        return replica.is_running and now - replica.launched_at > PLAIN_AFTER
+        known_for = now - replica.launched_at
+        return replica.is_running and (core.gangs.started > 1 or known_for > PLAIN_AFTER)
     group = core.generations.formed
     is_member = group is not None and replica in group.ranks
     return is_member and not replica.ended and replica.standing.phase is not Phase.GONE

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from shoal.control.beacon import Activity
 from shoal.data import seeding
 from shoal.data.batches import to_device
 from shoal.data.loader import Order, Recipe
@@ -43,9 +44,11 @@ def evaluate(
                 if index % member.size != member.rank:
                     continue
                 if index not in done:
-                    batch = to_device(recipe.load(order), device)
+                    with member.link.beacon.doing(Activity.LOADING_DATA):
+                        batch = to_device(recipe.load(order), device)
                     seeding.reseed(seed, "evaluate", index)
-                    done[index] = len(order.numbers), _as_floats(measure(batch))
+                    with member.link.beacon.doing(Activity.COMPUTING_A_BATCH):
+                        done[index] = len(order.numbers), _as_floats(measure(batch))
                     buffers.restore()
                 share.append(done[index])
             try:

@@ -10,6 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from shoal import linux
+from shoal.control.beacon import Activity
 from shoal.control.messages import Gauge
 from shoal.data import batches, seeding
 from shoal.data.loader import Loader, Order, Recipe
@@ -130,12 +131,15 @@ class Loop:
         self._workspace.reset()
         self._show_progress()
         while not self._plan.is_done(progress):
+            member.link.beacon.show_activity(Activity.UNTIMED)
             between_steps(member, self.auditor)
             if member.rank == 0:
                 member.custody.save_if_due()
-            cut = self._source.cut(progress.epoch, progress.offset)
+            with member.link.beacon.doing(Activity.LOADING_DATA):
+                cut = self._source.cut(progress.epoch, progress.offset)
             step = self.step = Step(self, cut)
             self.save_if_suspect()
+            member.link.beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
             seeding.reseed(self.seed, "before", step.index)
             yield step
             self._finish_step(step)
@@ -158,6 +162,7 @@ class Loop:
         self.member.meet_all(topic, self.member.custody.save)
 
     def close(self) -> None:
+        self.member.link.beacon.show_activity(Activity.UNTIMED)
         self._loader.close()
 
     def save_if_suspect(self) -> None:
@@ -167,7 +172,8 @@ class Loop:
 
     def save_mid_step(self) -> None:
         if self.member.rank == 0 and self.step and self.step._is_untouched():
-            self.member.custody.save()
+            with self.member.link.beacon.doing(Activity.UNTIMED):
+                self.member.custody.save()
 
     # What a step asks of its loop.
 

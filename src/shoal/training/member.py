@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from shoal.control.beacon import Activity
 from shoal.control.messages import Assignment, Mode, Phase
 from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.exchange.group import Doorway, Group
@@ -103,11 +104,13 @@ class Member:
         flagged = tuple[bool, kinds[0]], tuple[bool, kinds[1]]  # type: ignore[valid-type]
         prepared, number = False, self.round
         try:
-            change, verdict = self.group.agree(topic, (heard_of_change, report), with_flag, flagged)
-            if finish:
-                finish(verdict)
-            prepared = True
-            self.group.barrier()
+            with self.link.beacon.doing(Activity.UNTIMED):
+                ballot = heard_of_change, report
+                change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
+                if finish:
+                    finish(verdict)
+                prepared = True
+                self.group.barrier()
         except OSError as error:
             self._recover(error, began_at, prepared=prepared)
             if self.round == number:
@@ -182,7 +185,8 @@ class Member:
     def _recover(self, error: OSError, began_at: float, *, prepared: bool) -> None:
         self.link.beacon.clear_site()
         self._give_up(str(error))
-        self._regroup(began_at, prepared=prepared, between_steps=False)
+        with self.link.beacon.doing(Activity.UNTIMED):
+            self._regroup(began_at, prepared=prepared, between_steps=False)
 
     def _give_up(self, trouble: str, phase: Phase = Phase.READY) -> None:
         self.disconnect()

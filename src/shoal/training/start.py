@@ -1,6 +1,7 @@
 """`shoal.join`: making this process a replica."""
 
 import contextlib
+import faulthandler
 import os
 import platform
 import random
@@ -22,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shoal import linux
 from shoal.checkpoint.archive import Archive
 from shoal.checkpoint.saver import Interval, Saver
-from shoal.control.messages import REPLICA_VARIABLE, ReplicaConfig
+from shoal.control.messages import REPLICA_VARIABLE, STACK_SIGNAL, ReplicaConfig
 from shoal.errors import UsageError
 from shoal.exchange.group import Doorway
 from shoal.exchange.reduce import wants_shared_memory
@@ -58,7 +59,11 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
         config = msgspec.json.decode(text, type=ReplicaConfig)
         link: Link = AgentLink(config)
         doorway = Doorway(config.host, config.token)
-        link.publish(address=doorway.address)
+        faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
+        link.publish(pid=os.getpid(), address=doorway.address)
+        # Libraries would take these for a fixed group, and shard their data or models by them.
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
         outputs = Outputs(config.output_dir, Path(config.local_dir), link.note)
         forecast = config.rank, config.world_size
     else:

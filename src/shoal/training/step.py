@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from shoal.control.beacon import Activity
 from shoal.data import seeding
 from shoal.data.sources import Cut
 from shoal.errors import UsageError
@@ -116,14 +117,16 @@ class Step:
         self._passes += 1
 
     def _attempt_pass(self, before: dict[str, object]) -> Iterator[Any]:
-        loop, member = self._loop, self._loop.member
+        loop, member, beacon = self._loop, self._loop.member, self._loop.member.link.beacon
         total = self._sum = loop.begin_sum(self._cut)
         for index in total.share:
             member.check_group(total.began_at)
             order = loop.order(self.index, self._cut, index, self._passes)
-            member.link.beacon.show_site(self.index, index, order.numbers)
+            beacon.show_site(self.index, index, order.numbers)
             self._size = len(order.numbers)
+            beacon.show_activity(Activity.LOADING_DATA)
             batch = loop.load(order, index)
+            beacon.show_activity(Activity.COMPUTING_A_BATCH)
             seeding.reseed(loop.seed, "compute", self.index, self._passes, index)
             yield batch
             self._check_no_gradients()
@@ -131,7 +134,8 @@ class Step:
                 total.buffers = loop.buffers.changes()
             loop.buffers.restore()
             total.finish_micro_batch(index)
-        member.link.beacon.clear_site()
+        beacon.clear_site()
+        beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         after = loop.state.fingerprint()
         if after != before:
             name = next(name for name in before if before[name] != after[name])
