@@ -237,3 +237,12 @@ def test_format_1_resumes(lab, out):
     assert trial.trace("step")[0]["step"] == 5
     fresh = lab.start(python("counting.py"))
     assert trial.result() == fresh.result()
+
+
+def test_download_passes_over_damaged_weights(lab, suspended):
+    *_, whole, newest = checkpoints(suspended)
+    (newest / "model.safetensors").write_bytes(b"cut")
+    result = shoal("download", "job-0", "--out-dir", "got")
+    assert f"{newest.name} is damaged" in result.stderr
+    got = Path(result.stdout.strip(), "model.safetensors")
+    assert got.read_bytes() == (whole / "model.safetensors").read_bytes()

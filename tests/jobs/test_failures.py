@@ -231,10 +231,48 @@ def test_a_stuck_replica_is_replaced_and_its_stack_shown(lab, calm, at, activity
 def test_a_stuck_loader_is_named_and_not_retried_for_ever(lab):
     command = lab.script(
         "import torch, classifier, threading\n"
-        "load = classifier.Noisy.__getitem__\n"
-        "classifier.Noisy.__getitem__ = lambda s, i: threading.Event().wait() if i == 42 else load(s, i)\n"
+        "load, hang = classifier.Noisy.__getitem__, threading.Event().wait\n"
+        "classifier.Noisy.__getitem__ = lambda self, i: hang() if i == 42 else load(self, i)\n"
         "classifier.main()\n"
     )
     options = {"liveness_timeout": 2.0, "step_timeout": 2.0, "max_restarts": 1}
     status = lab.start([*command, "--loaders", "1"], **options).wait(State.FAILED)
     assert "while loading data" in status.message
+
+
+def test_a_leader_left_in_eval_mode_is_caught(lab):
+    trial = lab.start(loop_with(lab, "if run.is_leader: model.eval()"), workers=2)
+    assert "model is in eval mode on some replicas" in trial.wait(State.FAILED).message
+
+
+def test_leader_only_draws_before_the_inner_loop_get_a_warning(lab):
+    script = SET_UP.replace("    for batch", "    if run.is_leader: torch.rand(1)\n    for batch")
+    trial = lab.start(lab.script(script), workers=2)
+    trial.wait()
+    assert trial.events().count("drew different amounts of random numbers") == 1
+
+
+def test_leader_only_sampling_at_the_end_of_a_step_is_harmless(lab):
+    body = "if run.is_leader: model.eval(); model(torch.rand(1, 12, device=run.device))"
+    script = SET_UP.replace("    for batch", "    model.train()\n    for batch") + f"    {body}"
+    trial = lab.start(lab.script(script), workers=2)
+    trial.wait()
+    assert "warning" not in trial.events()
+
+
+def test_an_error_in_catching_up_says_so(lab):
+    command, out = loop_with(lab, ending="print(step.loss)"), str(lab.folder / "out")
+    lab.start(command, output_dir=out).wait()
+    status = lab.start(command, output_dir=out, max_restarts=0).wait(State.FAILED)
+    assert "'step' is not defined (while catching up" in status.message
+
+
+def test_scaleout_quotes_a_newcomer_that_cannot_start(lab):
+    command = lab.script("import torch, classifier\nclassifier.main()\n")
+    trial = lab.start(command, [gate("seen", step=2)])
+    trial.wait_for_act("gate")
+    lab.script("import torch\ndef (")
+    result = shoal("scaleout", "--name", trial.name)
+    assert (result.returncode, "SyntaxError" in result.stderr) == (1, True)
+    trial.open_gate("seen")
+    assert trial.wait().workers == 1

@@ -202,3 +202,18 @@ def test_a_ddp_wrapper_is_refused_even_if_the_bare_model_is_tracked(run, model, 
                     step.backward(F.mse_loss(wrapped(inputs), targets))
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_the_number_of_steps_is_known_ahead(run, data):
+    assert len(run.steps(data, epochs=2, **SIZES)) == 6
+    assert len(run.steps(data, epochs=2, max_steps=3, drop_last=True, **SIZES)) == 3
+    with pytest.raises(TypeError, match="give max_steps"):
+        len(run.steps(data, **SIZES))
+
+
+def test_an_untracked_or_idle_optimizer_gets_one_warning(run, model, data, capsys):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in run.steps(data, epochs=1, **SIZES):
+        optimizer.step()
+    untracked, idle = capsys.readouterr().err.splitlines()
+    assert ("is not tracked" in untracked, "no gradients" in idle) == (True, True)

@@ -102,8 +102,9 @@ def test_a_reformatted_manifest_is_whole(tmp_path, archive):
     assert archive.load_newest(pytest.fail).progress.step == 5
 
 
-def test_with_no_whole_checkpoint_the_job_does_not_start_afresh(tmp_path, archive):
-    for path in files(tmp_path, "model.safetensors"):
+@pytest.mark.parametrize("name", ["model.safetensors", "manifest.json"])
+def test_with_no_whole_checkpoint_the_job_does_not_start_afresh(tmp_path, archive, name):
+    for path in files(tmp_path, name):
         path.unlink()
     with pytest.raises(ShoalError, match=r"a file is missing.*no whole one is left"):
         archive.load_newest(print)

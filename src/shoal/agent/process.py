@@ -33,6 +33,7 @@ _LONGEST_LINE = 1 << 16
 _LAST_LINES = 40
 _LAST_CHARACTERS = 8000
 _DRAIN_TIMEOUT = 1.0
+_BAR_INTERVAL = 10.0
 _TIME_TO_PRINT = 0.25
 
 
@@ -141,12 +142,15 @@ class ReplicaProcess:
         await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(fd, "rb", buffering=0)
         )
-        pending = b""
+        pending, clock = b"", asyncio.get_running_loop().time
+        shown_at = clock()
         while True:
             chunk = await reader.read(_LONGEST_LINE)
             *lines, pending = (pending + chunk).split(b"\n")
             if pending and (not chunk or len(pending) > _LONGEST_LINE):
                 lines, pending = [*lines, pending], b""
+            elif b"\r" in pending[:-1] and clock() - shown_at >= _BAR_INTERVAL:
+                lines, shown_at = [*lines, pending], clock()
             if lines:
                 texts = [_as_shown(line) for line in lines]
                 if stream == "err":

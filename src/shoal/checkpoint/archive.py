@@ -6,19 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import msgspec
-import xxhash
 from fsspec.implementations.local import LocalFileSystem
 from msgspec import Struct
 from torch import Tensor
 
-from shoal.checkpoint import layout, tensor_file
+from shoal.checkpoint import layout, manifest, tensor_file
+from shoal.checkpoint.manifest import DamageError
 from shoal.errors import ShoalError
 from shoal.job import output
 from shoal.state.progress import Progress, Signature
 from shoal.state.snapshot import Outline, Snapshot
 
-FORMAT = 1
 KEPT = 3
 
 
@@ -40,16 +38,6 @@ class _Contents(Struct):
     platform: str
     outline: Outline
     checksums: dict[str, str]
-
-
-class _Manifest(Struct):
-    format: int
-    checksum: str = ""
-    contents: msgspec.Raw = msgspec.Raw()
-
-
-class _DamageError(Exception):
-    pass
 
 
 class Archive:
@@ -76,7 +64,7 @@ class Archive:
             for _, name in self._finished():
                 try:
                     return self._read(name)
-                except _DamageError as error:
+                except DamageError as error:
                     damage.append(f"checkpoint {name} is damaged: {error}")
                     warn(damage[-1])
         except ShoalError:
@@ -96,41 +84,42 @@ class Archive:
 
     def _all(self) -> list[tuple[layout.Position, str]]:
         """Furthest first."""
-        try:
-            paths = self._files.ls(self._root, detail=False)
-        except FileNotFoundError:
-            return []
-        names = [path.rstrip("/").rpartition("/")[2] for path in paths]
+        names = self._list(self._root)
         return sorted(((at, name) for name in names if (at := layout.position(name))), reverse=True)
 
     def _finished(self) -> Iterator[tuple[layout.Position, str]]:
         return (found for found in self._all() if self._is_finished(found[1]))
 
     def _is_finished(self, name: str) -> bool:
-        try:  # Not `exists`, which answers False when the store cannot be reached.
-            self._files.info(f"{self._root}/{name}/{layout.MANIFEST}")
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        return True
+        """One that has lost its manifest since is finished, and damaged."""
+        files = self._list(f"{self._root}/{name}")
+        return layout.MANIFEST in files or (bool(files) and layout.DRAFT not in files)
+
+    def _list(self, folder: str) -> list[str]:
+        try:
+            paths = self._files.ls(folder, detail=False)
+        except FileNotFoundError:
+            return []
+        return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def _write(self, folder: str, checkpoint: Checkpoint) -> None:
         self._files.makedirs(folder, exist_ok=True)
+        draft = f"{folder}/{layout.DRAFT}"
+        self._files.pipe_file(draft, b"")
         checksums = {}
         for name, tensors in _by_file(checkpoint.snapshot).items():
             with self._create(f"{folder}/{name}") as file:
                 checksums[name] = tensor_file.write(file, tensors)
         outline = checkpoint.snapshot.outline
-        contents = msgspec.json.encode(
-            _Contents(
-                checkpoint.progress, checkpoint.signature, checkpoint.platform, outline, checksums
-            )
+        contents = _Contents(
+            checkpoint.progress, checkpoint.signature, checkpoint.platform, outline, checksums
         )
-        manifest = _Manifest(FORMAT, xxhash.xxh3_128_hexdigest(contents), msgspec.Raw(contents))
         path = f"{folder}/{layout.MANIFEST}"
-        draft = f"{path}.new" if self._is_local else path  # An object appears whole by itself.
-        with self._create(draft) as file:
-            file.write(msgspec.json.encode(manifest))
-        if self._is_local:
+        with self._create(draft if self._is_local else path) as file:
+            file.write(manifest.seal(contents))
+        if not self._is_local:  # An object appears whole by itself.
+            self._files.rm_file(draft)
+        else:
             self._files.mv(draft, path)
             for directory in (folder, self._root):  # Durable, before an older one is pruned.
                 fd = os.open(directory, os.O_RDONLY)
@@ -150,28 +139,16 @@ class Archive:
         folder = f"{self._root}/{name}"
         try:
             text = self._files.cat_file(f"{folder}/{layout.MANIFEST}")
-            manifest = msgspec.json.decode(text, type=_Manifest)
-            if manifest.format > FORMAT:
-                raise ShoalError(
-                    f"checkpoint {name} has format {manifest.format}, and this Shoal reads up to "
-                    f"{FORMAT}; upgrade Shoal"
-                )
-            # Compacted first, so that a manifest that was only reformatted still counts as whole.
-            compact = msgspec.json.format(manifest.contents, indent=-1)
-            if xxhash.xxh3_128_hexdigest(compact) != manifest.checksum:
-                raise _DamageError(f"{layout.MANIFEST} does not match its checksum")
-            contents = msgspec.json.decode(compact, type=_Contents)
+            contents = manifest.unseal(text, _Contents, name)
             snapshot = Snapshot(contents.outline, [s.allocate() for s in contents.outline.specs])
             for file_name, tensors in _by_file(snapshot).items():
                 with self._files.open(f"{folder}/{file_name}", "rb") as file:
                     checksum = tensor_file.read_into(file, tensors)
                 if checksum != contents.checksums[file_name]:
                     fault = "does not match its checksum" if checksum else "is truncated"
-                    raise _DamageError(f"{file_name} {fault}")
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise _DamageError(f"{layout.MANIFEST} is truncated or altered ({error})") from error
+                    raise DamageError(f"{file_name} {fault}")
         except FileNotFoundError as error:
-            raise _DamageError(f"a file is missing ({error})") from error
+            raise DamageError(f"a file is missing ({error})") from error
         return Checkpoint(contents.progress, contents.signature, contents.platform, snapshot)
 
     def _prune(self, saved: layout.Position) -> None:
@@ -187,9 +164,11 @@ class Archive:
                     self._remove(f"{self._root}/{name}")
 
     def _remove(self, folder: str) -> None:
-        for path in (f"{folder}/{layout.MANIFEST}", folder):  # It stops counting, then it goes.
-            with contextlib.suppress(Exception):
-                self._files.rm(path, recursive=True)
+        with contextlib.suppress(Exception):
+            # The draft last: without it, what a kill leaves here would look like damage.
+            for name in sorted(self._list(folder), key=layout.DRAFT.__eq__):
+                self._files.rm(f"{folder}/{name}", recursive=True)
+            self._files.rm(folder, recursive=True)
 
 
 def _by_file(snapshot: Snapshot) -> dict[str, dict[str, Tensor]]:

@@ -3,7 +3,7 @@
     checkpoints/step-00000120-call-0-9f2c41/
         model.safetensors         one per tracked module, with its state_dict's keys
         shoal-state.safetensors   every other tensor
-        manifest.json             written last: a checkpoint without it does not exist
+        manifest.json             written last; until then, manifest.json.new stands in its place
 
 No checkpoint is ever changed, and two writers never share a name. Training is deterministic, so
 even one from a replica that was given up for dead is right, and the furthest is simply the best.
@@ -14,6 +14,7 @@ import secrets
 
 FOLDER = "checkpoints"
 MANIFEST = "manifest.json"
+DRAFT = "manifest.json.new"
 STATE_FILE = "shoal-state.safetensors"
 
 Position = tuple[int, int]

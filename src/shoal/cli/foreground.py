@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from shoal.cli.tables import describe_progress
+from shoal.cli.tables import describe_progress, say
 from shoal.client import submission
 from shoal.client.job import Job
 from shoal.errors import ShoalError
@@ -28,7 +28,7 @@ def run_in_foreground(spec: JobSpec) -> int:
     job = submission.submit(spec)
     status = job.stored_status()
     for note in [*submission.notes(spec), f"job {job.name} writes to {status.output_dir}"]:
-        _say(note)
+        say(note)
     handled = 0
     with _live_progress() if sys.stderr.isatty() else _plain_progress() as show:
         while (status := job.status()).status.is_active:
@@ -43,7 +43,7 @@ def run_in_foreground(spec: JobSpec) -> int:
     _relay(reader, leaving_out=ending.splitlines())
     if status.traceback:
         print(status.traceback.rstrip(), file=sys.stderr)
-    _say(ending)
+    say(ending)
     if signal.SIGINT in signals and status.status is not State.SUCCEEDED:
         return 128 + signal.SIGINT
     return status.exit_code or 0
@@ -53,7 +53,7 @@ def _stop(job: Job, *, at_once: bool) -> None:
     if at_once:  # Schedulers repeat their signals; only a person's second one means "now".
         job.abort("it was interrupted")
         return
-    _say("stopping after this step, with a checkpoint; Ctrl-C again stops at once")
+    say("stopping after this step, with a checkpoint; Ctrl-C again stops at once")
     with contextlib.suppress(ShoalError):  # It has just ended by itself.
         job.request_suspension()
 
@@ -66,11 +66,7 @@ def _relay(reader: log.LogReader, leaving_out: list[str] | None = None) -> None:
         elif line.instance != log.LAUNCHER:
             print(f"[{line.instance}] {line.text}", file=sys.stderr)
         elif line.text not in (leaving_out or ()):
-            _say(line.text)
-
-
-def _say(text: str) -> None:
-    print(f"shoal: {text}", file=sys.stderr)
+            say(line.text)
 
 
 @contextlib.contextmanager
@@ -81,7 +77,7 @@ def _plain_progress() -> Iterator[Callable[[JobStatus], None]]:
         nonlocal shown_at
         if time.monotonic() - shown_at > _PLAIN_PROGRESS_EVERY:
             shown_at = time.monotonic()
-            _say(describe_progress(status))
+            say(describe_progress(status))
 
     yield show
 

@@ -1,7 +1,6 @@
 """run, submit and demo."""
 
 import functools
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from shoal.cli.options import duration
+from shoal.cli.tables import say
 from shoal.errors import UsageError
 from shoal.job import output
 from shoal.job.spec import JobSpec
@@ -103,7 +103,7 @@ def submit(spec: JobSpec) -> int:
 
     submission.submit(spec)
     for note in submission.notes(spec):
-        print(f"shoal: {note}", file=sys.stderr)
+        say(note)
     print(f"Job {spec.name} has been submitted.")
     print(f"Run `shoal get {spec.name}` to check its status.")
     return 0

@@ -5,18 +5,26 @@ from pathlib import Path
 import click
 
 from shoal.cli.options import KIND, NAME, duration
+from shoal.cli.tables import say
 from shoal.client.job import Job
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import MAX_WORKERS
 from shoal.job.status import State
 from shoal.units import plural
 
+
+def _check_etjob(_context: click.Context, _argument: click.Parameter, word: str | None) -> None:
+    if word not in (None, "etjob", "et"):
+        raise UsageError(f"this command takes the job as in Arena: --name {word}")
+
+
 _ETJOB = click.argument(
     "etjob",
     required=False,
-    type=click.Choice(["etjob", "et"]),
     metavar="[etjob]",
+    is_eager=True,
     expose_value=False,
+    callback=_check_etjob,
 )
 _COUNT = click.IntRange(1, MAX_WORKERS)
 _TIMEOUT = duration("--timeout", "-t", default="5m", help="Give up after this long.")
@@ -106,7 +114,7 @@ def download(name: str, out_dir: str) -> None:
     """
     from shoal.client.download import download
 
-    print(download(Job.find(name), Path(out_dir)))
+    print(download(Job.find(name), Path(out_dir), say))
 
 
 @click.command

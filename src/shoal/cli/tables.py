@@ -1,5 +1,6 @@
-"""Job statuses as text."""
+"""What the commands print."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -7,6 +8,10 @@ from shoal.job.status import JobStatus
 from shoal.units import format_duration, plural
 
 _RECENT_EVENTS = 12
+
+
+def say(text: str) -> None:
+    print(f"shoal: {text}", file=sys.stderr)
 
 
 def describe_progress(status: JobStatus) -> str:

@@ -2,17 +2,18 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from shoal.checkpoint import layout
+from shoal.checkpoint import layout, manifest
 from shoal.client.job import Job
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
 
 
-def download(job: Job, out_dir: Path) -> Path:
+def download(job: Job, out_dir: Path, warn: Callable[[str], None]) -> Path:
     """Returns a folder, named after the job, with its output, checkpoints, log and status."""
     status = job.status()
     target = out_dir.resolve() / job.name
@@ -35,9 +36,22 @@ def download(job: Job, out_dir: Path) -> Path:
                     filesystem.get_file(f"{root}/{name}", str(target / name))
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
-    whole = [found.parent for found in target.glob(f"{layout.FOLDER}/*/{layout.MANIFEST}")]
-    if newest := max(whole, key=lambda found: layout.position(found.name) or (-1,), default=None):
+    if newest := _newest_whole(target, warn):
         for weights in newest.glob("*.safetensors"):
             if weights.name != layout.STATE_FILE and weights.name not in names:
                 shutil.copyfile(weights, target / weights.name)
     return target
+
+
+def _newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
+    paths = folder.glob(f"{layout.FOLDER}/*")
+    for _, path in sorted(
+        ((at, p) for p in paths if (at := layout.position(p.name))), reverse=True
+    ):
+        try:
+            manifest.verify(path)
+        except manifest.DamageError as error:
+            warn(f"checkpoint {path.name} is damaged, and its weights are passed over: {error}")
+        else:
+            return path
+    return None

@@ -34,6 +34,7 @@ from shoal.membership.roster import Worker, name_some
 from shoal.units import plural
 
 _TICK = 0.1
+_TRIES_TO_START = 3
 _SAVE_EVERY = 1.0
 _LONGEST_TICK = 0.5
 _DUTY_CYCLE = 0.25
@@ -224,7 +225,10 @@ class Coordinator:
         def pending() -> list[Worker]:
             return [worker for worker in changed if not summary.is_settled(core, worker, self._now)]
 
-        await self._wait_until(lambda: bool(core.outcome) or not pending(), request.timeout)
+        def is_decided() -> bool:
+            return bool(core.outcome) or all(map(_keeps_dying, pending()))
+
+        await self._wait_until(is_decided, request.timeout)
         for worker in changed:
             if refusal := core.refusals.pop(worker, None):
                 raise ShoalError(f"{worker.name} was refused: {refusal}")
@@ -237,15 +241,22 @@ class Coordinator:
                 "end of the current step"
             )
         if late:
+            reason = f"did not join within {request.timeout:g} s"
+            if dying := next(filter(_keeps_dying, late), None):
+                reason = f"could not start: it {dying.last_death}"
             for worker in late:
-                worker.leaving = worker.leaving or "was withdrawn: it did not join in time"
+                worker.leaving = worker.leaving or "was withdrawn before it joined"
             self._news.set()
             raise ShoalError(
-                f"{name_some(late)} did not join within {request.timeout:g} s, so the job keeps "
-                f"its size; see `shoal logs {self._spec.name}`, or give a longer --timeout"
+                f"{name_some(late)} {reason}; the job goes on without. "
+                f"See `shoal logs {self._spec.name}`"
             )
 
     async def _wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout), self._decided:
                 await self._decided.wait_for(condition)
+
+
+def _keeps_dying(worker: Worker) -> bool:
+    return not worker.leaving and worker.crashes >= _TRIES_TO_START

@@ -193,7 +193,7 @@ class Membership:
     def _on_death(self, worker: Worker, victims: list[Replica], death: Death, now: float) -> None:
         if any(r.joined_at is not None and now - r.joined_at > HEALTHY_STRETCH for r in victims):
             worker.crashes = 0
-        worker.crashes += 1
+        worker.crashes, worker.last_death = worker.crashes + 1, death.cause
         delay = back_off(worker.crashes)
         worker.start_after = now + delay
         if not self._concluded and (

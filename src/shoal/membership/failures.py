@@ -31,7 +31,8 @@ class Death:
             return f"made no progress for --step-timeout while {self.exit.stuck}"
         if self.exit.code < 0:
             return f"was killed by {_signal_name(-self.exit.code)}"
-        return f"exited with status {self.exit.code}"
+        last_line = self.exit.last_words.rpartition("\n")[2][:200]
+        return f"exited with status {self.exit.code}" + (f" ({last_line})" if last_line else "")
 
 
 class Failures:

@@ -93,6 +93,7 @@ class Worker:
     master_address: tuple[str, int] = ("", 0)
     crashes: int = 0
     """In a row, with no long healthy stretch between them."""
+    last_death: str = ""
     start_after: float = 0.0
     leaving: str | None = None
     """Why it is on its way out, in the words of the event that will say so."""

@@ -24,12 +24,18 @@ from shoal.training.outputs import Outputs
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_TRACEBACK = 16_000
 _LONGEST_MESSAGE = 1000
+_CATCHING_UP = (
+    "This replica was catching up: a loop that the job has finished yields no steps, and tracked "
+    "state is loaded only at the live one. See docs/porting.md."
+)
 
 
 class Endings:
     def __init__(self, member: Member, outputs: Outputs) -> None:
         self.loop: Loop | None = None
         """The one in progress, or that an exception has left."""
+        self.passed_over_a_loop = False
+        """The latest `run.steps` yielded nothing, because the job had done it already."""
         self._member, self._outputs = member, outputs
         self._supervised = isinstance(member.link, AgentLink)
         self._pid = os.getpid()
@@ -71,6 +77,8 @@ class Endings:
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
+        if self.passed_over_a_loop and not (self.loop and self.loop.has_stepped):
+            error.add_note(_CATCHING_UP)
         failure = _describe(error, frames)
         if hasattr(sys, "ps1"):  # At a prompt, an exception is not the end.
             self._excepthook(kind, error, frames)
@@ -130,6 +138,8 @@ def _describe(error: BaseException, frames: TracebackType | None) -> Failure:
         return Failure(f"{error}{place}", origin, "", fatal=True)
     text = "".join(traceback.format_exception(type(error), error, frames))
     message = f"{type(error).__name__}: {error}".partition("\n")[0]
+    if _CATCHING_UP in getattr(error, "__notes__", ()):
+        message += " (while catching up, when finished loops yield no steps)"
     return Failure(
         _sendable(message[:_LONGEST_MESSAGE]),
         origin,

@@ -14,6 +14,7 @@ from shoal.exchange import tree
 from shoal.exchange.layout import Layout
 from shoal.exchange.partial import Gradients, Offer, PartialSum, Slabs, add_into
 from shoal.state.buffers import NewBuffers
+from shoal.training.guards import Conduct, Guards
 from shoal.training.member import Member, RedoError
 from shoal.training.tally import PackedTally, Tally
 
@@ -27,6 +28,7 @@ class _Report(Struct, array_like=True):
     tallies: list[PackedTally]
     buffers: NewBuffers | None
     pace: float
+    conduct: Conduct
 
 
 class Verdict(Struct, array_like=True):
@@ -74,7 +76,13 @@ class GradientSum:
     """One attempt at a pass. If the group changes, it is thrown away whole."""
 
     def __init__(
-        self, member: Member, layout: Layout, slabs: Slabs, micro_batches: int, samples: int
+        self,
+        member: Member,
+        guards: Guards,
+        layout: Layout,
+        slabs: Slabs,
+        micro_batches: int,
+        samples: int,
     ) -> None:
         self.share = member.share(micro_batches)
         self.began_at = time.monotonic()
@@ -84,7 +92,8 @@ class GradientSum:
         self.pace = 0.0
         self._moving = False
         self._member, self._layout, self._slabs = member, layout, slabs
-        self._samples = samples
+        self._guards, self._samples = guards, samples
+        self._modes: dict[str, bytes] = {}
         self._partial = PartialSum(layout, slabs, micro_batches, self.share)
         self._gradients: Gradients = {}
         self._tallies: dict[tree.Node, Tally] = {}
@@ -101,11 +110,15 @@ class GradientSum:
         self._collect()
 
     def finish_micro_batch(self, index: int) -> None:
+        if self._member.size > 1 and not self._modes:
+            self._modes = self._guards.modes(self._layout.parameters[i] for i in self._gradients)
         self._partial.add(index, self._gradients)
         self._tallies[index, index + 1] = self.tally
         self._gradients, self.tally = {}, Tally()
 
-    def exchange(self, topic: str, wants_audit: Callable[[], bool]) -> tuple[Verdict, Tally]:
+    def exchange(
+        self, topic: str, draws: tuple[float, ...], wants_audit: Callable[[], bool]
+    ) -> tuple[Verdict, Tally]:
         """One round, after which the parameters hold the whole batch's gradient."""
         member, partial = self._member, self._partial
         tallies = [tree.fold(node, self._tallies, operator.add).pack() for node in partial.nodes]
@@ -117,6 +130,7 @@ class GradientSum:
             tallies,
             self.buffers,
             self.pace,
+            Conduct(draws, self._modes),
         )
         group = member.group
         decide = functools.partial(self._decide, wants_audit=wants_audit)
@@ -156,6 +170,7 @@ class GradientSum:
                 "the replicas disagree on which parameters are frozen; "
                 "change requires_grad alike on all of them, outside the inner loop"
             )
+        self._guards.compare([report.conduct for report in reports])
         masks = {mask for report in reports for mask in report.present}
         present = bytes(map(max, zip(*masks, strict=True)))
         sums = {

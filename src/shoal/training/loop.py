@@ -20,6 +20,7 @@ from shoal.state.buffers import Buffers
 from shoal.state.progress import DATA_DIGEST, Progress, Signature
 from shoal.training.audit import Auditor
 from shoal.training.gradients import GradientSum, Workspace
+from shoal.training.guards import Guards
 from shoal.training.member import Member, RedoError
 from shoal.training.step import Step
 
@@ -85,7 +86,10 @@ class Loop:
         self.member, self.auditor, self.seed = member, auditor, seed
         self.state = member.custody.state
         self.buffers = Buffers(self.state.modules.values(), device)
+        self.device = device
+        self.guards = Guards(member.link.note)
         self.step: Step | None = None
+        self.has_stepped = False
         self.pace = 0.0
         self._workspace, self._plan, self._source, self._recipe = workspace, plan, source, recipe
         self._loader = Loader(recipe, plan.num_workers, device, member.link.note)
@@ -129,6 +133,7 @@ class Loop:
     def steps(self) -> Iterator[Step]:
         member, progress = self.member, self.progress
         self._workspace.reset()
+        self.guards.watch(self.state.modules)
         self._show_progress()
         while not self._plan.is_done(progress):
             member.link.beacon.show_activity(Activity.UNTIMED)
@@ -138,6 +143,7 @@ class Loop:
             with member.link.beacon.doing(Activity.LOADING_DATA):
                 cut = self._source.cut(progress.epoch, progress.offset)
             step = self.step = Step(self, cut)
+            self.has_stepped = True
             self.save_if_suspect()
             member.link.beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
             seeding.reseed(self.seed, "before", step.index)
@@ -179,7 +185,9 @@ class Loop:
 
     def begin_sum(self, cut: Cut) -> GradientSum:
         layout, slabs = self._workspace.prepare(self._trainable())
-        return GradientSum(self.member, layout, slabs, self._micro_batches(cut), len(cut.numbers))
+        return GradientSum(
+            self.member, self.guards, layout, slabs, self._micro_batches(cut), len(cut.numbers)
+        )
 
     def order(self, step: int, cut: Cut, index: int, repeat: int) -> Order:
         return Order.of(cut, self._plan.batch_size, index, (self.seed, "load", step, index), repeat)

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from shoal.data import seeding
 from shoal.data.loader import Recipe
-from shoal.data.sources import check_dataset, open_source
+from shoal.data.sources import Source, check_dataset, open_source
 from shoal.errors import ShoalError, UsageError
 from shoal.training import evaluation
 from shoal.training.audit import Auditor
@@ -92,7 +92,7 @@ class Run:
         drop_last: bool = False,
         collate_fn: Collate | None = None,
         num_workers: int = 0,
-    ) -> Iterable[Step]:
+    ) -> "_Steps":
         """The optimizer steps over `dataset`, until `epochs`, `max_steps` or a `break`.
 
         Each step takes `global_batch_size` samples, in micro-batches of `batch_size`.
@@ -101,7 +101,8 @@ class Run:
             batch_size, global_batch_size, epochs, max_steps, shuffle, drop_last, num_workers
         )
         check_dataset(dataset)
-        return _Steps(lambda: self._train(plan, Recipe(dataset, collate_fn)))
+        recipe = Recipe(dataset, collate_fn)
+        return _Steps(lambda: self._train(plan, recipe), lambda: self._open(plan, recipe), plan)
 
     def evaluate(
         self,
@@ -142,18 +143,18 @@ class Run:
             values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
             self._outputs.log(values | {"step": self._custody.progress.step})
 
+    def _open(self, plan: Plan, recipe: Recipe) -> Source:
+        size = plan.global_batch_size
+        return open_source(
+            recipe.dataset, self._seed, size, shuffle=plan.shuffle, drop_last=plan.drop_last
+        )
+
     def _train(self, plan: Plan, recipe: Recipe) -> Iterator[Step]:
         call, member = self._begin_call(), self._member
         if not self._custody.state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
         _refuse_ddp()
-        source = open_source(
-            recipe.dataset,
-            self._seed,
-            plan.global_batch_size,
-            shuffle=plan.shuffle,
-            drop_last=plan.drop_last,
-        )
+        source = self._open(plan, recipe)
         loop = Loop(
             member, self._auditor, self._workspace, self._seed, self.device, plan, source, recipe
         )
@@ -173,12 +174,13 @@ class Run:
         elif self._custody.progress.history[call] is not None:
             raise _other_script(call, "run.steps", "run.evaluate")
         else:
+            self._endings.passed_over_a_loop = True
             seeding.reseed(self._seed, "after call", call)
 
     def _end_loop(self) -> None:
         if loop := self._endings.loop:
             loop.end()
-            self._endings.loop = None
+            self._endings.loop, self._endings.passed_over_a_loop = None, not loop.has_stepped
             self._finish_call(None)
             seeding.reseed(self._seed, "after call", self._calls - 1)
 
@@ -215,8 +217,18 @@ class Run:
 class _Steps:
     """The `for` statement owns the iterator, so a `break` ends the call there and then."""
 
-    def __init__(self, start: Callable[[], Iterator[Step]]) -> None:
-        self._start = start
+    def __init__(
+        self, start: Callable[[], Iterator[Step]], source: Callable[[], Source], plan: Plan
+    ) -> None:
+        self._start, self._source, self._plan = start, source, plan
+
+    def __len__(self) -> int:
+        """The steps of the whole call, whichever of them this replica is there for."""
+        per_epoch = self._source().steps_per_epoch
+        length = self._plan.length(per_epoch)
+        if length is None or (per_epoch is None and self._plan.epochs is not None):
+            raise TypeError("the number of steps is not known ahead; give max_steps")
+        return length
 
     def __iter__(self) -> Iterator[Step]:
         return self._start()

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import platform
 import random
@@ -78,8 +79,13 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
     endings = Endings(member, outputs)
     endings.install()  # From here on, the job hears of an error.
     _installed.callback(endings.uninstall)
-    _installed.enter_context(register_optimizer_step_pre_hook(_optimizer_guard(endings, link)))
+    hook = functools.partial(_on_optimizer_step, endings)
+    _installed.enter_context(register_optimizer_step_pre_hook(hook))
 
+    if doorway is None and os.environ.get("SHOAL_OUTPUT_DIR"):
+        lock = output.claim(outputs.location, f"process {os.getpid()}")
+        if lock is not None:
+            _installed.callback(os.close, lock)
     check_count("seed", seed, 0)
     check_count("threads", threads, 1)
     wants_shared_memory()
@@ -93,8 +99,6 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
 def _own_outputs(note: Callable[[str], None]) -> Outputs:
     if chosen := os.environ.get("SHOAL_OUTPUT_DIR"):
         location = output.normalize(chosen)
-        if (lock := output.claim(location, f"process {os.getpid()}")) is not None:
-            _installed.callback(os.close, lock)
     else:  # A folder of its own, or running a script twice would resume the first run.
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         location = str(
@@ -129,19 +133,8 @@ def _platform(device: torch.device) -> str:
     return f"torch {torch.__version__} and NumPy {np.__version__} on {hardware}"
 
 
-def _optimizer_guard(endings: Endings, link: Link) -> Callable[..., None]:
-    warned = False
-
-    def guard(optimizer: Optimizer, *_: Any) -> None:
-        nonlocal warned
-        if not (loop := endings.loop) or not loop.step:
-            return
+def _on_optimizer_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
+    if (loop := endings.loop) and loop.step:
         loop.step._require_outside("optimizer.step()")
-        if not warned and not loop.state.holds(optimizer) and loop.member.rank == 0:
-            warned = True
-            link.note(
-                f"warning: a {type(optimizer).__name__} that is not tracked is stepping, so "
-                "newcomers and checkpoints lack its state; add it to run.track(...)"
-            )
-
-    return guard
+        if loop.member.rank == 0:
+            loop.guards.on_optimizer_step(optimizer, is_tracked=loop.state.holds(optimizer))

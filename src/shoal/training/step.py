@@ -12,6 +12,7 @@ from shoal.data import seeding
 from shoal.data.sources import Cut
 from shoal.errors import UsageError
 from shoal.training.gradients import GradientSum
+from shoal.training.guards import next_draws
 from shoal.training.member import RedoError
 from shoal.training.tally import as_value
 
@@ -99,12 +100,12 @@ class Step:
         self._require_outside("iterating over the step again")
         for parameter in loop.state.parameters.values():
             parameter.grad = None
-        before = loop.state.fingerprint()
+        before, draws = loop.state.fingerprint(), next_draws(loop.device)
         loop.buffers.remember()
         try:
             while True:
                 try:
-                    yield from self._attempt_pass(before)
+                    yield from self._attempt_pass(before, draws)
                     break
                 except RedoError:
                     loop.save_if_suspect()
@@ -116,7 +117,7 @@ class Step:
         seeding.reseed(loop.seed, "after", self.index, self._passes)
         self._passes += 1
 
-    def _attempt_pass(self, before: dict[str, object]) -> Iterator[Any]:
+    def _attempt_pass(self, before: dict[str, object], draws: tuple[float, ...]) -> Iterator[Any]:
         loop, member, beacon = self._loop, self._loop.member, self._loop.member.link.beacon
         total = self._sum = loop.begin_sum(self._cut)
         for index in total.share:
@@ -141,7 +142,7 @@ class Step:
             name = next(name for name in before if before[name] != after[name])
             raise UsageError(f"{name} was changed inside the inner loop; {_MOVE_IT}")
         topic = f"in pass {self._passes + 1} over step {self.index}"
-        verdict, tally = total.exchange(topic, loop.auditor.is_due)
+        verdict, tally = total.exchange(topic, draws, loop.auditor.is_due)
         loop.progress.audit_due |= verdict.audit
         loop.pace = total.pace
         if verdict.buffers:
