@@ -4,13 +4,17 @@ BIN := .venv/bin
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters demo lint bench
+.PHONY: test test-clusters chaos demo lint bench
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit tests/jobs
 
-test-clusters: .venv/.dev .tools/bin/weed
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -q tests/clusters
+# These two need root, and Debian or Ubuntu.
+test-clusters: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal tests/clusters
+
+chaos: .venv/.dev .tools/.debian
+	$(BIN)/python -m tests.clusters.chaos $(CHAOS)
 
 demo: .venv/.demo
 	$(BIN)/shoal demo
@@ -26,8 +30,12 @@ bench: .venv/.bench
 
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.tools/bin/weed:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools -c conda-forge seaweedfs=4
+.tools/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs=4
+
+.tools/.debian: tests/clusters/install.sh
+	tests/clusters/install.sh
+	mkdir -p .tools && touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -37,7 +45,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[demo,dev,s3]'
+	$(INSTALL) -e '.[demo,dev,etcd,s3]'
 	touch $@
 
 .venv/.bench: .venv/.dev benchmarks/requirements.txt

@@ -17,7 +17,7 @@ from shoal.job.status import State
 
 PROGRAMS = Path(__file__).parent / "programs"
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PATIENCE = 150
+PATIENCE = int(os.environ.get("SHOAL_TEST_PATIENCE", "150"))
 
 
 def wait_until(condition, what="a condition"):

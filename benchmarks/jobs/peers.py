@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import processes
 from benchmarks.jobs.base import ElasticJob, Job
+from benchmarks.jobs.shoal_job import shoal
 from benchmarks.plan import Plan
 from benchmarks.processes import LOOPBACK, program
 
@@ -116,6 +117,9 @@ class ElasticPeerJob(PeerJob, ElasticJob):
 
 
 class TorchrunJob(ElasticPeerJob):
+    _launcher: tuple[str, ...] = ("torch.distributed.run",)
+    _settings = "is_host=false,last_call_timeout=1,keep_alive_interval=1"
+
     def _start(self) -> None:
         # Left to itself, the first agent would host the rendezvous on every interface.
         self._port = processes.free_port()
@@ -125,21 +129,41 @@ class TorchrunJob(ElasticPeerJob):
 
     def _start_worker(self, worker: int) -> None:
         command = [
-            *(sys.executable, "-m", "torch.distributed.run"),
+            *(sys.executable, "-m", *self._launcher),
             "--nnodes=1:3",
             "--nproc-per-node=1",
             "--max-restarts=100",
             "--monitor-interval=0.05",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint={LOOPBACK}:{self._port}",
-            "--rdzv-conf=is_host=false,last_call_timeout=1,keep_alive_interval=1",
+            f"--rdzv-conf={self._settings}",
             f"--local-addr={LOOPBACK}",
             f"--log-dir={self.folder / 'torchrun'}",
             "--no-python",
             *program("with_ddp", self.folder, worker, "--timeout=5"),
         ]
         # With a shared store, scaling out deadlocks.
-        self._spawn(command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "SHOAL_HOME": str(self.folder / "home")}
+        self._spawn(command, env)
+
+
+class ShoalTorchrunJob(TorchrunJob):
+    """The same program and flags, under `shoal torchrun`."""
+
+    _launcher = ("shoal", "torchrun")
+    _settings = "last_call_timeout=1"
+
+    def _start(self) -> None:
+        self._port = processes.free_port()
+        self._add_worker()
+        self._wait_for_server(self._port)  # So that worker 0 is the first node, and stays.
+        for _ in range(self.workers - 1):
+            self._add_worker()
+
+    def _stop(self) -> None:
+        for job in (self.folder / "home/jobs").iterdir():
+            shoal(self.folder / "home", "delete", job.name)
+        super()._stop()
 
 
 class TorchftJob(ElasticPeerJob):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.jobs.base import ElasticJob
-from benchmarks.jobs.peers import TorchftJob, TorchrunJob
+from benchmarks.jobs.peers import ShoalTorchrunJob, TorchftJob, TorchrunJob
 from benchmarks.jobs.shoal_job import ShoalJob
 from benchmarks.measures.changes import add_worker, remove_worker
 from benchmarks.measures.interleave import interleave
@@ -50,12 +50,15 @@ def measure(repeats: int) -> Iterator[Row]:
 
 
 def torchrun(repeats: int) -> Iterator[Row]:
-    """The same changes under torchrun, for scale: it restarts every worker each time."""
-    timings = _by_name([_go_through_changes(TorchrunJob(TORCHRUN_PLAN)) for _ in range(repeats)])
+    """A plain DDP program through the same changes, under `shoal torchrun` and under torchrun."""
+    trials: list[Callable[[], Timings]] = [
+        lambda: _go_through_changes(ShoalTorchrunJob(TORCHRUN_PLAN)),
+        lambda: _go_through_changes(TorchrunJob(TORCHRUN_PLAN)),
+    ]
+    shoal, peer = map(_by_name, interleave(trials, repeats))
     for change in ("scale-out", "SIGTERM", "SIGKILL"):
-        label = f"Longest gap on {change}, torchrun"
-        yield Row(label, "ms", timings[change], "a step of one replica", timings["step"])
-    yield Row(f"{ARRIVAL}, torchrun", "s", timings["arrival"])
+        label = f"Plain DDP program, longest gap on {change}"
+        yield Row(label, "ms", shoal[change], "torchrun", peer[change], at_most(0.25))
 
 
 def _go_through_changes(job: ElasticJob) -> Timings:

@@ -15,6 +15,7 @@ from benchmarks.measures.interleave import interleave
 from benchmarks.report import Row, at_most
 from shoal.control import messages
 from shoal.control.stream import Stream
+from shoal.job.launch import first_term
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus
 from shoal.job.store import FORMAT, JobFolder, JobRecord
@@ -59,10 +60,14 @@ class SimulatedAgent:
         self._identity = index, attempt
         self._serial = self._launch = 0
         self._standing = messages.Standing(messages.Phase.READY)
+        stream.send(messages.Hello(index, attempt))
 
     async def obey(self) -> None:
         while True:
-            order = (await self.stream.receive(messages.Orders)).replicas[0]
+            message = await self.stream.receive(messages.ToAgent)
+            if not isinstance(message, messages.Orders):
+                continue
+            order = message.replicas[0]
             self._launch = order.launch
             if (new := order.assignment) and new.rank is not None:
                 self.group_size, self.joined_at = new.size, time.monotonic()
@@ -84,10 +89,10 @@ class SimulatedAgent:
 
 async def _hold(size: int) -> Cost:
     with tempfile.TemporaryDirectory() as home:
-        folder = JobFolder(Path(home))
+        folder = JobFolder(Path(home, "scale"))
         spec = JobSpec(name="scale", command=("none",), working_dir=home, workers=size)
-        folder.write_record(JobRecord(FORMAT, spec, TOKEN, {}))
-        folder.write_status(JobStatus(name=spec.name, workers=size))
+        status = JobStatus.first(spec, str(folder.output))
+        folder.create(JobRecord(FORMAT, spec, TOKEN, {}), status, first_term(spec.name, 0, size))
         coordinator = await asyncio.create_subprocess_exec(
             *processes.program("coordinator", folder.path), stdout=asyncio.subprocess.PIPE
         )
@@ -101,13 +106,14 @@ async def _hold(size: int) -> Cost:
 async def _observe(coordinator: asyncio.subprocess.Process, folder: JobFolder, size: int) -> Cost:
     assert coordinator.stdout is not None
     wanted = [(await coordinator.stdout.readline()).split() for _ in range(size)]
-    await _until(lambda: folder.read_term() is not None)
     term, process = folder.read_term(), psutil.Process(coordinator.pid)
     assert term is not None
     memory = process.memory_info().rss
     agents, duties = [], []
     for index, attempt in wanted:
-        agent = SimulatedAgent(int(index), int(attempt), await Stream.dial(term.address, TOKEN))
+        agent = SimulatedAgent(
+            int(index), int(attempt), await Stream.dial(term.addresses[0], TOKEN)
+        )
         agents.append(agent)
         duties += [asyncio.create_task(agent.obey()), asyncio.create_task(agent.beat())]
     await _until(lambda: folder.read_status().world_size == size)
@@ -117,12 +123,14 @@ async def _observe(coordinator: asyncio.subprocess.Process, folder: JobFolder, s
     cpu, memory = process.cpu_percent(), process.memory_info().rss - memory
 
     died = time.monotonic()
-    await agents.pop().stream.close()
+    agents.pop().stream.close()
     await _until(lambda: all(agent.group_size == size - 1 for agent in agents))
     regroup = max(agent.joined_at for agent in agents) - died
     for duty in duties:
         duty.cancel()
-    await asyncio.gather(*duties, *(a.stream.close() for a in agents), return_exceptions=True)
+    await asyncio.gather(*duties, return_exceptions=True)
+    for agent in agents:
+        agent.stream.close()
     return Cost(cpu, memory / 2**20, regroup * 1000)
 
 

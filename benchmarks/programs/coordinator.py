@@ -4,41 +4,21 @@ import asyncio
 import sys
 from pathlib import Path
 
+from shoal.backends.base import Backend
+from shoal.coordinator.office import Office
 from shoal.coordinator.server import Coordinator
-from shoal.job.store import JobFolder, WorkerRecord
+from shoal.job.store import JobFolder
 
 
-class PrintingBackend:
-    listen_host = "127.0.0.1"
-
-    def __init__(self) -> None:
-        self._workers: dict[int, WorkerRecord] = {}
-
-    def check_capacity(self, workers: int) -> None:
-        pass
-
+class PrintingBackend(Backend):
     def start(self, index: int, attempt: int) -> None:
-        self._workers[attempt] = WorkerRecord(index, attempt)
         print(index, attempt, flush=True)
-
-    def kill(self, index: int, attempt: int) -> None:
-        self._workers.pop(attempt, None)
-
-    def collect_ended(self) -> list[WorkerRecord]:
-        return []
-
-    def workers(self) -> tuple[WorkerRecord, ...]:
-        return tuple(self._workers.values())
-
-    def node(self, index: int) -> str:
-        return "localhost"
-
-    async def close(self) -> None:
-        pass
 
 
 async def main(folder: JobFolder) -> None:
-    await Coordinator(folder, folder.read_record(), PrintingBackend(), None).run()
+    record, office = folder.read_record(), Office.take(folder, 0)
+    assert office is not None
+    await Coordinator(folder, record, PrintingBackend(folder, record, (), ()), office).run()
 
 
 if __name__ == "__main__":

@@ -10,3 +10,9 @@ class ShoalError(RuntimeError):
 
 class UsageError(ShoalError, ValueError):
     """Bad usage or input."""
+
+
+def missing_extra(extra: str, purpose: str) -> UsageError:
+    return UsageError(
+        f"{purpose} needs the {extra} extra; in Shoal's checkout: pip install '.[{extra}]'"
+    )

@@ -184,7 +184,9 @@ def test_without_the_token_nothing_is_heard(lab):
             Connection.dial(address, "not the token", wait_at_most(30)).send(Abort("by a stranger"))
     token = trial.job.folder.read_record().token
     for garbage in (b"\xff" * 64, (5).to_bytes(8) + b"hello"):
-        connection = Connection.dial(trial.job.folder.read_term().address, token, wait_at_most(30))
+        connection = Connection.dial(
+            trial.job.folder.read_term().addresses[0], token, wait_at_most(30)
+        )
         connection.write(garbage)
         with pytest.raises(ConnectionError):
             connection.receive(object)

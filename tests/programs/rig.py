@@ -201,11 +201,10 @@ def _send_half(hand_out):
     return hooked
 
 
-def _install_hooks():
+def install_hooks(points):
     from shoal.checkpoint import tensor_file
     from shoal.training.member import Member
 
-    points = {act["at"] for act in ACTS}
     if "exchange" in points:
         _hook(_Reduction, "_swap_totals", "exchange")
     if "commit" in points:
@@ -218,4 +217,4 @@ def _install_hooks():
         _hook(tensor_file, "_blocks", "saving")
 
 
-_install_hooks()
+install_hooks({act["at"] for act in ACTS})

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from shoal.control.messages import (
     Assignment,
     Exit,
+    Farewell,
     Gauge,
     Mode,
+    Orders,
     Phase,
     ReplicaReport,
     Standing,
@@ -136,7 +138,8 @@ class World:
             case KillWorker(_, attempt) if attempt in self.agents:
                 self.kill_agent(self.agents[attempt])
             case SendOrders(index, orders):
-                self._check_assignments(orders)
+                if isinstance(orders, Orders):
+                    self._check_assignments(orders)
                 attempt = self.core.workers[index].attempt
                 self.in_flight.append(lambda: self._obey(attempt, orders))
             case Announce(message):
@@ -158,12 +161,14 @@ class World:
         agent = self.agents.get(attempt)
         if agent and agent.frozen:
             self.in_flight.append(lambda: self._obey(attempt, orders))
-        if not agent or agent.frozen or orders.serial <= agent.orders:
+        if not agent or agent.frozen:
             return
-        agent.orders = orders.serial
-        if orders.quit:
+        if isinstance(orders, Farewell):
             self.kill_agent(agent)
             return
+        if orders.serial <= agent.orders:
+            return
+        agent.orders = orders.serial
         for slot, order in enumerate(orders.replicas):
             process = agent.processes.get(slot)
             if order.launch > (process.launch if process else 0) and not order.stop:
@@ -179,7 +184,7 @@ class World:
 
     def _advance(self, process):
         if process.standing is None:
-            process.say(address=("host", process.launch))
+            process.say(port=process.launch)
         elif process.standing.phase is Phase.STARTING:
             process.say(phase=Phase.READY)
         elif process.group and self._is_broken(process):

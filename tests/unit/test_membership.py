@@ -37,7 +37,7 @@ def resize(world):
 
 
 def signal_one(world):
-    if world.agents and len(world.core.staying) > 1 + sum(
+    if world.agents and len(world.core.workers.staying) > 1 + sum(
         a.wants_to_leave for a in world.agents.values()
     ):
         world.chance.choice(list(world.agents.values())).wants_to_leave = True
@@ -135,7 +135,7 @@ def test_suspension_at_any_moment_saves_the_last_step(seed):
         if world.chance.random() < 0.1:
             resize(world)
         world.tick()
-    world.core.suspending = True
+    world.core.fate.suspending = True
     run_until(world, lambda: world.outcome)
     assert (world.outcome.state, world.checkpoint) == (State.SUSPENDED, world.furthest)
 

@@ -4,10 +4,10 @@ from collections import Counter
 
 import pytest
 
-from shoal.client.submission import parse_command
 from shoal.data.permutation import shuffled
 from shoal.errors import UsageError
 from shoal.job import log
+from shoal.job.command import parse_command
 from shoal.spawn.warm import python_call
 from shoal.units import parse_duration
 

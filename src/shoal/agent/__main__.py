@@ -4,6 +4,8 @@ import os
 import msgspec
 
 from shoal.agent.agent import Agent
+from shoal.agent.seeker import Seeker
 from shoal.control.messages import AGENT_VARIABLE, AgentConfig
 
-asyncio.run(Agent(msgspec.json.decode(os.environ.pop(AGENT_VARIABLE), type=AgentConfig)).run())
+config = msgspec.json.decode(os.environ.pop(AGENT_VARIABLE), type=AgentConfig)
+asyncio.run(Agent(Seeker(config)).run())

@@ -2,102 +2,138 @@
 
 import asyncio
 import contextlib
+import functools
+import os
 import secrets
 import signal
 import socket
 
-from shoal.agent.environment import replica_environment
+from shoal.agent.door import Door
+from shoal.agent.environment import Surroundings
+from shoal.agent.manner import Manner
 from shoal.agent.process import ReplicaProcess
+from shoal.agent.seeker import Seeker
 from shoal.agent.uplink import Uplink
 from shoal.agent.watchdog import Watchdog
 from shoal.control.messages import (
     HEARTBEAT,
-    AgentConfig,
+    Farewell,
+    Hello,
+    Note,
     Orders,
+    Output,
     ReplicaOrder,
     ReplicaReport,
+    Welcome,
     WorkerReport,
 )
 from shoal.control.stream import Stream
+from shoal.control.waiting import wait_for_event
+from shoal.errors import EXIT_DEPARTED
+from shoal.job import processes
 from shoal.spawn.client import Spawner
+
+ORPHANED_AFTER = 3
+"""Liveness timeouts without a coordinator, which is longer than a successor takes."""
 
 
 class Agent:
-    def __init__(self, config: AgentConfig) -> None:
-        self._config = config
+    def __init__(self, seeker: Seeker, manner: Manner | None = None) -> None:
+        self._seeker, self._manner = seeker, manner or Manner()
+        config = self._config = seeker.config
         self._spawner = Spawner(config.spec.command, config.spec.working_dir)
-        self._uplink = Uplink(config)
-        self._address = f"shoal-agent-{secrets.token_hex(16)}"
-        # Bound and not listening, it keeps the port from all but a server that asks for it.
-        self._master = socket.socket()
-        self._master.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._replicas: dict[int, ReplicaProcess] = {}
+        self._uplink = Uplink(seeker, self._hello)
         self._changed = asyncio.Event()
-        self._wants_to_leave = False
-        self._reports = 0
+        self._door = Door(config, self._changed.set)
+        self._address = f"shoal-agent-{secrets.token_hex(16)}"
+        self._replicas: dict[int, ReplicaProcess] = {}
+        self._index = config.index
+        self._signals: list[int] = []
+        self._calls = self._reports = 0
         self._orders = -1
 
-    async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            asyncio.get_running_loop().add_signal_handler(number, self._leave)
-        await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
-        duties = [asyncio.create_task(self._obey()), asyncio.create_task(self._watch_spawner())]
+    async def run(self) -> Farewell:
+        """Returns why the worker ended, once nothing of it is left."""
+        for number in self._manner.stop_signals:
+            asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
+        server = await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
+        await self._door.open()
+        duties = (self._obey(), self._keep_watch(), self._watch_spawner())
         try:
-            done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            done, _ = await asyncio.wait(
+                map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED
+            )
+            return done.pop().result()
         finally:
             self._spawner.close()
+            self._door.close()
+            self._uplink.close()
+            server.close()
 
-    def _leave(self) -> None:
-        self._wants_to_leave = True
+    def _leave(self, number: int) -> None:
+        self._signals.append(number)
         self._changed.set()
 
-    async def _obey(self) -> None:
-        while stream := await self._uplink.connect():
-            if self._master.getsockname()[1] == 0:
-                self._master.bind((stream.local_host, 0))
-            stream.send(self._report())
-            self._uplink.open(stream)
-            heartbeat = asyncio.create_task(self._keep_reporting(stream))
-            with contextlib.suppress(OSError):
-                while not (orders := await stream.receive(Orders)).quit:
-                    self._carry_out(orders)
-                return
-            heartbeat.cancel()
-            await stream.close()
+    def _hello(self) -> Hello:
+        self._calls += 1
+        job = self._seeker.config.spec.name if self._replicas else ""
+        me = processes.identify(os.getpid())
+        return Hello(self._index, self._config.attempt, self._calls, socket.gethostname(), me, job)
 
-    async def _keep_reporting(self, stream: Stream) -> None:
+    async def _obey(self) -> Farewell:
         while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), HEARTBEAT)
+            message = await self._uplink.receive()
+            if isinstance(message, Orders):
+                self._carry_out(message)
+                continue
+            self._seeker.on_message(message)
+            if isinstance(message, Farewell):
+                return message
+            if isinstance(message, Welcome) and self._uplink.stream:
+                self._index, self._orders = message.index, -1
+                self._door.on_welcome(self._uplink.stream)
+                self._uplink.send(self._report())
+
+    async def _keep_watch(self) -> Farewell:
+        """Returns if the worker is told to stop, and has no coordinator to arrange that with."""
+        orphaned_after = ORPHANED_AFTER * self._config.spec.liveness_timeout
+        while True:
+            await wait_for_event(self._changed, HEARTBEAT)
             self._changed.clear()
+            absent_for = self._uplink.absent_for
             for process in self._replicas.values():
                 process.check_progress()
-            # A worker with a frozen replica is as good as frozen, and should be treated so.
-            if self._wants_to_leave or not any(p.is_frozen() for p in self._replicas.values()):
-                stream.send(self._report())
-                await stream.drain()
+                process.tell_orphaned(absent_for > orphaned_after)
+            if self._signals and not self._uplink.is_open:
+                if not self._replicas or absent_for > orphaned_after + self._manner.grace:
+                    return Farewell("left on a signal", EXIT_DEPARTED)
+            elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
+                # A worker with a frozen replica is as good as frozen, and should be treated so.
+                self._uplink.send(self._report())
+            if self._signals.count(signal.SIGINT) > 1:  # Only a person repeats this one.
+                return Farewell("was interrupted", 128 + signal.SIGINT)
 
     def _report(self) -> WorkerReport:
         self._reports += 1
-        config = self._config
         replicas = tuple(
             self._replicas[slot].report() if slot in self._replicas else ReplicaReport()
-            for slot in range(config.spec.replicas_per_worker)
+            for slot in range(self._config.spec.replicas_per_worker)
         )
         return WorkerReport(
-            config.index,
-            config.attempt,
+            self._index,
+            self._config.attempt,
             self._reports,
             replicas,
-            self._wants_to_leave,
-            self._master.getsockname(),
+            bool(self._signals),
+            self._door.reach,
+            self._door.findings,
         )
 
     def _carry_out(self, orders: Orders) -> None:
         if orders.serial <= self._orders:
             return
         self._orders = orders.serial
+        self._door.carry_out(orders.probe)
         for slot, order in enumerate(orders.replicas):
             running = self._replicas.get(slot)
             if order.launch > (running.launch if running else 0) and not order.stop:
@@ -107,22 +143,33 @@ class Agent:
             if running and running.launch == order.launch:
                 running.assign(order.assignment)
                 if order.stop:
-                    running.stop()
+                    running.stop(self._manner.grace)
 
     def _start(self, slot: int, order: ReplicaOrder) -> ReplicaProcess:
+        config = self._seeker.config
         process = self._replicas[slot] = ReplicaProcess(
             order.launch,
             self._spawner,
-            Watchdog(self._config.spec.step_timeout),
+            Watchdog(config.spec.step_timeout),
             self._changed.set,
-            self._uplink.forward,
+            functools.partial(self._forward, slot),
         )
-        host, beacon = self._master.getsockname()[0], process.beacon.name
-        process.start(replica_environment(self._config, slot, order, self._address, host, beacon))
+        surroundings = Surroundings(
+            config, self._index, self._address, self._door.listen_host, self._seeker.default_output
+        )
+        env = surroundings.environment(slot, order, process.beacon.name)
+        process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
         self._changed.set()
         return process
 
-    async def _watch_spawner(self) -> None:
+    async def _forward(self, slot: int, message: Output | Note) -> None:
+        if isinstance(message, Output):
+            self._manner.show(slot, message)
+        if not self._uplink.is_open and isinstance(message, Note):
+            self._manner.show(slot, Output("err", f"shoal: {message.text}"))
+        await self._uplink.forward(message)
+
+    async def _watch_spawner(self) -> Farewell:
         """Returns if the spawner dies, which takes the replicas with it."""
         readable = asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -134,7 +181,7 @@ class Agent:
             try:
                 ended = self._spawner.receive()
             except OSError:
-                return
+                return Farewell("lost the process that starts its replicas")
             for process in list(self._replicas.values()):
                 if process.launch == ended.key:
                     await process.on_ended(ended.code)
@@ -148,4 +195,4 @@ class Agent:
             slot, launch = await link.receive(tuple[int, int])
             if (process := self._replicas.get(slot)) and process.launch == launch:
                 await process.serve(link)
-        writer.close()
+        link.close()

@@ -16,6 +16,7 @@ from shoal.control.messages import (
     Assignment,
     Exit,
     Note,
+    Orphaned,
     Output,
     Phase,
     ReplicaReport,
@@ -26,9 +27,7 @@ from shoal.job import log
 from shoal.linux import Segment
 from shoal.spawn.client import Spawner
 
-GRACE = 10.0
-"""Between asking a process to end and killing it."""
-
+_TIME_TO_EXIT = 10.0
 _LONGEST_LINE = 1 << 16
 _LAST_LINES = 40
 _LAST_CHARACTERS = 8000
@@ -59,11 +58,11 @@ class ReplicaProcess:
         self._link: Stream | None = None
         self._readers: list[asyncio.Task[None]] = []
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        self._stopping = False
+        self._stopping = self._is_orphaned = False
 
-    def start(self, env: dict[str, str]) -> None:
+    def start(self, command: tuple[str, ...], env: dict[str, str]) -> None:
         pipes = [os.pipe(), os.pipe()]
-        self._spawner.spawn(self.launch, env, [write for _, write in pipes])
+        self._spawner.spawn(self.launch, command, env, [write for _, write in pipes])
         streams: tuple[log.Stream, log.Stream] = ("out", "err")
         for stream, (read, write) in zip(streams, pipes, strict=True):
             os.close(write)
@@ -97,11 +96,16 @@ class ReplicaProcess:
             if self._link:
                 self._link.send(assignment)
 
-    def stop(self) -> None:
+    def tell_orphaned(self, is_so: bool) -> None:
+        if self._link and is_so != self._is_orphaned:
+            self._is_orphaned = is_so
+            self._link.send(Orphaned(is_so))
+
+    def stop(self, grace: float) -> None:
         if not self._stopping:
             self._stopping = True
             self._spawner.signal(self.launch, signal.SIGTERM)
-            asyncio.get_running_loop().call_later(GRACE, self.kill)
+            asyncio.get_running_loop().call_later(grace, self.kill)
 
     def kill(self) -> None:
         self._spawner.signal(self.launch, signal.SIGKILL)
@@ -115,7 +119,7 @@ class ReplicaProcess:
         await self._readers[-1]
         if self._standing and self._standing.phase is Phase.GONE:
             # It has said and saved all that it will; a stray thread must not hold up the job.
-            asyncio.get_running_loop().call_later(GRACE, self.kill)
+            asyncio.get_running_loop().call_later(_TIME_TO_EXIT, self.kill)
 
     async def on_ended(self, code: int) -> None:
         # What it said last explains its end, so that goes first. A process that it detached

@@ -2,79 +2,116 @@
 
 import asyncio
 import contextlib
-import os
+import time
 from collections import deque
-from pathlib import Path
+from collections.abc import Callable
 
-from shoal.control.messages import AgentConfig, Note, Output
+from shoal.agent.seeker import Seeker
+from shoal.control.messages import Farewell, FromAgent, Hello, Note, Output, ToAgent, Welcome
 from shoal.control.stream import Stream
-from shoal.errors import ShoalError
-from shoal.job import output
-from shoal.job.launch import start_coordinator
-from shoal.job.store import JobFolder
+from shoal.network import Address
 
 _RETRY = 0.1
-_VACANCY = 1.0
-"""How long the lease stays free before an agent takes it. Whoever is killing the whole job, one
-process after another, should not have to race a successor."""
-_MAX_SUCCESSORS = 3
+_HEAD_START = 0.2
+"""That each address gets over the next, so that agents choose alike where several work."""
 _BACKLOG = 1000
+_MOST_UNSENT = 1 << 18
 
 
 class Uplink:
-    def __init__(self, config: AgentConfig) -> None:
-        self._config = config
-        self._folder = JobFolder(Path(config.folder))
-        self._stream: Stream | None = None
+    def __init__(self, seeker: Seeker, hello: Callable[[], Hello]) -> None:
+        self._seeker, self._hello = seeker, hello
+        self._timeout = seeker.config.spec.liveness_timeout
+        self.stream: Stream | None = None
+        self.is_open = False
+        """The coordinator has welcomed this agent on `stream`."""
+        self._abandoned: list[Stream] = []
         self._backlog: deque[Output | Note] = deque(maxlen=_BACKLOG)
+        self._heard_at = time.monotonic()
 
-    async def connect(self) -> Stream | None:
-        """None if the job is over, or no coordinator can be had for it."""
-        self._stream = None
-        vacant_for, successors = 0.0, 0
-        with contextlib.suppress(ShoalError, FileNotFoundError):
-            while self._is_wanted():
-                if (term := self._folder.read_term()) and self._folder.has_coordinator():
-                    vacant_for = 0.0
-                    with contextlib.suppress(OSError):
-                        return await Stream.dial(term.address, self._config.token)
-                elif vacant_for >= _VACANCY:
-                    if successors == _MAX_SUCCESSORS:
-                        break
-                    vacant_for, successors = 0.0, successors + self._start_successor()
-                await asyncio.sleep(_RETRY)
-                vacant_for += _RETRY
-        return None
+    @property
+    def absent_for(self) -> float:
+        """Seconds since a coordinator last acted as one. One without its lease only welcomes."""
+        return time.monotonic() - self._heard_at
 
-    def open(self, stream: Stream) -> None:
-        """Call once the agent has introduced itself on `stream`."""
-        self._stream = stream
+    async def receive(self) -> ToAgent:
+        while True:
+            if self.stream is None:
+                if isinstance(found := await self._find(), Farewell):
+                    return found
+                self.stream = found
+                found.send(self._hello())
+            try:
+                async with asyncio.timeout(self._timeout):
+                    message: ToAgent = await self.stream.receive(ToAgent)
+            except OSError:
+                # A coordinator takes a closed connection for a death, so this one stays open
+                # until another has replaced it.
+                self._abandoned = [s for s in (*self._abandoned, self.stream) if _is_kept(s)]
+                self.stream, self.is_open = None, False
+                continue
+            if isinstance(message, Welcome):
+                self._open(self.stream)
+            else:
+                self._heard_at = time.monotonic()
+            return message
+
+    def send(self, message: FromAgent) -> None:
+        if self.stream and self.is_open:
+            self.stream.send(message)
+        elif isinstance(message, Output | Note):
+            self._backlog.append(message)
+
+    async def forward(self, message: Output | Note) -> None:
+        """Holds up a replica that prints faster than a live coordinator reads."""
+        self.send(message)
+        while self.stream and self.stream.unsent > _MOST_UNSENT:
+            await asyncio.sleep(0.01)
+
+    def close(self) -> None:
+        for stream in filter(None, (self.stream, *self._abandoned)):
+            stream.close()
+
+    def _open(self, stream: Stream) -> None:
+        self.is_open = True
+        while self._abandoned:
+            self._abandoned.pop().close()
         while self._backlog:
             stream.send(self._backlog.popleft())
 
-    async def forward(self, message: Output | Note) -> None:
-        if self._stream is None:
-            self._backlog.append(message)
-        else:
-            self._stream.send(message)
-            await self._stream.drain()
-
-    def _is_wanted(self) -> bool:
-        same_job = self._folder.read_record().token == self._config.token
-        return same_job and self._folder.read_status().status.is_active
-
-    def _start_successor(self) -> bool:
-        lease = self._folder.take_lease()
-        if lease is None:
-            return False
-        locks = [lease]
+    async def _find(self) -> Stream | Farewell:
+        calls: dict[Address, asyncio.Task[Stream]] = {}
         try:
-            if self._is_wanted():
-                output_dir = self._folder.read_status().output_dir
-                if (claim := output.claim(output_dir, f"job {self._folder.name}")) is not None:
-                    locks.append(claim)
-                start_coordinator(self._folder, locks, take_over=True)
+            while True:
+                addresses = await asyncio.to_thread(self._seeker.look, self.absent_for)
+                if isinstance(addresses, Farewell):
+                    return addresses
+                for turn, address in enumerate(addresses):
+                    if address not in calls:
+                        calls[address] = asyncio.create_task(self._dial(address, turn))
+                if calls:
+                    await asyncio.wait(
+                        calls.values(), timeout=_RETRY, return_when="FIRST_COMPLETED"
+                    )
+                for address in [address for address, call in calls.items() if call.done()]:
+                    try:
+                        return calls.pop(address).result()
+                    except OSError as error:
+                        if farewell := self._seeker.on_failure(address, error):
+                            return farewell
+                await asyncio.sleep(_RETRY)
         finally:
-            for lock in locks:
-                os.close(lock)
-        return True
+            for call in calls.values():
+                if not call.cancel():
+                    with contextlib.suppress(OSError):
+                        call.result().close()
+
+    async def _dial(self, address: Address, turn: int) -> Stream:
+        await asyncio.sleep(turn * _HEAD_START)
+        return await Stream.dial(address, self._seeker.config.token)
+
+
+def _is_kept(stream: Stream) -> bool:
+    if stream.is_over:
+        stream.close()
+    return not stream.is_over

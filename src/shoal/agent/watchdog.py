@@ -17,4 +17,5 @@ class Watchdog:
         elapsed, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
         self._unchanged_for = self._unchanged_for + elapsed if pulse == self._pulse else 0.0
         self._pulse = pulse
-        return pulse[0] is not Activity.UNTIMED and self._unchanged_for > self._timeout
+        is_timed = pulse[0] not in (Activity.UNTIMED, Activity.WAITING)
+        return is_timed and self._unchanged_for > self._timeout

@@ -1,30 +1,106 @@
 """What the coordinator needs from a place to run workers."""
 
-from typing import Protocol
+from dataclasses import dataclass
 
-from shoal.job.store import WorkerRecord
+from msgspec.structs import replace
+
+from shoal.control.messages import AgentConfig, Hello
+from shoal.job.spec import JobSpec
+from shoal.job.store import JobFolder, JobRecord
+from shoal.job.term import WorkerRecord
+from shoal.network import Address
 
 
-class Backend(Protocol):
-    listen_host: str
-    """The address on which workers reach the coordinator."""
+@dataclass(frozen=True)
+class Ended:
+    """An attempt's agent is gone, or never started."""
+
+    worker: WorkerRecord
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """Its place is wanted back, so it should leave between steps."""
+
+    worker: WorkerRecord
+    reason: str
+
+
+@dataclass(frozen=True)
+class Resized:
+    """`capacity` has changed."""
+
+
+News = Ended | Recalled | Resized | str
+"""Text is for the job's events."""
+
+
+class Backend:
+    """By itself it starts nothing, and only keeps the record of workers that enrol themselves."""
+
+    def __init__(
+        self,
+        folder: JobFolder,
+        record: JobRecord,
+        addresses: tuple[Address, ...],
+        inherited: tuple[WorkerRecord, ...],
+    ) -> None:
+        self._folder, self._record, self._spec = folder, record, record.spec
+        self._addresses = addresses
+        self._workers = {worker.attempt: worker for worker in inherited}
+        self._news: list[News] = []
+
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        """Before submission: raise UsageError if the job cannot run here, at this size."""
+
+    @classmethod
+    def notes(cls, spec: JobSpec) -> list[str]:
+        """What the user may expect of this job, and will not get."""
+        given = {"--image": spec.image, "--cpu": spec.cpu, "--memory": spec.memory}
+        ignored = [flag for flag, value in given.items() if value]
+        return [f"{', '.join(ignored)}: ignored on {spec.backend}"] if ignored else []
+
+    def capacity(self) -> int | None:
+        """How many workers there is room for now, if the job is to follow that."""
+        return None
 
     def check_capacity(self, workers: int) -> None:
-        """Raise UsageError if the job can never have this many."""
+        """Raise UsageError if the running job cannot be given this many."""
 
     def start(self, index: int, attempt: int) -> None:
         """Ask for an agent. It may take any time to appear."""
 
     def kill(self, index: int, attempt: int) -> None:
         """End an attempt and all that it started."""
+        self._workers.pop(attempt, None)
 
-    def collect_ended(self) -> list[WorkerRecord]:
-        """Attempts whose agents are gone."""
+    def on_hello(self, index: int, hello: Hello) -> None:
+        known = self._workers.get(hello.attempt, WorkerRecord(index, hello.attempt))
+        node = known.node or hello.node
+        self._workers[hello.attempt] = replace(known, process=hello.process, node=node)
+
+    def on_hang_up(self, attempt: int) -> None:
+        """The agent has closed its connection, which it does last."""
+
+    def poll(self) -> list[News]:
+        news, self._news = self._news, []
+        return news
 
     def workers(self) -> tuple[WorkerRecord, ...]:
         """What a successor needs, to take the running workers over."""
+        return tuple(self._workers.values())
 
-    def node(self, index: int) -> str: ...
+    def remark(self, worker: WorkerRecord) -> str:
+        """For `shoal get`."""
+        return ""
 
     async def close(self) -> None:
         """Kill every worker, and return when nothing of them is left."""
+
+    def _config(self, worker: WorkerRecord) -> AgentConfig:
+        folder, token = str(self._folder.path), self._record.token
+        return AgentConfig(
+            self._spec, folder, token, worker.index, worker.attempt, worker.devices, self._addresses
+        )

@@ -6,18 +6,24 @@ import os
 import socket
 import subprocess
 import sys
+from typing import Any
 
 import msgspec
 import psutil
 from msgspec.structs import replace
 
 from shoal.backends import gpus
-from shoal.control.messages import AGENT_VARIABLE, AgentConfig
+from shoal.backends.base import Backend, Ended, News
+from shoal.control.messages import AGENT_VARIABLE
 from shoal.job import processes
+from shoal.job.command import check_command
 from shoal.job.launch import module_command
-from shoal.job.store import JobFolder, JobRecord, WorkerRecord
+from shoal.job.spec import JobSpec
+from shoal.job.store import JobRecord
+from shoal.job.term import WorkerRecord
 from shoal.spawn import warm
 from shoal.spawn.client import Template
+from shoal.units import plural
 
 TEMPLATE_VARIABLE = "SHOAL_TEMPLATE"
 """The address of a template that the submitter keeps running, for several jobs to share."""
@@ -26,17 +32,10 @@ _DEVICE_POLL = 0.05
 _KILL_TIMEOUT = 30.0
 
 
-class LocalBackend:
-    listen_host = "127.0.0.1"
-
-    def __init__(
-        self, folder: JobFolder, record: JobRecord, inherited: tuple[WorkerRecord, ...]
-    ) -> None:
-        self._folder = folder
-        self._record = record
-        self._spec = record.spec
+class LocalBackend(Backend):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._gpus = gpus.visible_gpus() if self._spec.gpus else []
-        self._workers = {worker.attempt: worker for worker in inherited}
         self._starting: dict[int, asyncio.Task[None]] = {}
         self._dying: list[psutil.Process] = []
         self._template: Template | None = None
@@ -44,11 +43,24 @@ class LocalBackend:
             shared = os.environ.get(TEMPLATE_VARIABLE)
             self._template = Template(shared) if shared else Template.start(self._spec.command)
 
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        spec, env = record.spec, record.job_environment()
+        check_command(spec.command, spec.working_dir, env)
+        if spec.gpus:
+            gpus.check_enough(gpus.visible_gpus(env), workers, spec.gpus)
+
+    @classmethod
+    def notes(cls, spec: JobSpec) -> list[str]:
+        idle = [] if spec.gpus else gpus.visible_gpus()
+        hint = f"this job trains on the CPU; --gpus would use the {plural(len(idle), 'GPU')}"
+        return super().notes(spec) + ([hint] if idle else [])
+
     def check_capacity(self, workers: int) -> None:
         gpus.check_enough(self._gpus, workers, self._spec.gpus)
 
     def start(self, index: int, attempt: int) -> None:
-        self._workers[attempt] = WorkerRecord(index, attempt)
+        self._workers[attempt] = WorkerRecord(index, attempt, node=socket.gethostname())
         self._starting[attempt] = asyncio.create_task(self._start(index, attempt))
 
     def kill(self, index: int, attempt: int) -> None:
@@ -57,20 +69,14 @@ class LocalBackend:
             self._dying = [process for process in self._dying if process.is_running()]
             self._dying += processes.kill_trees([worker.process])
 
-    def collect_ended(self) -> list[WorkerRecord]:
+    def poll(self) -> list[News]:
         self._starting = {key: task for key, task in self._starting.items() if not task.done()}
         return [
-            worker
+            Ended(worker)
             for attempt, worker in self._workers.items()
             if attempt not in self._starting
             and not (worker.process and processes.find(worker.process))
         ]
-
-    def workers(self) -> tuple[WorkerRecord, ...]:
-        return tuple(self._workers.values())
-
-    def node(self, index: int) -> str:
-        return socket.gethostname()
 
     async def close(self) -> None:
         for worker in self.workers():
@@ -87,13 +93,9 @@ class LocalBackend:
         if attempt not in self._workers:
             return
         devices = tuple(self._free_gpus()[: self._spec.gpus])
-        worker = self._workers[attempt] = WorkerRecord(index, attempt, devices=devices)
-        config = AgentConfig(
-            self._spec, str(self._folder.path), self._record.token, index, attempt, devices
-        )
-        pid = await self._launch(
-            {**os.environ, AGENT_VARIABLE: msgspec.json.encode(config).decode()}, index
-        )
+        worker = self._workers[attempt] = replace(self._workers[attempt], devices=devices)
+        config = msgspec.json.encode(self._config(worker)).decode()
+        pid = await self._launch({**os.environ, AGENT_VARIABLE: config}, index)
         withdrawn = attempt not in self._workers
         self._workers[attempt] = replace(worker, process=processes.identify(pid))
         if withdrawn:

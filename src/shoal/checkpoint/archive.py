@@ -82,6 +82,11 @@ class Archive:
             return not any(self._finished())
         return False
 
+    def has_begun(self, position: layout.Position) -> bool:
+        with contextlib.suppress(Exception):  # `save` will name the cause.
+            return any(at == position for at, _ in self._all())
+        return False
+
     def _all(self) -> list[tuple[layout.Position, str]]:
         """Furthest first."""
         names = self._list(self._root)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
-from shoal.cli.options import duration
+from shoal.cli.options import HOST_OPTIONS, duration, read_hosts
 from shoal.cli.tables import say
 from shoal.errors import UsageError
 from shoal.job import output
@@ -16,7 +17,9 @@ from shoal.job.spec import JobSpec
 _option = functools.partial(click.option, show_default=True)
 _JOB_OPTIONS = (
     _option("--name", help="A DNS label.  [default: from the script's name]"),
-    _option("--workers", type=int, help="Workers to start with.  [default: the minimum]"),
+    _option(
+        "--workers", type=int, help="Workers to start with.  [default: the minimum, or all slots]"
+    ),
     _option("--min-workers", default=1, help="With fewer, the job waits."),
     _option("--max-workers", default=1000, help="The limit for scaling out."),
     _option("--gpus", default=0, help="GPUs per worker, with one replica on each."),
@@ -27,10 +30,11 @@ _JOB_OPTIONS = (
     _option("--max-restarts", default=3, help="Recoveries in a row with no step between them."),
     duration("--liveness-timeout", default="3s", help="A worker silent for longer is dropped."),
     duration("--step-timeout", default="20m", help="A replica stuck for longer is replaced."),
-    _option("--cpu", help="Cores per worker; ignored on this machine."),
-    _option("--memory", help="Memory per worker; ignored on this machine."),
-    _option("--image", help="A container image; ignored on this machine."),
-    _option("--on", "backend", default="local", metavar="BACKEND", help="Where to run."),
+    _option("--cpu", help="Cores per worker, where a scheduler grants them."),
+    _option("--memory", help="Memory per worker, where a scheduler grants it."),
+    _option("--image", help="A container image; ignored."),
+    _option("--on", "backend", metavar="local|ssh", help="[default: ssh with hosts, else local]"),
+    *HOST_OPTIONS,
     click.argument("command", nargs=-1, metavar="-- COMMAND..."),
 )
 
@@ -52,18 +56,30 @@ def _make_spec(
     env: tuple[str, ...],
     working_dir: str,
     output_dir: str | None,
+    backend: str | None,
+    hosts: str | None,
+    hostfile: str | None,
+    host_discovery_script: str | None,
     **as_given: Any,
 ) -> JobSpec:
-    from shoal.client import submission
+    from shoal.backends.hosts import room_for_workers
+    from shoal.job.command import parse_command, suggest_name
 
     if command[:1] in (("etjob",), ("et",)):
         raise UsageError(
             "an etjob starts its replicas through horovodrun or torchrun, which Shoal does not "
             "provide; leave `etjob` out, and give the command that each replica runs"
         )
-    command = submission.parse_command(command)
-    return JobSpec(
-        name=submission.suggest_name(command) if name is None else name,
+    command = parse_command(command)
+    slots = as_given["gpus"] or as_given["procs"] or 1
+    listed, script = read_hosts(hosts, hostfile, host_discovery_script, slots)
+    if (listed or script) and backend not in (None, "ssh"):
+        raise UsageError(f"a list of hosts is for --on ssh, not --on {backend}")
+    spec = JobSpec(
+        backend=backend or ("ssh" if listed or script else "local"),
+        hosts=listed,
+        discovery_script=script,
+        name=suggest_name(command) if name is None else name,
         command=command,
         workers=as_given["min_workers"] if workers is None else workers,
         env=dict(map(_parse_variable, env)),
@@ -71,6 +87,10 @@ def _make_spec(
         output_dir=output.normalize(output_dir) if output_dir else None,
         **as_given,
     )
+    if workers is None and (listed or script):
+        room = spec.max_workers if script else room_for_workers(listed, spec)
+        return replace(spec, workers=max(min(room, spec.max_workers), spec.min_workers))
+    return spec
 
 
 def _parse_variable(assignment: str) -> tuple[str, str]:

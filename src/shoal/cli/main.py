@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shoal.cli import inspect, launch, manage
+from shoal.cli import hosts, inspect, launch, manage
 from shoal.cli.options import DEBUG
 from shoal.errors import ShoalError, UsageError
 
@@ -20,7 +20,7 @@ def shoal() -> None:
     """
 
 
-for _command in (*launch.COMMANDS, *inspect.COMMANDS, *manage.COMMANDS):
+for _command in (*launch.COMMANDS, *inspect.COMMANDS, *manage.COMMANDS, *hosts.COMMANDS):
     shoal.add_command(DEBUG(_command))
 DEBUG(shoal)
 

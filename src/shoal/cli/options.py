@@ -1,10 +1,13 @@
 """Arguments and options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
+from shoal.errors import UsageError
+from shoal.job.spec import Host
 from shoal.units import parse_duration
 
 
@@ -24,6 +27,29 @@ DEBUG = click.option(
 NAME = click.argument("name")
 # Arena's commands name the kind of job. Shoal has one kind.
 KIND = click.option("--type", "-T", hidden=True, expose_value=False)
+HOST_OPTIONS = (
+    click.option("--hosts", "-H", metavar="HOST:SLOTS,...", help="Hosts to reach by ssh."),
+    click.option("--hostfile", metavar="FILE", help="The same, with one on each line."),
+    click.option(
+        "--host-discovery-script", metavar="SCRIPT", help="Prints them; is run every second."
+    ),
+)
+
+
+def read_hosts(
+    text: str | None, file: str | None, script: str | None, default_slots: int
+) -> tuple[tuple[Host, ...], str | None]:
+    """The values of HOST_OPTIONS, as a job's hosts and discovery script."""
+    from shoal.job import hosts
+
+    if sum(given is not None for given in (text, file, script)) > 1:
+        raise UsageError("give only one of --hosts, --hostfile and --host-discovery-script")
+    if text is not None:
+        return hosts.parse_list(text, default_slots), None
+    if file is not None:
+        return hosts.read_hostfile(Path(file), default_slots), None
+    is_path = script and Path(script[:255]).is_file()
+    return (), str(Path(script or "").absolute()) if is_path else script
 
 
 def duration(*flags: str, default: str | None, help: str) -> Callable[[Any], Any]:

@@ -57,7 +57,9 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "OUTPUT": status.output_dir,
     }
     instances = [["INSTANCE", "STATUS", "NODE", "PID", "NOTE"]]
-    instances += [[i.name, i.status, i.node, str(i.pid or "-"), i.note] for i in status.instances]
+    instances += [
+        [i.name, i.status, i.node or "-", str(i.pid or "-"), i.note] for i in status.instances
+    ]
     events = [["TIME", "EVENT"]]
     events += [
         [time.strftime("%b %d %H:%M:%S", time.localtime(event.time)), event.message]

@@ -1,7 +1,6 @@
 """A handle on a submitted job."""
 
 import contextlib
-import os
 import time
 from typing import Any
 
@@ -9,12 +8,16 @@ from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
 from shoal.errors import ShoalError, UsageError
 from shoal.job import log, processes
-from shoal.job.status import Instance, JobStatus, State
-from shoal.job.store import JobFolder, Process
+from shoal.job.lease import FolderLease
+from shoal.job.status import JobStatus, State
+from shoal.job.store import JobFolder
+from shoal.job.term import Process, Term
 
 _POLL = 0.05
 _ANSWER_TIMEOUT = 2.0
 _REACH_TIMEOUT = 30.0
+_GIVEN_UP_AFTER = 30.0
+"""Without a renewal of the lease, for a job whose processes this host cannot see."""
 
 
 class Job:
@@ -33,14 +36,8 @@ class Job:
             return status
         status = self.folder.read_status()  # It may have ended in good order just now.
         if status.status.is_active:
-            status.status, status.exit_code, status.world_size = State.FAILED, 1, 0
-            status.message = f"all its processes died; `shoal resume {self.name}` continues it"
-            status.ended_at = (self.folder.path / "status.json").stat().st_mtime
-            status.samples_per_second = None
-            status.instances = [
-                Instance(old.name, old.role, State.FAILED, old.node, old.pid)
-                for old in status.instances
-            ]
+            message = f"all its processes died; `shoal resume {self.name}` continues it"
+            return _as_failed(status, message, (self.folder.path / "status.json").stat().st_mtime)
         return status
 
     def status(self) -> JobStatus:
@@ -60,7 +57,8 @@ class Job:
             if deadline is not None and time.monotonic() > deadline:
                 raise ShoalError(f"job {self.name} is still {status.status} after {timeout:g} s")
             time.sleep(_POLL)
-        if (term := self.folder.read_term()) and (coordinator := processes.find(term.process)):
+        term = self.folder.read_term()
+        if term and term.hosts and term.holder and (coordinator := processes.find(term.holder)):
             processes.wait_until_gone([coordinator], _ANSWER_TIMEOUT)
         return status
 
@@ -92,39 +90,57 @@ class Job:
                 coordinator.send(Abort(reason))
                 coordinator.receive(Reply)
             self.wait(_REACH_TIMEOUT)
-        deadline = time.monotonic() + _REACH_TIMEOUT
-        while self._has_processes():
-            if time.monotonic() > deadline:
-                raise ShoalError(
-                    f"job {self.name} has processes that do not end, or on another host"
-                )
-            processes.wait_until_gone(processes.kill_trees(self._processes()), _REACH_TIMEOUT)
-            time.sleep(_POLL)
+        if self._has_processes():
+            self._end_by_force(reason)
 
     def delete(self) -> None:
         """Stop the job and forget it. An --output-dir of the user's own stays."""
         self.abort("it was deleted")
-        lease = self.folder.take_lease()
-        try:
-            self.folder.remove()
-        finally:
-            if lease is not None:
-                os.close(lease)
+        self.folder.remove()
 
-    def _processes(self) -> list[Process]:
-        term = self.folder.read_term()
-        return [term.process, *(w.process for w in term.workers if w.process)] if term else []
+    def _end_by_force(self, reason: str) -> None:
+        """Take the lease, so that nobody else can, and end what runs here. Processes elsewhere
+        end when they see that."""
+        lease = FolderLease(self.folder)
+        while (last := lease.read()) and not lease.claim(
+            Term(last.number + 1, self.name, ended=True)
+        ):
+            pass
+        numbers = range(last.number + 1 if last else 0)
+        terms = filter(None, map(self.folder.read_term, numbers))
+        doomed = processes.kill_trees(p for term in terms for p in _processes(term))
+        if not processes.wait_until_gone(doomed, _REACH_TIMEOUT):
+            raise ShoalError(f"job {self.name} has processes that do not end")
+        if (status := self.folder.read_status()).status.is_active:
+            self.folder.write_status(_as_failed(status, reason, time.time()))
 
     def _has_processes(self) -> bool:
-        # Agents that have lost their coordinator are about to start another.
-        return self.folder.has_coordinator() or any(map(processes.find, self._processes()))
+        """Agents that have lost their coordinator are about to start another."""
+        term = self.folder.read_term()
+        if term is None or term.ended:
+            return False
+        known = _processes(term) + ([term.holder] if term.holder else [])
+        if any(map(processes.find, known)):
+            return True
+        if known and all(map(processes.is_here, known)):
+            return False
+        try:
+            return self.folder.age_of_term(term.number) < _GIVEN_UP_AFTER + self._liveness_timeout()
+        except OSError:
+            return False
+
+    def _liveness_timeout(self) -> float:
+        return self.folder.read_record().spec.liveness_timeout
 
     def _dial(self) -> Connection:
-        term = self.folder.read_term()
-        if term is None or not self.folder.has_coordinator():
-            raise ConnectionRefusedError("the job has no coordinator")
-        token = self.folder.read_record().token
-        return Connection.dial(term.address, token, wait_at_most(_ANSWER_TIMEOUT))
+        term, token = self.folder.read_term(), self.folder.read_record().token
+        failure: OSError = ConnectionRefusedError("the job has no coordinator")
+        for address in term.addresses if term else ():
+            try:
+                return Connection.dial(address, token, wait_at_most(_ANSWER_TIMEOUT))
+            except OSError as error:
+                failure = error
+        raise failure
 
     def _ask(self, request: Request, verb: str, timeout: float) -> None:
         with contextlib.closing(self._reach(verb)) as coordinator:
@@ -151,6 +167,18 @@ class Job:
                     raise ShoalError(f"cannot reach job {self.name}: {error}") from error
                 time.sleep(_POLL)
         raise UsageError(f"job {self.name} is {state}, and only a running job can be {verb}")
+
+
+def _processes(term: Term) -> list[Process]:
+    """The holder of a term without an address only starts a coordinator, and may be a user's."""
+    coordinator = [term.holder] if term.hosts else []
+    return [p for p in (*coordinator, *(worker.process for worker in term.workers)) if p]
+
+
+def _as_failed(status: JobStatus, message: str, ended_at: float) -> JobStatus:
+    status.end(State.FAILED, 1, message, ended_at)
+    status.world_size = 0
+    return status
 
 
 def all_statuses() -> list[JobStatus]:

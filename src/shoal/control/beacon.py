@@ -28,10 +28,12 @@ SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
 
 class Activity(IntEnum):
     UNTIMED = 0
-    """Outside any loop, saving, or waiting for others."""
+    """Outside any loop, or saving."""
     LOADING_DATA = 1
     COMPUTING_A_BATCH = 2
     OUTSIDE_THE_INNER_LOOP = 3
+    WAITING = 4
+    """For other replicas."""
 
 
 class Beacon:
@@ -76,7 +78,8 @@ class Beacon:
         (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
         known_loss = loss if samples and math.isfinite(loss) else None
         site = self._site() if with_site else None
-        return Gauge(step, total or None, rounds, known_loss, samples, clock, pace, site)
+        waits = self.pulse()[0] is Activity.WAITING
+        return Gauge(step, total or None, rounds, known_loss, samples, clock, pace, site, waits)
 
     def _site(self) -> Site | None:
         step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)

@@ -11,8 +11,12 @@ from msgspec import Struct
 
 from shoal.job.log import Stream
 from shoal.job.spec import JobSpec
+from shoal.job.status import JobStatus
+from shoal.job.term import Process, Term
 from shoal.linux import SegmentName
+from shoal.network import Address
 
+PROTOCOL = 1
 HEARTBEAT = 0.25
 STACK_SIGNAL = 39
 """Makes a replica print its Python stack. A real-time signal, which nobody else sends."""
@@ -33,14 +37,26 @@ class AgentConfig(Message, frozen=True):
     token: str
     index: int
     attempt: int
-    devices: tuple[str, ...]
+    devices: tuple[str, ...] | None
+    """One for each replica. With None, each sees all of the host's and picks by its slot."""
+    addresses: tuple[Address, ...] = ()
+    """Of the coordinator, for a host that does not see the job's folder."""
+    host: str = ""
+    """The address that the user chose for this worker."""
+
+
+class Dispatch(Message, frozen=True):
+    """Starts an agent on another host. Its devices are positions among that host's GPUs."""
+
+    config: AgentConfig
+    environment: dict[bytes, bytes]
 
 
 class ReplicaConfig(Message, frozen=True):
     agent: str
     token: str
-    host: str
-    """The address that reached the coordinator; what the host name resolves to often does not."""
+    listen_host: str
+    device: int
     slot: int
     launch: int
     rank: int
@@ -50,6 +66,9 @@ class ReplicaConfig(Message, frozen=True):
     output_dir: str
     local_dir: str
     """Where the script writes: `output_dir` itself, or a staging folder if that is a URL."""
+    output_is_shared: bool
+    provisional: tuple[str, ...]
+    """Variables that were set in case the program is on plain torch.distributed."""
 
 
 # From a replica, through its agent, to the coordinator.
@@ -81,7 +100,7 @@ class Failure(Struct, frozen=True):
 class Standing(Message, frozen=True):
     phase: Phase = Phase.STARTING
     pid: int = 0
-    address: tuple[str, int] = ("", 0)
+    port: int = 0
     generation: int = 0
     """The group that it is in, or last gave up on."""
     rank: int | None = None
@@ -123,6 +142,7 @@ class Gauge(Struct, frozen=True):
     pace: float = 0.0
     """Seconds per micro-batch."""
     site: Site | None = None
+    waits: bool = False
 
 
 class Exit(Struct, frozen=True):
@@ -141,14 +161,62 @@ class ReplicaReport(Struct, frozen=True):
     exit: Exit | None = None
 
 
+class Obstacle(Enum):
+    REFUSED = "refused"
+    NO_ROUTE = "no route"
+    SILENCE = "silence"
+    STRANGER = "stranger"
+
+
+class Fault(Struct, frozen=True):
+    target: int
+    obstacle: Obstacle
+    inbound: bool = False
+    """The target was reached, and could not call back."""
+
+
+class Findings(Struct, frozen=True):
+    probe: int
+    faults: tuple[Fault, ...]
+
+
+class Reach(Struct, frozen=True):
+    """Where a worker's peers find it."""
+
+    host: str = ""
+    """The address that reached the coordinator; what the host's name resolves to often does not.
+    Empty on the coordinator's own host, which has yet to learn how others reach it."""
+    door: int = 0
+    """Where the agent answers probes."""
+    master_port: int = 0
+    """Kept free, in case the worker has a gang's rank 0."""
+    flaw: str = ""
+    """What the user's choice of an interface has wrong."""
+
+
 class WorkerReport(Message, frozen=True):
     index: int
     attempt: int
     serial: int
     replicas: tuple[ReplicaReport, ...]
     wants_to_leave: bool = False
-    master_address: tuple[str, int] = ("", 0)
-    """A port that the agent keeps free, in case it has a gang's rank 0."""
+    reach: Reach = Reach()
+    findings: Findings | None = None
+
+
+class Hello(Message, frozen=True):
+    """An agent's first words on each connection."""
+
+    index: int
+    """One that enrols itself asks for this, or for any with -1."""
+    attempt: int
+    call: int = 0
+    """Counts its connections, since one that it gave up on may still arrive."""
+    node: str = ""
+    process: Process | None = None
+    job: str = ""
+    """That of its replicas, if it has any."""
+    protocol: int = PROTOCOL
 
 
 class Output(Message, frozen=True):
@@ -178,7 +246,7 @@ class Assignment(Message, frozen=True):
     rank: int | None
     """None for a replica that is not in this generation."""
     size: int
-    hub: tuple[str, int]
+    hub: Address
     """Where rank 0 listens."""
     mode: Mode = Mode.TRAIN
     dismissed: bool = False
@@ -186,6 +254,14 @@ class Assignment(Message, frozen=True):
     """Earlier generations that lost a member: waiting in one is waiting for ever."""
     save_at: int | None = None
     """A step that has killed twice, and must not be tried again without a checkpoint."""
+    host: str = ""
+    """The address at which the others reach this replica."""
+
+
+class Orphaned(Message, frozen=True):
+    """From an agent: whether it has long been without a coordinator."""
+
+    is_so: bool
 
 
 class Placement(Struct, frozen=True):
@@ -193,9 +269,12 @@ class Placement(Struct, frozen=True):
 
     rank: int = 1
     world_size: int = 2
-    master: tuple[str, int] | None = None
+    master: Address | None = None
     """Where a gang's rank 0 is to listen."""
     restarts: int = 0
+    node: int = 0
+    nodes: int = 1
+    host: str = ""
 
 
 class ReplicaOrder(Struct, frozen=True):
@@ -206,10 +285,46 @@ class ReplicaOrder(Struct, frozen=True):
     assignment: Assignment | None = None
 
 
+class Probe(Struct, frozen=True):
+    """Prove that this worker, at `host`, and the agents of other hosts reach each other."""
+
+    number: int
+    host: str
+    targets: dict[int, Address]
+
+
 class Orders(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaOrder, ...]
-    quit: bool = False
+    probe: Probe | None = None
+
+
+class Welcome(Message, frozen=True):
+    index: int
+    term: Term
+    copy: str
+    """Of the job's folder that the coordinator writes to."""
+
+
+class Pulse(Message, frozen=True):
+    """Shows that the coordinator lives. Workers that enrolled themselves get its status too."""
+
+    status: JobStatus | None = None
+
+
+class Farewell(Message, frozen=True):
+    """The agent is to end, and its replicas with it."""
+
+    reason: str = ""
+    exit_code: int = 1
+    status: JobStatus | None = None
+    """If the whole job has ended."""
+    may_return: bool = False
+    """It was given up for dead, and can enrol afresh."""
+
+
+FromAgent = WorkerReport | Output | Note
+ToAgent = Welcome | Orders | Pulse | Note | Farewell
 
 
 # From a client to the coordinator, which answers with a `Reply`.

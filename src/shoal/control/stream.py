@@ -1,10 +1,14 @@
 """A connection for code on an event loop."""
 
 import asyncio
-import contextlib
+import socket
 from typing import Any
 
 from shoal.control import wire
+from shoal.network import Address, is_loopback
+
+_CONNECT_TIMEOUT = 2.5
+"""Callers try again, which is quicker than the kernel's ever longer waits."""
 
 
 class Stream:
@@ -13,9 +17,10 @@ class Stream:
         self._writer = writer
 
     @classmethod
-    async def dial(cls, address: tuple[str, int], token: str) -> "Stream":
+    async def dial(cls, address: Address, token: str) -> "Stream":
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            self = cls(*await asyncio.open_connection(*address, family=socket.AF_INET))
         async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
-            self = cls(*await asyncio.open_connection(*address))
             try:
                 challenge = wire.nonce()
                 self._writer.write(challenge)
@@ -31,30 +36,42 @@ class Stream:
         async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
             theirs, challenge = await self._read(wire.NONCE_SIZE), wire.nonce()
             self._writer.write(challenge)
-            wire.verify(token, "client", challenge, await self._read(wire.PROOF_SIZE))
+            try:
+                wire.verify(token, "client", challenge, await self._read(wire.PROOF_SIZE))
+            except wire.TokenError:
+                self._writer.write(wire.REFUSAL)
+                raise
             self._writer.write(wire.proof(token, "server", theirs))
 
     @property
     def local_host(self) -> str:
         return str(self._writer.get_extra_info("sockname")[0])
 
+    @property
+    def crosses_hosts(self) -> bool:
+        peer = self._writer.get_extra_info("peername")
+        return not is_loopback(self.local_host) and bool(peer) and peer[0] != self.local_host
+
+    @property
+    def unsent(self) -> int:
+        return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
+
+    @property
+    def is_over(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
+
     def send(self, message: object) -> None:
         """Never blocks or fails; a broken connection shows in `receive`."""
         if not self._writer.is_closing():
             self._writer.write(wire.frame(message))
 
-    async def drain(self) -> None:
-        with contextlib.suppress(OSError):
-            await self._writer.drain()
-
     async def receive(self, kind: Any) -> Any:
         size = wire.body_size(await self._read(wire.LENGTH.size), wire.CONTROL_LIMIT)
         return wire.parse(await self._read(size), kind)
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        """What was sent still goes out, if the other side takes it."""
         self._writer.close()
-        with contextlib.suppress(OSError):
-            await self._writer.wait_closed()
 
     async def _read(self, size: int) -> bytes:
         try:

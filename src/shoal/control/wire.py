@@ -17,6 +17,8 @@ NONCE_SIZE = 16
 PROOF_SIZE = 32
 HANDSHAKE_TIMEOUT = 10.0
 CONTROL_LIMIT = 4 << 20
+REFUSAL = bytes(PROOF_SIZE)
+"""Sent in place of a proof, so that a client can tell a wrong token from a broken connection."""
 LENGTH = struct.Struct("!Q")
 
 Side = Literal["client", "server"]
@@ -24,6 +26,10 @@ Side = Literal["client", "server"]
 
 class ProtocolError(ConnectionError):
     """The other side does not belong to this job, or sent something malformed."""
+
+
+class TokenError(ProtocolError):
+    pass
 
 
 def nonce() -> bytes:
@@ -36,7 +42,7 @@ def proof(token: str, side: Side, challenge: bytes) -> bytes:
 
 def verify(token: str, side: Side, challenge: bytes, answer: bytes) -> None:
     if not hmac.compare_digest(proof(token, side, challenge), answer):
-        raise ProtocolError(f"the {side} does not know this job's token")
+        raise TokenError(f"the {side} does not know this job's token")
 
 
 def frame(message: object) -> bytearray:

@@ -1,27 +1,45 @@
-"""python -m shoal.coordinator FOLDER founder|successor, with the job's lease inherited."""
+"""python -m shoal.coordinator FOLDER TERM [LISTENER]
+
+Takes the term after TERM, and then says so on standard output and closes it.
+"""
 
 import asyncio
+import contextlib
 import os
 import resource
+import socket
 import sys
 from pathlib import Path
 
-from shoal.backends.local import LocalBackend
+from shoal.backends.choice import backend_for
+from shoal.coordinator import understudy
+from shoal.coordinator.office import Office
 from shoal.coordinator.server import Coordinator
 from shoal.job.store import JobFolder
 
 
-async def main(path: str, role: str) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # One connection per worker.
-    folder = JobFolder(Path(path))
+async def preside(folder: JobFolder, office: Office) -> None:
     record = folder.read_record()
-    predecessor = folder.read_term() if role == "successor" else None
-    backend = LocalBackend(folder, record, predecessor.workers if predecessor else ())
-    await Coordinator(folder, record, backend, predecessor).run()
+    backend = backend_for(record.spec)(folder, record, office.term.addresses, office.term.workers)
+    await Coordinator(folder, record, backend, office).run()
     os._exit(0)  # Whoever waits for the job waits for this process, so it does not linger.
 
 
-if sys.argv[2] == "successor" and os.fork():
-    os._exit(0)  # Out of the starting agent's process tree, which may be killed whole.
-asyncio.run(main(*sys.argv[1:]))
+def main(path: str, previous: str, listener: str | None = None) -> None:
+    if os.fork():  # Out of the starter's process tree, which may be killed whole.
+        return
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # One connection per worker.
+    folder = JobFolder(Path(path))
+    given = socket.socket(fileno=int(listener)) if listener else None
+    if (office := Office.take(folder, int(previous), given)) is None:
+        return
+    with contextlib.suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), b"ready\n")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    understudy.engage(folder)
+    asyncio.run(preside(folder, office))
+
+
+main(*sys.argv[1:])
+os._exit(0)

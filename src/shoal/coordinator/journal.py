@@ -5,8 +5,8 @@ import socket
 import time
 
 from shoal.job import log
-from shoal.job.status import Event, Instance
-from shoal.job.store import JobFolder, Term
+from shoal.job.status import Event
+from shoal.job.store import JobFolder
 from shoal.membership.actions import Finish
 
 KEPT_EVENTS = 100
@@ -17,7 +17,6 @@ class Journal:
 
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
-        self._term: Term | None = None
         self.status = folder.read_status()
         self.status.node = socket.gethostname()
 
@@ -33,25 +32,10 @@ class Journal:
         with contextlib.suppress(OSError):
             self._folder.write_status(self.status)
 
-    def save_term(self, term: Term) -> None:
-        if term != self._term:
-            with contextlib.suppress(OSError):
-                self._folder.write_term(term)
-                self._term = term
-
     def close(self, finish: Finish) -> None:
         status = self.status
-        status.status, status.exit_code, status.ended_at = (
-            finish.state,
-            finish.exit_code,
-            time.time(),
-        )
-        status.message, status.traceback = finish.message, finish.traceback
-        status.samples_per_second = None
-        status.instances = [
-            Instance(old.name, old.role, finish.state, old.node, old.pid)
-            for old in status.instances
-        ]
+        status.end(finish.state, finish.exit_code, finish.message, time.time())
+        status.traceback = finish.traceback
         self.announce(status.epitaph())
         self.save()
 

@@ -6,37 +6,41 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
 
-from shoal.backends.base import Backend
+from msgspec.structs import replace
+
+from shoal.backends.base import Backend, Ended, News, Recalled, Resized
 from shoal.control.messages import (
     Abort,
+    Farewell,
     GetStatus,
+    Hello,
     Note,
-    Orders,
-    Output,
+    Pulse,
     Reply,
     Request,
     Scale,
     Suspend,
-    WorkerReport,
 )
 from shoal.control.stream import Stream
+from shoal.control.waiting import wait_for_event
 from shoal.coordinator.journal import Journal
+from shoal.coordinator.office import Office
+from shoal.coordinator.resizing import Resize
+from shoal.coordinator.switchboard import Switchboard
 from shoal.errors import ShoalError, UsageError
-from shoal.job import log, processes
 from shoal.job.status import Instance, State
-from shoal.job.store import JobFolder, JobRecord, Term
+from shoal.job.store import JobFolder, JobRecord
 from shoal.membership import summary
 from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.core import Membership
-from shoal.membership.roster import Worker, name_some
-from shoal.units import plural
+from shoal.network import is_loopback
 
 _TICK = 0.1
-_TRIES_TO_START = 3
 _SAVE_EVERY = 1.0
+_PULSES_PER_TIMEOUT = 4
 _LONGEST_TICK = 0.5
+_TIME_TO_LEAVE = 3.0
 _DUTY_CYCLE = 0.25
 """Deciding takes time in proportion to the workers, and so does the stream of their reports.
 Resting in proportion too keeps a large job's regrouping linear."""
@@ -44,69 +48,107 @@ Resting in proportion too keeps a large job's regrouping linear."""
 
 class Coordinator:
     def __init__(
-        self, folder: JobFolder, record: JobRecord, backend: Backend, predecessor: Term | None
+        self, folder: JobFolder, record: JobRecord, backend: Backend, office: Office
     ) -> None:
         self._spec, self._token = record.spec, record.token
-        self._backend = backend
+        self._backend, self._office = backend, office
         self._journal = Journal(folder)
-        self._term = predecessor.number + 1 if predecessor else 0
-        self._core = Membership(record.spec, self._term)
-        self._process = processes.identify(os.getpid())
-        self._agents: dict[int, Stream] = {}
         self._news = asyncio.Event()
         self._decided = asyncio.Condition()
         self._resizes: set[asyncio.Task[object] | None] = set()
         self._now = 0.0
         self._read_clock_at = time.monotonic()
-        if predecessor:
-            self._journal.announce("the coordinator died, and a new one took over")
-            self._core.inherit(((w.index, w.attempt) for w in predecessor.workers), self._clock())
-            self._core.suspending = predecessor.suspending
-        if not self._core.workers:
-            self._core.scale(max(self._journal.status.workers, self._spec.min_workers))
+        term = office.term
+        core = self._core = Membership(record.spec, term.number)
+        welcome = replace(term, workers=()), record.copy
+        self._agents = Switchboard(
+            core, backend, self._journal, welcome, self._clock, self._news.set
+        )
+        if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
+            core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
+        core.inherit(((w.index, w.attempt) for w in term.workers), self._clock())
+        core.fate.suspending = term.suspending
+        if term.takeovers:
+            self._journal.announce(
+                f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
+            )
+        if not core.workers and not self._spec.rendezvous:
+            self._fit_to_capacity()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             asyncio.get_running_loop().add_signal_handler(number, self._suspend)
-        host = self._backend.listen_host
-        server = await asyncio.start_server(self._serve, host, 0, backlog=socket.SOMAXCONN)
-        finish = await self._preside((host, server.sockets[0].getsockname()[1]))
-        self._journal.status.step = max(self._journal.status.step, self._core.progress.step)
-        server.close()
-        await self._backend.close()
-        self._journal.close(finish)
-        async with self._decided:
-            self._decided.notify_all()
-        await asyncio.gather(*filter(None, self._resizes), return_exceptions=True)
+        listener = self._office.listener
+        server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
+        async with asyncio.TaskGroup() as group:
+            duties = [group.create_task(duty) for duty in (self._office.keep(), self._pulse())]
+            await self._end(await self._preside(), server)
+            for duty in duties:
+                duty.cancel()
 
-    async def _preside(self, address: tuple[str, int]) -> Finish:
+    async def _preside(self) -> Finish:
         core = self._core
         polled_at = saved_at = -_SAVE_EVERY
         while True:
             self._news.clear()
+            await self._wait_for_the_lease()
             now = self._clock()
             if now - polled_at >= _TICK:
                 polled_at = now
-                for gone in self._backend.collect_ended():
-                    core.on_agent_gone(gone.index, gone.attempt, now)
+                for news in self._backend.poll():
+                    self._take_in(news, now)
+            if is_due := now - saved_at >= _SAVE_EVERY:
+                self._guard_the_output()
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
-            if core.outcome:
-                return core.outcome
+            if core.fate.outcome:
+                return core.fate.outcome
             workers = self._backend.workers()
-            self._journal.save_term(
-                Term(self._term, address, self._process, workers, core.suspending)
-            )
-            if now - saved_at >= _SAVE_EVERY or any(isinstance(a, Announce) for a in actions):
+            self._office.record(workers=workers, suspending=core.fate.suspending)
+            if is_due or any(isinstance(action, Announce) for action in actions):
                 saved_at = now
                 self._describe()
                 self._journal.save()
             async with self._decided:
                 self._decided.notify_all()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _TICK)
+            await wait_for_event(self._news, _TICK)
+
+    async def _end(self, finish: Finish, server: asyncio.Server) -> None:
+        """A worker that the job started is gone before the job counts as ended. One that a user
+        started ends after that, so that the user's next command finds the job over."""
+        status = self._journal.status
+        status.step = max(status.step, self._core.fate.progress.step)
+        if self._spec.spans_hosts and not self._spec.rendezvous:
+            await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
+        await self._backend.close()
+        self._journal.close(finish)
+        self._office.record(ended=True, workers=())
+        await self._office.renew()
+        server.close()
+        async with self._decided:
+            self._decided.notify_all()
+        await asyncio.gather(*filter(None, self._resizes), return_exceptions=True)
+        if self._spec.rendezvous:
+            farewell = Farewell(exit_code=finish.exit_code, status=status)
+            await self._agents.take_leave(farewell, _TIME_TO_LEAVE)
+
+    async def _wait_for_the_lease(self) -> None:
+        has_complained = False
+        while not self._office.is_held:
+            if self._office.trouble and not has_complained:
+                has_complained = True
+                self._do(Announce(f"no worker can join or leave while {self._office.trouble}"))
+            await asyncio.sleep(_TICK)
+        self._office.trouble = ""
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._spec.liveness_timeout / _PULSES_PER_TIMEOUT, 1.0))
+            if self._office.is_held:
+                brief = replace(self._journal.status, instances=[], events=[])
+                self._agents.broadcast(Pulse(brief if self._spec.rendezvous else None))
 
     def _clock(self) -> float:
         """Time that this process was running: its own freeze is nobody else's silence."""
@@ -114,74 +156,76 @@ class Coordinator:
         self._now += min(self._read_clock_at - before, _LONGEST_TICK)
         return self._now
 
+    def _take_in(self, news: News, now: float) -> None:
+        core = self._core
+        match news:
+            case Ended(record, explanation):
+                core.on_agent_gone(record.index, record.attempt, now, explanation)
+            case Recalled(record, reason):
+                if worker := core.find(record.index, record.attempt):
+                    worker.leaving = worker.leaving or reason
+            case Resized():
+                self._fit_to_capacity()
+            case str():
+                core.chronicle.say(news)
+
+    def _fit_to_capacity(self) -> None:
+        wanted, capacity = self._office.term.wanted, self._backend.capacity()
+        size = wanted if capacity is None else min(wanted, capacity)
+        self._core.scale(max(size, self._spec.min_workers))
+
+    def _guard_the_output(self) -> None:
+        try:
+            self._office.claim_output(self._journal.status.output_dir)
+        except UsageError as error:
+            self._core.fate.fail(str(error))
+
     def _do(self, action: Action) -> None:
         match action:
             case StartWorker(index, attempt):
                 self._backend.start(index, attempt)
             case KillWorker(index, attempt):
                 self._backend.kill(index, attempt)
-            case SendOrders(index, orders) if index in self._agents:
-                self._agents[index].send(orders)
+                self._agents.dismiss(index, attempt)
+            case SendOrders(index, orders):
+                self._agents.send(index, orders)
             case Announce(message, pause):
                 self._journal.announce(message, pause)
+                if self._spec.rendezvous:
+                    self._agents.broadcast(Note(message))
 
     def _describe(self) -> None:
         core, status, now = self._core, self._journal.status, self._clock()
-        if core.outcome:
+        if core.fate.outcome:
             return
         status.status, status.message = summary.job_state(core, now)
         if self._resizes and status.status is State.RUNNING:
             status.status = State.SCALING
-        status.workers, status.world_size = len(core.staying), summary.world_size(core, now)
-        if core.progress.step:
-            status.step, status.loss = core.progress.step, core.progress.loss
-        status.total_steps = core.progress.total_steps
-        throughput = core.chronicle.throughput
+        status.workers, status.world_size = len(core.workers.staying), summary.world_size(core, now)
+        progress, throughput = core.fate.progress, core.chronicle.throughput
+        if progress.step:
+            status.step, status.loss = progress.step, progress.loss
+        status.total_steps = progress.total_steps
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
-        pids = {w.attempt: w.process.pid for w in self._backend.workers() if w.process}
+        records = {record.attempt: record for record in self._backend.workers()}
         launcher = self._spec.launcher_name
         status.instances = [Instance(launcher, "launcher", "RUNNING", status.node, os.getpid())]
         for worker, (state, note) in summary.worker_states(core, now).items():
-            name, node = self._spec.worker_name(worker.index), self._backend.node(worker.index)
-            status.instances.append(
-                Instance(name, "worker", state, node, pids.get(worker.attempt), note)
-            )
+            name, node, pid = self._spec.worker_name(worker.index), "", None
+            if record := records.get(worker.attempt):
+                node, pid = record.node, record.process.pid if record.process else None
+                note = ", ".join(filter(None, (note, self._backend.remark(record))))
+            status.instances.append(Instance(name, "worker", state, node, pid, note))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = Stream(reader, writer)
-        with contextlib.suppress(OSError):
+        with contextlib.closing(Stream(reader, writer)) as stream, contextlib.suppress(OSError):
             await stream.admit(self._token)
-            first = await stream.receive(WorkerReport | Request)
-            if isinstance(first, WorkerReport):
-                await self._serve_agent(stream, first)
+            first = await stream.receive(Hello | Request)
+            if isinstance(first, Hello):
+                await self._agents.serve(stream, first)
             else:
                 await self._serve_client(stream, first)
-        await stream.close()
-
-    async def _serve_agent(self, stream: Stream, message: WorkerReport | Output | Note) -> None:
-        assert isinstance(message, WorkerReport)
-        index, attempt = message.index, message.attempt
-        worker = self._core.find(index, attempt)
-        if worker is None:
-            stream.send(Orders(0, (), quit=True))
-            return
-        self._agents[index] = stream
-        try:
-            while True:
-                if isinstance(message, Output):
-                    self._journal.print(log.Line(worker.name, message.stream, message.text))
-                elif isinstance(message, Note):
-                    self._core.chronicle.say(message.text)
-                    self._news.set()
-                elif self._core.on_report(message, self._clock()):
-                    self._news.set()
-                message = await stream.receive(WorkerReport | Output | Note)
-        finally:
-            if self._agents.get(index) is stream:
-                del self._agents[index]
-                self._core.on_agent_gone(index, attempt, self._clock())
-                self._news.set()
 
     async def _serve_client(self, stream: Stream, request: Request) -> None:
         reply = Reply()
@@ -193,7 +237,7 @@ class Coordinator:
             case Suspend():
                 self._suspend()
             case Abort(reason):
-                self._core.fail(reason)
+                self._core.fate.fail(reason)
                 self._news.set()
             case Scale():
                 self._resizes.add(asyncio.current_task())
@@ -203,60 +247,29 @@ class Coordinator:
                     reply = Reply(str(error), isinstance(error, UsageError))
                 finally:
                     self._resizes.discard(asyncio.current_task())
+                    self._news.set()
                 self._describe()
-                self._journal.save()
+                if self._office.is_held:
+                    self._journal.save()
         stream.send(reply)
 
     def _suspend(self) -> None:
-        self._core.suspending = True
+        self._core.fate.suspending = True
         self._news.set()
 
     async def _scale(self, request: Scale) -> None:
-        core = self._core
-        if core.suspending or core.outcome:
-            raise UsageError(f"job {self._spec.name} is stopping")
-        size = request.count + (len(core.staying) if request.relative else 0)
+        workers = self._core.workers
+        size = request.count + (len(workers.staying) if request.relative else 0)
         self._spec.check_size(size)
         self._backend.check_capacity(size)
-        changed = core.scale(size)
-        core.chronicle.say(f"scaling to {plural(size, 'worker')}" if changed else None)
+        resize = Resize(self._core, size)
+        self._office.record(wanted=size)
         self._news.set()
-
-        def pending() -> list[Worker]:
-            return [worker for worker in changed if not summary.is_settled(core, worker, self._now)]
-
-        def is_decided() -> bool:
-            return bool(core.outcome) or all(map(_keeps_dying, pending()))
-
-        await self._wait_until(is_decided, request.timeout)
-        for worker in changed:
-            if refusal := core.refusals.pop(worker, None):
-                raise ShoalError(f"{worker.name} was refused: {refusal}")
-        late = pending()
-        if late and core.outcome:
-            raise ShoalError(f"job {self._spec.name} ended before it had {plural(size, 'worker')}")
-        if late and all(worker.leaving for worker in late):
-            raise ShoalError(
-                f"{name_some(late)} had not left after {request.timeout:g} s, and will at the "
-                "end of the current step"
-            )
-        if late:
-            reason = f"did not join within {request.timeout:g} s"
-            if dying := next(filter(_keeps_dying, late), None):
-                reason = f"could not start: it {dying.last_death}"
-            for worker in late:
-                worker.leaving = worker.leaving or "was withdrawn before it joined"
-            self._news.set()
-            raise ShoalError(
-                f"{name_some(late)} {reason}; the job goes on without. "
-                f"See `shoal logs {self._spec.name}`"
-            )
-
-    async def _wait_until(self, condition: Callable[[], bool], timeout: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout), self._decided:
-                await self._decided.wait_for(condition)
-
-
-def _keeps_dying(worker: Worker) -> bool:
-    return not worker.leaving and worker.crashes >= _TRIES_TO_START
+            async with asyncio.timeout(request.timeout), self._decided:
+                await self._decided.wait_for(lambda: resize.is_decided(self._now))
+        try:
+            resize.conclude(self._now, request.timeout)
+        except ShoalError:
+            self._office.record(wanted=len(workers.staying))
+            raise

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal import network
 from shoal.exchange.errand import Errand
 from shoal.exchange.group import Group
 from shoal.exchange.transport import Arrival, Give, Take
@@ -138,8 +139,8 @@ class Distributed:
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
         os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
-        if host.startswith("127."):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if interface := network.interface_of(host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         torch.cuda.set_device(self._device)
         nccl: Callable[..., Any] = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CUDA builds)
         backend = nccl(self._store, rank, size, _TIMEOUT)

@@ -20,6 +20,7 @@ from shoal.control import wire
 from shoal.control.connection import Connection, Wait, wait_at_most
 from shoal.control.messages import Assignment
 from shoal.errors import ShoalError
+from shoal.network import is_loopback
 
 _PEER_LIMIT = 1 << 34
 
@@ -43,7 +44,7 @@ class Doorway:
     def __init__(self, host: str, token: str) -> None:
         self.token = token
         self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        self.address: tuple[str, int] = self._listener.getsockname()
+        self.port: int = self._listener.getsockname()[1]
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._waiting: dict[tuple[int, int], Connection] = {}
@@ -101,6 +102,12 @@ class Group:
             links = [Connection.dial(assignment.hub, doorway.token, wait)]
             links[0].send((assignment.generation, assignment.rank))
         return cls(assignment.rank, assignment.size, links, wait)
+
+    @property
+    def local_host(self) -> str:
+        """The address by which this replica is connected to the others."""
+        hosts: list[str] = [link.socket.getsockname()[0] for link in self._links]
+        return min(hosts, key=is_loopback)
 
     def wait_with(self, wait: Wait) -> None:
         self.wait = wait

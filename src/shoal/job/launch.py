@@ -1,9 +1,19 @@
 """Starting a job's coordinator: at submission, on resuming, or in place of a dead one."""
 
+import os
+import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from shoal.job import processes
+from shoal.job.lease import Lease, Vacancy
 from shoal.job.store import JobFolder
+from shoal.job.term import Term
+
+_TRIES = 3
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
@@ -11,18 +21,61 @@ def module_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
+def first_term(job: str, number: int, workers: int) -> Term:
+    """What this process holds while it starts a job's first coordinator."""
+    return Term(number, job, processes.identify(os.getpid()), wanted=workers)
+
+
 def start_coordinator(
-    folder: JobFolder, locks: list[int], *, take_over: bool = False
-) -> "subprocess.Popen[bytes]":
-    """The coordinator inherits `locks`, so the job is never without a holder of its lease."""
-    role = "successor" if take_over else "founder"
+    folder: JobFolder,
+    interim: Term,
+    *,
+    locks: Sequence[int] = (),
+    listener: socket.socket | None = None,
+) -> bool:
+    """Returns once it holds the next term, or False if it gave up. It inherits `locks`."""
+    sockets = [listener.fileno()] if listener else []
+    arguments = map(str, (folder.path, interim.number, *sockets))
     with folder.daemon_log.open("ab") as log:
-        return subprocess.Popen(
-            module_command("shoal.coordinator", str(folder.path), role),
+        answer = subprocess.run(
+            module_command("shoal.coordinator", *arguments),
             env=folder.read_record().job_environment(),
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=subprocess.PIPE,
             stderr=log,
-            pass_fds=locks,
+            pass_fds=[*locks, *sockets],
             start_new_session=True,  # The job outlives the terminal.
         )
+    return bool(answer.stdout)
+
+
+class Succession:
+    """Starts a coordinator in place of one that is gone."""
+
+    def __init__(self, folder: JobFolder, lease: Lease, timeout: float) -> None:
+        self._folder, self._lease = folder, lease
+        self._vacancy = Vacancy(timeout)
+        self._tries = 0
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Successors keep dying as they start."""
+        return self._tries >= _TRIES
+
+    def on_contact(self) -> None:
+        self._tries = 0
+
+    def consider(self, term: Term) -> None:
+        """Call with each new reading of the lease."""
+        if not self._vacancy.has_come(term):
+            return
+        interim = replace(
+            term,
+            number=term.number + 1,
+            holder=processes.identify(os.getpid()),
+            hosts=(),
+            takeovers=term.takeovers + 1,
+        )
+        if self._lease.claim(interim):
+            start_coordinator(self._folder, interim)
+            self._tries += 1

@@ -22,31 +22,49 @@ def normalize(output_dir: str) -> str:
     return str(Path(output_dir).expanduser().resolve())
 
 
+class InUseError(UsageError):
+    def __init__(self, output_dir: str, owner: str) -> None:
+        super().__init__(
+            f"{owner or 'another job'} is writing to {output_dir}; "
+            "stop it first, or choose another --output-dir"
+        )
+        self.owner = owner
+
+
 def claim(output_dir: str, owner: str) -> int | None:
     """Lock the folder for as long as the returned descriptor is open.
 
     Object stores have no locks, so a URL is guarded only among the jobs of one SHOAL_HOME.
     None means a file system without locks, which is no reason to refuse a job.
     """
-    if is_url(output_dir):
-        path = home() / "locks" / hashlib.sha256(output_dir.encode()).hexdigest()
-    else:
-        path = Path(output_dir) / ".shoal-lock"
+    path = _lock_file(output_dir)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = try_lock(path)
     except OSError as error:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            path.write_text(owner)
             return None
         raise UsageError(f"cannot use the output folder {output_dir}: {error.strerror}") from error
     if lock is None:
-        raise UsageError(
-            f"{path.read_text() or 'another job'} is writing to {output_dir}; "
-            "stop it first, or choose another --output-dir"
-        )
+        raise InUseError(output_dir, path.read_text())
     os.ftruncate(lock, 0)
     os.write(lock, owner.encode())
     return lock
+
+
+def is_shared(output_dir: str, owner: str) -> bool:
+    """Whether this host sees the folder that `owner` claimed, and not another of that name."""
+    try:
+        return is_url(output_dir) or _lock_file(output_dir).read_text() == owner
+    except OSError:
+        return False
+
+
+def _lock_file(output_dir: str) -> Path:
+    if is_url(output_dir):
+        return home() / "locks" / hashlib.sha256(output_dir.encode()).hexdigest()
+    return Path(output_dir) / ".shoal-lock"
 
 
 def open_filesystem(output_dir: str) -> tuple[Any, str]:

@@ -1,12 +1,14 @@
 """Finding and ending a job's processes by the ids that were recorded when they started."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
-from shoal.job.store import Process
+from shoal.job.term import Process
 
 _POLL = 0.005
 _CLOCK_TOLERANCE = 0.005  # Start times are counted in ticks of 10 ms.
@@ -14,12 +16,18 @@ _CLOCK_TOLERANCE = 0.005  # Start times are counted in ticks of 10 ms.
 
 def identify(pid: int) -> Process:
     try:
-        return Process(pid, _started_at(psutil.Process(pid)))
+        return Process(pid, _started_at(psutil.Process(pid)), _machine())
     except psutil.NoSuchProcess:
-        return Process(pid, -1.0)
+        return Process(pid, -1.0, _machine())
+
+
+def is_here(process: Process) -> bool:
+    return process.machine == _machine()
 
 
 def find(process: Process) -> psutil.Process | None:
+    if not is_here(process):
+        return None
     with contextlib.suppress(psutil.NoSuchProcess):
         found = psutil.Process(process.pid)
         if abs(_started_at(found) - process.started_at) < _CLOCK_TOLERANCE and _is_alive(found):
@@ -46,6 +54,12 @@ def wait_until_gone(processes: Iterable[psutil.Process], timeout: float) -> bool
                 return False
             time.sleep(_POLL)
     return True
+
+
+@functools.cache
+def _machine() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:18]
+    return f"{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
 
 
 def _started_at(process: psutil.Process) -> float:

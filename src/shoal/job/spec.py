@@ -5,11 +5,38 @@ import re
 from msgspec import Struct
 
 from shoal.errors import UsageError
+from shoal.network import Address
 
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
 MAX_PROCS = 256
 _QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
+
+
+class Host(Struct, frozen=True):
+    name: str
+    slots: int
+    """The replicas that it has room for."""
+
+
+class Etcd(Struct, frozen=True):
+    prefix: str = "/shoal"
+    protocol: str = "http"
+    ca_cert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where workers meet that nobody starts for the job: each is started by hand, and enrols."""
+
+    id: str
+    endpoint: Address
+    """Of etcd, or else of the first coordinator."""
+    etcd: Etcd | None = None
+    last_call: float = 3.0
+    """How long a job that has its minimum waits for more, before it first starts."""
+    join_timeout: float = 600.0
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
@@ -29,8 +56,13 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     memory: str | None = None
     image: str | None = None
     max_restarts: int = 3
+    max_gang_restarts: int | None = None
+    """Replaces `max_restarts` for a program that is not on Shoal's loop."""
     liveness_timeout: float = 3.0
     step_timeout: float = 1200.0
+    hosts: tuple[Host, ...] = ()
+    discovery_script: str | None = None
+    rendezvous: Rendezvous | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -65,6 +97,18 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def replicas_per_worker(self) -> int:
         return self.gpus or self.procs or 1
+
+    @property
+    def spans_hosts(self) -> bool:
+        """If not, the job listens on loopback only."""
+        if self.rendezvous:
+            return self.max_workers > 1
+        return self.backend != "local"
+
+    def restarts_allowed(self, *, uses_shoal: bool) -> int:
+        if uses_shoal or self.max_gang_restarts is None:
+            return self.max_restarts
+        return self.max_gang_restarts
 
     def check_size(self, workers: int) -> None:
         if workers < self.min_workers:

@@ -1,8 +1,11 @@
 """What `shoal get` shows. The field names are those of its JSON output."""
 
+import time
 from enum import StrEnum
 
 from msgspec import Struct
+
+from shoal.job.spec import JobSpec
 
 
 class State(StrEnum):
@@ -55,6 +58,20 @@ class JobStatus(Struct, kw_only=True):
     ended_at: float | None = None
     instances: list[Instance] = []
     events: list[Event] = []
+
+    @classmethod
+    def first(cls, spec: JobSpec, default_output: str) -> "JobStatus":
+        return cls(
+            name=spec.name,
+            workers=spec.min_workers if spec.discovery_script else spec.workers,
+            output_dir=spec.output_dir or default_output,
+            created_at=time.time(),
+        )
+
+    def end(self, state: State, exit_code: int, message: str, when: float) -> None:
+        self.status, self.exit_code, self.message, self.ended_at = state, exit_code, message, when
+        self.samples_per_second = None
+        self.instances = [Instance(i.name, i.role, state, i.node, i.pid) for i in self.instances]
 
     def epitaph(self) -> str:
         """How the job ended."""

@@ -2,29 +2,32 @@
 
 job.json      the spec, environment and token; written at submission
 status.json   the last known status; replaced whole by the coordinator
-term.json     where the coordinator listens, and what a successor must know
-lease         locked by the coordinator for as long as it lives
+terms/<n>     the lease: the highest says where the coordinator listens
 log           every line that the job printed
 daemon.log    what Shoal's own processes printed, which should be nothing
 output/       the default output folder
 """
 
 import os
+import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import JobSpec, check_name
 from shoal.job.status import JobStatus
-from shoal.linux import try_lock
+from shoal.job.term import Term
 
 FORMAT = 1
+
+_WRITER = secrets.token_hex(4)
 
 T = TypeVar("T")
 
@@ -35,33 +38,13 @@ class JobRecord(Struct, frozen=True):
     token: str
     environment: dict[bytes, bytes]
     """The submitter's, in bytes because it need not be text."""
+    copy: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Hosts that do not share the job's folder each keep a copy. This tells them apart."""
+    is_mirror: bool = False
 
     def job_environment(self) -> dict[str, str]:
         inherited = {os.fsdecode(key): os.fsdecode(text) for key, text in self.environment.items()}
         return {"PYTHONUNBUFFERED": "1", **inherited, **self.spec.env}
-
-
-class Process(Struct, frozen=True):
-    pid: int
-    started_at: float
-    """Tells the process from a later one with the same id."""
-
-
-class WorkerRecord(Struct, frozen=True):
-    index: int
-    attempt: int
-    process: Process | None = None
-    devices: tuple[str, ...] = ()
-
-
-class Term(Struct, frozen=True):
-    """One coordinator's time in office."""
-
-    number: int
-    address: tuple[str, int]
-    process: Process
-    workers: tuple[WorkerRecord, ...] = ()
-    suspending: bool = False
 
 
 class _Versioned(Struct):
@@ -101,23 +84,23 @@ class JobFolder:
     def exists(self) -> bool:
         return self.path.is_dir()
 
-    def create(self, record: JobRecord, status: JobStatus) -> int | None:
-        """Appear whole, with the lease already held, and return it. None if the name is taken."""
+    def create(self, record: JobRecord, status: JobStatus, term: Term) -> bool:
+        """Appear whole, or return False if the name is taken."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = JobFolder(Path(tempfile.mkdtemp(prefix=".new-", dir=self.path.parent)))
-        lease = draft.take_lease()
-        assert lease is not None
+        (draft.path / "terms").mkdir()
+        draft.daemon_log.touch()
+        draft.write_term(term)
         draft.write_record(record)
         draft.write_status(status)
         try:
             draft.path.rename(self.path)
         except OSError:
-            os.close(lease)
             shutil.rmtree(draft.path)
             if self.exists():
-                return None
+                return False
             raise
-        return lease
+        return True
 
     def remove(self) -> None:
         grave = Path(tempfile.mkdtemp(prefix=".deleted-", dir=self.path.parent))
@@ -135,15 +118,6 @@ class JobFolder:
     @property
     def output(self) -> Path:
         return self.path / "output"
-
-    def take_lease(self) -> int | None:
-        return try_lock(self.path / "lease")
-
-    def has_coordinator(self) -> bool:
-        probe = try_lock(self.path / "lease", shared=True)
-        if probe is not None:
-            os.close(probe)
-        return probe is None
 
     def read_record(self) -> JobRecord:
         found = self._read("job.json", _Versioned).format
@@ -163,14 +137,42 @@ class JobFolder:
     def write_status(self, status: JobStatus) -> None:
         self._write("status.json", status, durable=not status.status.is_active)
 
-    def read_term(self) -> Term | None:
+    def last_term_number(self) -> int | None:
         try:
-            return self._read("term.json", Term)
-        except ShoalError:  # Soft state: a job that lost it starts its workers anew.
+            names = [path.name for path in (self.path / "terms").iterdir()]
+        except FileNotFoundError:
             return None
+        return max((int(name) for name in names if name.isdigit()), default=None)
+
+    def read_term(self, number: int | None = None) -> Term | None:
+        """The highest, by default."""
+        number = self.last_term_number() if number is None else number
+        if number is None:
+            return None
+        try:
+            return self._read(f"terms/{number}", Term)
+        except ShoalError:  # Just claimed, or lost; a job that loses it starts its workers anew.
+            return Term(number, self.name)
+
+    def create_term(self, term: Term) -> bool:
+        try:
+            with (self.path / f"terms/{term.number}").open("xb") as file:
+                file.write(msgspec.json.encode(term))
+        except FileExistsError:
+            return False
+        return True
 
     def write_term(self, term: Term) -> None:
-        self._write("term.json", term)
+        self._write(f"terms/{term.number}", term)
+
+    def age_of_term(self, number: int) -> float:
+        """Seconds since it was written, by the file system's clock, which need not be this one."""
+        written_at = (self.path / f"terms/{number}").stat().st_mtime
+        try:
+            with tempfile.TemporaryFile(dir=self.path) as fresh:
+                return os.fstat(fresh.fileno()).st_mtime - written_at
+        except OSError:  # A full disk.
+            return time.time() - written_at
 
     def _read(self, file: str, kind: type[T]) -> T:
         try:
@@ -181,7 +183,7 @@ class JobFolder:
             raise ShoalError(f"cannot read {self.path / file}: {error}") from error
 
     def _write(self, file: str, value: Struct, *, durable: bool = False) -> None:
-        draft = self.path / f".{file}.new"
+        draft = self.path / f".draft-{_WRITER}-{file.replace('/', '-')}"
         with draft.open("wb") as out:
             out.write(msgspec.json.encode(value))
             if durable:

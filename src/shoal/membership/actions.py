@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.control.messages import Orders
+from shoal.control.messages import Farewell, Orders
 from shoal.job.status import State
 
 
@@ -23,7 +23,7 @@ class KillWorker:
 @dataclass(frozen=True)
 class SendOrders:
     index: int
-    orders: Orders
+    orders: Orders | Farewell
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,15 @@ class Death:
     """None if the agent died."""
     failure: Failure | None = None
     site: Site | None = None
+    explanation: str = ""
+    """What is known of an agent's end."""
 
     @property
     def cause(self) -> str:
         if self.failure:
             return f"raised {self.failure.message}"
         if self.exit is None:
-            return "died: its agent was killed or crashed"
+            return self.explanation or "died: its agent was killed or crashed"
         if self.exit.stuck:
             return f"made no progress for --step-timeout while {self.exit.stuck}"
         if self.exit.code < 0:
@@ -38,8 +40,7 @@ class Death:
 class Failures:
     """The deaths since the job last got further than it had ever been."""
 
-    def __init__(self, max_restarts: int) -> None:
-        self._max_restarts = max_restarts
+    def __init__(self) -> None:
         self._deaths: list[Death] = []
         self._recoveries = 0
         self.wave = 0
@@ -61,9 +62,9 @@ class Failures:
         sites = Counter(death.site for death in self._deaths if death.site)
         return next((site for site, deaths in sites.items() if deaths >= 2), None)
 
-    def verdict(self, *, state_survives: bool) -> Finish | None:
-        if self._recoveries > self._max_restarts:
-            restarts = plural(self._max_restarts, "restart")
+    def verdict(self, max_restarts: int, *, state_survives: bool) -> Finish | None:
+        if self._recoveries > max_restarts:
+            restarts = plural(max_restarts, "restart")
             return self._finish(f"gave up after {restarts} without progress (--max-restarts)")
         origins = {death.failure and death.failure.origin for death in self._deaths}
         workers = {death.worker for death in self._deaths}

@@ -4,34 +4,40 @@ Their ranks are fixed at start, so they run as a gang: started together, and on 
 and started again, as under torchrun. Every job begins this way, until a replica calls `shoal.join`.
 """
 
+from shoal.job.spec import JobSpec
 from shoal.membership.roster import FOUNDING_GRACE, Contact, Patience, Replica, Worker
 
 
 class Gangs:
-    def __init__(self, min_workers: int) -> None:
-        self._min_workers = min_workers
+    def __init__(self, spec: JobSpec) -> None:
+        self._min_workers, self._max_workers = spec.min_workers, spec.max_workers
+        self._last_call = spec.rendezvous.last_call if spec.rendezvous else 0.0
         self._members: list[Worker] = []
         self.replicas: set[Replica] = set()
         """Those of the latest gang."""
         self._patience = Patience()
         self.is_stopping = False
+        self.may_lack_a_member = False
+        """A worker of an earlier coordinator's has not reported to this one."""
         self.started = 0
 
     def enrol(self, worker: Worker) -> None:
         """Count the worker's replicas, just launched or taken over, as part of the gang."""
         if worker.replicas:
+            self.started = self.started or 1
             self._members.append(worker)
             self.replicas.update(worker.replicas.values())
 
     def advance(self, workers: list[Worker], now: float) -> list[Worker]:
         """The members of a gang to start now, if any."""
         staying = [worker for worker in workers if not worker.leaving]
-        present = [worker for worker in staying if worker.is_connected]
+        present = [worker for worker in staying if worker.is_present]
         replicas = self.replicas
-        if any(replica.ended and not replica.finished for replica in replicas) or any(
-            worker.leaving for worker in self._members
-        ):
-            self.is_stopping = True
+        self.is_stopping |= (
+            any(replica.ended and not replica.finished for replica in replicas)
+            or any(worker.leaving for worker in self._members)
+            or (self.may_lack_a_member and not any(replica.finished for replica in replicas))
+        )
         if self._members and not self.is_stopping:
             # Once a rank has finished, the program is ending, and has no use for a newcomer.
             if set(present) <= set(self._members) or any(r.finished for r in replicas):
@@ -47,9 +53,18 @@ class Gangs:
             return []
         self._members, self.replicas, self.is_stopping = [], set(), False
         self._patience.reset()
+        self.may_lack_a_member = False
         self.started += 1
-        return present
+        return sorted(present, key=lambda worker: worker.index)
 
     def _all_are_here(self, staying: list[Worker], now: float) -> bool:
-        coming = any(worker.contact in (Contact.UNSTARTED, Contact.EXPECTED) for worker in staying)
-        return not coming or self._patience.has_lasted(FOUNDING_GRACE, now)
+        if self._last_call and not self.started and len(staying) < self._max_workers:
+            return self._patience.has_lasted(self._last_call, now)
+        return not any(map(_is_coming, staying)) or self._patience.has_lasted(FOUNDING_GRACE, now)
+
+
+def _is_coming(worker: Worker) -> bool:
+    """One that has failed before may well again, and is not worth a wait."""
+    if worker.is_connected:
+        return not (worker.admitted or worker.refusal)
+    return worker.contact is not Contact.SILENT and worker.crashes <= 1

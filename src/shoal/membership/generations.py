@@ -34,7 +34,7 @@ class Generation:
 
     def has_lost_a_member(self) -> bool:
         return not all(
-            (member.holds_state or member.is_ready) and member.worker.is_connected
+            (member.holds_state or member.is_ready) and member.worker.is_present
             for member in self.members
         )
 
@@ -52,9 +52,16 @@ class Generations:
         self._occupied: list[Generation] = []
         """Those that a replica may still be waiting in."""
         self._void: tuple[int, ...] = ()
+        self._has_unknown_past = False
         self._patience = Patience()
         self.stalls = 0
         """Generations in a row that broke though all their members were alive."""
+
+    def follow_on_from(self, number: int) -> None:
+        """A replica has been in that generation, under a coordinator that left no record."""
+        if number > self._number:
+            self._first_number = self._number = number
+            self._has_unknown_past = True
 
     def notice_formation(self) -> bool:
         """Whether the current generation has formed since the last call."""
@@ -75,7 +82,7 @@ class Generations:
     ) -> None:
         """Start a new generation if the current one is not the one that the job should have."""
         self._void = tuple(past.number for past in self._occupied if past.has_lost_a_member())
-        if self.formed is None and (self._void or not all_known):
+        if self.formed is None and (self._void or self._has_unknown_past or not all_known):
             # Who was in an earlier coordinator's groups is not known, so any loss voids them.
             numbers = {replica.standing.generation for replica in replicas if replica.holds_state}
             self._void += tuple(sorted(n for n in numbers if n <= self._first_number))
@@ -85,7 +92,7 @@ class Generations:
         if current and current is not self.formed and not lost and not given_up:
             return  # One change at a time, or a stream of them would starve a state transfer.
 
-        reachable = [replica for replica in replicas if replica.worker.is_connected]
+        reachable = [replica for replica in replicas if replica.worker.is_present]
         if any(replica.holds_state for replica in replicas):
             # Mid-step there is no state fit to hand over, so newcomers sit out a recovery.
             members, mode = self._carry_on(reachable, stopping, admit=not lost and not given_up)
@@ -108,16 +115,17 @@ class Generations:
     def assignment(self, replica: Replica) -> Assignment | None:
         if self.current is None:
             return None
-        rank = self.current.ranks.get(replica)
+        rank, leader = self.current.ranks.get(replica), self.current.members[0]
         return Assignment(
             generation=self.current.number,
             rank=rank,
             size=len(self.current.members),
-            hub=self.current.members[0].standing.address,
+            hub=(leader.worker.host, leader.standing.port),
             mode=self.current.mode,
             dismissed=rank is None and replica.worker.leaving is not None,
             void=self._void,
             save_at=self.current.save_at,
+            host=replica.worker.host,
         )
 
     def _carry_on(
@@ -139,7 +147,7 @@ class Generations:
         if any(not r.ended and r.standing.phase is Phase.GONE for r in replicas):
             return []  # It may still be writing the checkpoint to start from.
         staying = [r for r in replicas if not r.worker.leaving]
-        ready = [r for r in staying if r.is_ready and r.worker.is_connected]
+        ready = [r for r in staying if r.is_ready and r.worker.is_present]
         if count_workers(ready) < self._min_workers:
             self._patience.reset()
             return []

@@ -3,7 +3,16 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from shoal.control.messages import Orders, Phase, Placement, ReplicaReport, Standing
+from shoal.control.messages import (
+    Farewell,
+    Findings,
+    Orders,
+    Phase,
+    Placement,
+    Reach,
+    ReplicaReport,
+    Standing,
+)
 
 FOUNDING_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
@@ -89,8 +98,16 @@ class Worker:
     replicas: dict[int, Replica] = field(default_factory=dict)
     heard_at: float = 0.0
     serial: int = -1
-    orders: Orders | None = None
-    master_address: tuple[str, int] = ("", 0)
+    orders: Orders | Farewell | None = None
+    node: str = ""
+    slots: int = 1
+    reach: Reach = field(default_factory=Reach)
+    host: str = ""
+    """The address that its peers are given."""
+    findings: Findings | None = None
+    admitted: bool = False
+    """It and the others have been seen to reach each other."""
+    refusal: str = ""
     crashes: int = 0
     """In a row, with no long healthy stretch between them."""
     last_death: str = ""
@@ -105,6 +122,36 @@ class Worker:
     @property
     def is_connected(self) -> bool:
         return self.contact is Contact.CONNECTED
+
+    @property
+    def is_present(self) -> bool:
+        return self.is_connected and self.admitted
+
+    @property
+    def is_running(self) -> bool:
+        return any(replica.is_running for replica in self.replicas.values())
+
+    @property
+    def holds_state(self) -> bool:
+        return any(replica.holds_state for replica in self.replicas.values())
+
+
+class Roster(dict[int, Worker]):
+    """A job's workers, by index, in the order in which they came."""
+
+    has_had_any = False
+
+    def add(self, worker: Worker) -> Worker:
+        self[worker.index], self.has_had_any = worker, True
+        return worker
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return [r for worker in self.values() for r in worker.replicas.values()]
+
+    @property
+    def staying(self) -> list[Worker]:
+        return [worker for worker in self.values() if not worker.leaving]
 
 
 def count_workers(replicas: list[Replica]) -> int:

@@ -17,18 +17,19 @@ def is_at_work(core: Membership, worker: Worker, now: float) -> bool:
 
 
 def world_size(core: Membership, now: float) -> int:
-    return sum(_is_at_work(core, replica, now) for replica in core.replicas)
+    return sum(_is_at_work(core, replica, now) for replica in core.workers.replicas)
 
 
 def job_state(core: Membership, now: float) -> tuple[State, str]:
     group = core.generations.formed
-    working = count_workers([r for r in core.replicas if _is_at_work(core, r, now)])
-    missing = [worker for worker in core.staying if not is_at_work(core, worker, now)]
+    working = count_workers([r for r in core.workers.replicas if _is_at_work(core, r, now)])
+    missing = [worker for worker in core.workers.staying if not is_at_work(core, worker, now)]
     awaited = f"waiting for {name_some(missing)}" if missing else ""
-    if core.suspending:
+    if core.fate.suspending:
         return State.RUNNING, "suspending after this step"
     if not working or (group and group.mode is Mode.HOLD):
-        cure = awaited or f"add more with `shoal scaleout --name {core.spec.name}`"
+        how = f"with `shoal scaleout --name {core.spec.name}`"
+        cure = awaited or f"add more {'by the same command' if core.spec.rendezvous else how}"
         minimum = core.spec.min_workers
         return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
             cure.replace("waiting for", "expecting")
@@ -38,7 +39,9 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
 
 def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:
     """Each worker's status, and a note."""
-    paces = [r.report.gauge.pace for r in core.replicas if r.holds_state and r.report.gauge.pace]
+    paces = [
+        r.report.gauge.pace for r in core.workers.replicas if r.holds_state and r.report.gauge.pace
+    ]
     fastest = min(paces, default=0.0)
     return {worker: _worker_state(core, worker, fastest, now) for worker in core.workers.values()}
 
@@ -48,6 +51,8 @@ def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) 
         return "LEAVING", ""
     if worker.contact is Contact.SILENT:
         return "SILENT", f"not heard from for {now - worker.heard_at:.0f} s"
+    if worker.refusal:
+        return "REFUSED", worker.refusal
     if now < worker.start_after:
         return (
             "BACKOFF",
@@ -68,7 +73,7 @@ def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) 
 def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
     if replica.finished:
         return True
-    if not core.uses_shoal:
+    if not core.fate.uses_shoal:
         known_for = now - replica.launched_at
         return replica.is_running and (core.gangs.started > 1 or known_for > PLAIN_AFTER)
     group = core.generations.formed

@@ -18,7 +18,7 @@ class Spawner:
     """An agent's side of its spawner."""
 
     def __init__(self, command: tuple[str, ...], cwd: str) -> None:
-        self._command, self._cwd = command, cwd
+        self._cwd = cwd
         if inherited := os.environ.pop(SPAWNER_VARIABLE, None):
             sock = socket.socket(fileno=int(inherited))
             sock.set_inheritable(False)
@@ -32,8 +32,10 @@ class Spawner:
     def fileno(self) -> int:
         return self._connection.socket.fileno()
 
-    def spawn(self, key: int, env: dict[str, str], outputs: list[int]) -> None:
-        send_spawn(self._connection, key, self._command, env, self._cwd, outputs)
+    def spawn(
+        self, key: int, command: tuple[str, ...], env: dict[str, str], outputs: list[int]
+    ) -> None:
+        send_spawn(self._connection, key, command, env, self._cwd, outputs)
 
     def signal(self, key: int, number: int) -> None:
         with contextlib.suppress(OSError):  # A dead spawner shows in `receive`.

@@ -74,6 +74,10 @@ class Custody:
         if checkpoint := self._unsaved():
             self.saver.save(checkpoint)
 
+    def save_unless_another_does(self) -> None:
+        if not self.saver.archive.has_begun((self.progress.step, self.progress.call)):
+            self.save()
+
     def save_if_due(self) -> None:
         if self.saver.is_due(self.progress.step):
             self.save_in_background()

@@ -81,5 +81,7 @@ class Guards:
 
 def next_draws(device: torch.device) -> tuple[float, ...]:
     """Call only where the generators are about to be reseeded."""
-    on_gpu = torch.cuda.default_generators[0].get_offset() if device.type == "cuda" else 0
+    on_gpu = (
+        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else 0
+    )
     return torch.rand((), device="cpu").item(), np.random.random(), random.random(), float(on_gpu)

@@ -12,8 +12,14 @@ from msgspec.structs import replace
 
 from shoal.control import beacon
 from shoal.control.connection import Connection, wait_at_most
-from shoal.control.messages import Assignment, Mode, Note, ReplicaConfig, Standing
+from shoal.control.messages import Assignment, Mode, Note, Orphaned, Phase, ReplicaConfig, Standing
+from shoal.errors import ShoalError
+from shoal.exchange.foreign import Place
 from shoal.linux import map_segment
+from shoal.network import Address
+
+_STRANDED_AFTER = 2.0
+"""Seconds for which a replica with no coordinator waits for a peer."""
 
 
 class Link:
@@ -22,6 +28,7 @@ class Link:
     def __init__(self) -> None:
         self.assignment: Assignment | None = Assignment(1, 0, 1, ("", 0))
         self.standing = Standing()
+        self.is_orphaned = False
         self.beacon = beacon.Beacon(bytearray(beacon.SIZE))
         self._news = os.eventfd(0, os.EFD_CLOEXEC)
 
@@ -33,18 +40,25 @@ class Link:
 
     def ask_to_leave(self) -> None:
         """Safe in a signal handler."""
-        self._receive(Assignment(2, 0, 1, ("", 0), Mode.STOP))
+        assert self.assignment is not None
+        self._receive(replace(self.assignment, generation=2, mode=Mode.STOP))
 
     def close(self) -> None:
         pass
 
-    def wait_for(self, wanted: Callable[[Assignment], bool]) -> Assignment:
+    def wait_for(
+        self, wanted: Callable[[Assignment], bool], if_orphaned: Callable[[], None] | None = None
+    ) -> Assignment:
         while (assignment := self.assignment) is None or not wanted(assignment):
-            os.eventfd_read(self._news)
+            if self.is_orphaned and if_orphaned:
+                if_orphaned()
+                if_orphaned = None
+            else:
+                os.eventfd_read(self._news)
         return assignment
 
     def wait_unless(self, is_moot: Callable[[Assignment], bool]) -> Callable[[int, int], None]:
-        """A way to wait for peers that gives up when the coordinator has."""
+        """A way to wait for peers that gives up when the coordinator has, or there is none."""
 
         def wait(fd: int, event: int) -> None:
             poller = select.poll()
@@ -52,17 +66,45 @@ class Link:
             poller.register(self._news, select.POLLIN)
             while True:
                 moot = self.assignment is not None and is_moot(self.assignment)
-                if fd in dict(poller.poll(0 if moot else None)):
+                patience = _STRANDED_AFTER * 1000 if self.is_orphaned else None
+                ready = dict(poller.poll(0 if moot else patience))
+                if fd in ready:
                     return
-                if moot:
+                if moot or not ready:
                     raise ConnectionAbortedError("a member was lost")
                 os.eventfd_read(self._news)
 
         return wait
 
-    def _receive(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+    def _receive(self, message: Assignment | Orphaned) -> None:
+        if isinstance(message, Orphaned):
+            self.is_orphaned = message.is_so
+        else:
+            self.assignment = message
         os.eventfd_write(self._news, 1)
+
+
+class FixedLink(Link):
+    """Under another launcher there is one group, which can only stop or break."""
+
+    def __init__(self, place: Place, hub: Address) -> None:
+        super().__init__()
+        self.assignment = Assignment(1, place.rank, place.size, hub)
+        self._launcher = place.launcher
+
+    def wait_for(
+        self, wanted: Callable[[Assignment], bool], if_orphaned: Callable[[], None] | None = None
+    ) -> Assignment:
+        if self.standing.trouble:
+            if if_orphaned:
+                if_orphaned()
+            raise ShoalError(
+                f"another rank was lost ({self.standing.trouble}), and under {self._launcher} the "
+                "job cannot go on without it; under Shoal's own launchers it would"
+            )
+        if self.standing.phase is Phase.TRAINING:  # Some rank has had a signal.
+            self.ask_to_leave()
+        return super().wait_for(wanted)
 
 
 class AgentLink(Link):
@@ -107,6 +149,6 @@ class AgentLink(Link):
                     os.eventfd_read(self._signalled)
                     self.publish()
                 else:
-                    self._receive(self._agent.receive(Assignment))
+                    self._receive(self._agent.receive(Assignment | Orphaned))
         if not self._closed:  # Without its agent a replica is dead to the job, and must not act.
             os._exit(1)

@@ -132,6 +132,7 @@ class Loop:
 
     def steps(self) -> Iterator[Step]:
         member, progress = self.member, self.progress
+        member.is_savable = lambda: self.step is None or self.step._is_untouched()
         self._workspace.reset()
         self.guards.watch(self.state.modules)
         self._show_progress()
@@ -166,6 +167,7 @@ class Loop:
             except RedoError:
                 continue
         self.member.meet_all(topic, self.member.custody.save)
+        self.member.is_savable = lambda: False
 
     def close(self) -> None:
         self.member.link.beacon.show_activity(Activity.UNTIMED)

@@ -21,6 +21,9 @@ from shoal.training.meeting import Claim, Outcome, Ruling, rule
 R = TypeVar("R")
 V = TypeVar("V")
 
+_TURN = 0.25
+_LAST_TURN = 5.0
+
 
 class RedoError(Exception):
     """The group changed before the round was committed. Do its work again, in the new group."""
@@ -37,7 +40,10 @@ class Member:
         self.paces: tuple[float, ...] = (1.0,)
         self.balancer = Balancer(1)
         self.micro_batches = 0
+        self.is_savable: Callable[[], bool] = lambda: False
+        """Whether the state is, just now, one that a checkpoint may hold."""
         self._doorway = doorway
+        self._host = ""
         self._generation = 0
         self._mode = Mode.TRAIN
         self._group: Group | None = None
@@ -61,8 +67,8 @@ class Member:
     def mesh(self, device: torch.device) -> Mesh:
         """Collective, the first time in each generation."""
         if self._mesh is None or self._mesh.device != device:
-            assert self._doorway is not None
-            self._mesh = Mesh(self.group, device, self._doorway.address[0], self._mappings)
+            host = self._host or self.group.local_host
+            self._mesh = Mesh(self.group, device, host, self._mappings)
         return self._mesh
 
     # Joining.
@@ -78,7 +84,8 @@ class Member:
                 if get_ready:
                     get_ready()
                 self.link.publish(phase=Phase.READY)
-            self._try_to_meet(time.monotonic(), prepared=False, between_steps=True)
+            with self.link.beacon.doing(Activity.WAITING):
+                self._try_to_meet(time.monotonic(), prepared=False, between_steps=True)
         return True
 
     # Rounds.
@@ -104,7 +111,7 @@ class Member:
         flagged = tuple[bool, kinds[0]], tuple[bool, kinds[1]]  # type: ignore[valid-type]
         prepared, number = False, self.round
         try:
-            with self.link.beacon.doing(Activity.UNTIMED):
+            with self.link.beacon.doing(Activity.WAITING):
                 ballot = heard_of_change, report
                 change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
                 if finish:
@@ -185,8 +192,7 @@ class Member:
     def _recover(self, error: OSError, began_at: float, *, prepared: bool) -> None:
         self.link.beacon.clear_site()
         self._give_up(str(error))
-        with self.link.beacon.doing(Activity.UNTIMED):
-            self._regroup(began_at, prepared=prepared, between_steps=False)
+        self._regroup(began_at, prepared=prepared, between_steps=False)
 
     def _give_up(self, trouble: str, phase: Phase = Phase.READY) -> None:
         self.disconnect()
@@ -197,8 +203,9 @@ class Member:
 
     def _regroup(self, began_at: float, *, prepared: bool, between_steps: bool) -> None:
         self.disconnect()
-        while not self._try_to_meet(began_at, prepared=prepared, between_steps=between_steps):
-            pass
+        with self.link.beacon.doing(Activity.WAITING):
+            while not self._try_to_meet(began_at, prepared=prepared, between_steps=between_steps):
+                pass
 
     def _try_to_meet(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
         try:
@@ -234,13 +241,28 @@ class Member:
 
     def _form(self) -> Group:
         assignment = self.link.wait_for(
-            lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None)
+            lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None),
+            if_orphaned=self._rescue,
         )
         if assignment.dismissed:
             self.depart()
         self._generation, self._mode = assignment.generation, assignment.mode
+        self._host = assignment.host
         self._group = Group.form(assignment, self._doorway, self.link.wait_unless(self._is_newer))
         return self._group
+
+    def _rescue(self) -> None:
+        """With the group broken and nobody to mend it, this may be the last copy of the state."""
+        if not self.holds_state:
+            return
+        step = self.custody.progress.step
+        if not self.is_savable():
+            self.link.note(f"the group broke half way through step {step}, unfit for a checkpoint")
+            return
+        time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
+        self.custody.save_unless_another_does()
+        if self.custody.saver.saved:
+            self.link.note(f"the group broke; holding the state, with a checkpoint of step {step}")
 
     def _stand_by(self, ruling: Ruling, rank: int) -> None:
         if rank in ruling.obsolete:

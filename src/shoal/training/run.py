@@ -121,9 +121,12 @@ class Run:
 
         def measure() -> dict[str, float]:
             recipe = Recipe(dataset, collate_fn)
-            return evaluation.evaluate(
-                self._member, recipe, fn, batch_size, self._seed, self.device
-            )
+            member = self._member
+            is_savable, member.is_savable = member.is_savable, lambda: False  # It is in eval mode.
+            try:
+                return evaluation.evaluate(member, recipe, fn, batch_size, self._seed, self.device)
+            finally:
+                member.is_savable = is_savable
 
         if self._loop and self._loop.step:  # Part of a step, which a newcomer never replays.
             self._loop.step._require_outside("run.evaluate")

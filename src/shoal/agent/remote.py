@@ -1,0 +1,109 @@
+"""python -m shoal.agent.remote start|kill, with the argument on standard input.
+
+What a backend runs on another host. `start` returns once the agent has reached the coordinator,
+and leaves it running, so that no connection has to stay open and outlive a coordinator.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from shoal.agent.agent import Agent
+from shoal.agent.seeker import Seeker
+from shoal.backends import gpus
+from shoal.control.messages import AgentConfig, Dispatch, Farewell, Note, Pulse, Welcome
+from shoal.errors import UsageError
+from shoal.job import processes
+from shoal.job.command import check_command
+from shoal.job.store import JobFolder
+from shoal.job.term import Process
+from shoal.network import Address, explain, format_address
+
+_TIME_TO_REACH = 8.0
+_KILL_TIMEOUT = 10.0
+
+
+class _AwaitedSeeker(Seeker):
+    """Tells the process that waits for it, by closing a pipe, that the agent has arrived."""
+
+    def __init__(self, config: AgentConfig, pipe: int) -> None:
+        super().__init__(config)
+        self.pipe: int | None = pipe
+        self._failures: dict[Address, str] = {}
+
+    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+        if self.pipe is not None and absent_for > _TIME_TO_REACH and self._failures:
+            tried = ", ".join(f"{format_address(at)} ({why})" for at, why in self._failures.items())
+            return Farewell(
+                f"cannot reach the coordinator at {tried}; a firewall or NAT is probably in the "
+                "way. Allow TCP to that host, or submit the job from one of the workers' hosts"
+            )
+        return super().look(absent_for)
+
+    def on_failure(self, address: Address, error: OSError) -> None:
+        self._failures[address] = explain(error)
+
+    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
+        super().on_message(message)
+        if isinstance(message, Welcome) and self.pipe is not None:
+            os.write(self.pipe, b"\n")
+            os.close(self.pipe)
+            self.pipe = None
+
+
+def start(dispatch: Dispatch) -> None:
+    os.environb.update(dispatch.environment)
+    config = with_own_devices(dispatch.config)
+    check_command(config.spec.command, config.spec.working_dir, os.environ)
+    arrived, pipe = os.pipe()
+    if os.fork():
+        os.close(pipe)
+        if (answer := os.read(arrived, 4096)) != b"\n":
+            raise UsageError(f"its agent {answer.decode() or 'died as it started'}")
+        return
+    _detach(JobFolder(Path(config.folder)).daemon_log)
+    seeker = _AwaitedSeeker(config, pipe)
+    farewell = asyncio.run(Agent(seeker).run())
+    if seeker.pipe is not None:
+        os.write(pipe, farewell.reason.encode())
+
+
+def with_own_devices(config: AgentConfig) -> AgentConfig:
+    if not config.devices:
+        return config
+    visible, needed = gpus.visible_gpus(), max(map(int, config.devices)) + 1
+    if needed > len(visible):
+        raise UsageError(f"it shows {len(visible)} GPUs, and its slots need {needed}")
+    return replace(config, devices=tuple(visible[int(position)] for position in config.devices))
+
+
+def _detach(log: Path) -> None:
+    os.setsid()
+    nothing = out = os.open(os.devnull, os.O_RDWR)
+    with contextlib.suppress(OSError):
+        out = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for target, source in enumerate((nothing, out, out)):
+        os.dup2(source, target)
+
+
+def main(verb: str) -> None:
+    argument = sys.stdin.buffer.read()
+    try:
+        if verb == "start":
+            start(msgspec.msgpack.decode(argument, type=Dispatch))
+        else:
+            agent = msgspec.msgpack.decode(argument, type=Process)
+            processes.wait_until_gone(processes.kill_trees([agent]), _KILL_TIMEOUT)
+    except UsageError as error:
+        sys.exit(f"shoal: {error}")
+    except msgspec.DecodeError:
+        sys.exit("shoal: it has another version of Shoal; install the same on every host")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,65 @@
+"""Where an agent looks for its job's coordinator."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+
+from shoal.control.messages import AgentConfig, Farewell, Note, Pulse, Welcome
+from shoal.errors import ShoalError
+from shoal.job.launch import Succession
+from shoal.job.lease import FolderLease
+from shoal.job.store import JobFolder, home
+from shoal.network import Address
+
+
+class Seeker:
+    """That of a worker which a backend started. Its methods may block."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self.config = config
+        self._folder = JobFolder(Path(config.folder))
+        self._sees_the_folder = self._is_this_job()
+        self._succession = Succession(
+            self._folder, FolderLease(self._folder), config.spec.liveness_timeout
+        )
+
+    @property
+    def default_output(self) -> Path:
+        if self._sees_the_folder:
+            return self._folder.output
+        # Named after the job's token too, or a later job of this name would resume from it.
+        return home() / "unshared" / f"{self.config.spec.name}-{_fingerprint(self.config.token)}"
+
+    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+        """Addresses to try now. It starts a coordinator if it is this agent's turn to."""
+        if not self._sees_the_folder:
+            if absent_for > self.config.spec.step_timeout:
+                return Farewell("has been without a coordinator for too long")
+            return self.config.addresses
+        with contextlib.suppress(OSError):
+            term = self._folder.read_term()
+            if term is None or term.ended or not self._is_this_job():
+                return Farewell("has outlived its job")
+            if self._succession.is_hopeless:
+                return Farewell("cannot start a coordinator")
+            self._succession.consider(term)
+            return term.addresses
+        return ()
+
+    def on_failure(self, address: Address, error: OSError) -> Farewell | None:
+        """Returns a farewell if trying again is pointless."""
+        return None
+
+    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
+        if isinstance(message, Welcome):
+            self._succession.on_contact()
+
+    def _is_this_job(self) -> bool:
+        try:
+            return self._folder.read_record().token == self.config.token
+        except ShoalError:
+            return False
+
+
+def _fingerprint(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()[:8]

@@ -1,0 +1,19 @@
+"""The backend for each value of --on."""
+
+from shoal.backends.base import Backend
+from shoal.backends.local import LocalBackend
+from shoal.backends.ssh import SshBackend
+from shoal.errors import UsageError
+from shoal.job.spec import JobSpec
+
+_BACKENDS: dict[str, type[Backend]] = {"local": LocalBackend, "ssh": SshBackend}
+
+
+def backend_for(spec: JobSpec) -> type[Backend]:
+    if spec.rendezvous:
+        return Backend
+    if spec.backend not in _BACKENDS:
+        raise UsageError(
+            f"--on {spec.backend} is not available; choose from {', '.join(_BACKENDS)}"
+        )
+    return _BACKENDS[spec.backend]

@@ -1,0 +1,210 @@
+"""Workers in the slots of named hosts. How a command reaches a host is left to a subclass."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shoal.backends.base import Backend, Ended, News, Recalled, Resized
+from shoal.control.messages import Dispatch
+from shoal.errors import UsageError
+from shoal.job import hosts
+from shoal.job.spec import Host, JobSpec
+from shoal.job.store import JobRecord
+from shoal.job.term import WorkerRecord
+from shoal.units import plural
+
+PYTHON_VARIABLE = "SHOAL_REMOTE_PYTHON"
+
+_DISCOVERY_INTERVAL = 1.0
+_START_TIMEOUT = 120.0
+_KILL_TIMEOUT = 5.0
+_CALLS_PER_HOST = 4  # By default sshd drops connections beyond ten that are being set up.
+_OF_ONE_HOST = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "HOSTNAME", "DISPLAY", "TMPDIR", "KRB5CCNAME"),
+    *("CUDA_VISIBLE_DEVICES", "SHOAL_TEMPLATE"),
+)
+
+
+class HostsBackend(Backend):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._hosts = self._spec.hosts
+        self._setbacks: dict[str, int] = {}
+        """For each host, the last attempt that was lost on it."""
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CALLS_PER_HOST)
+        )
+        self._calls: set[asyncio.Task[None]] = set()
+        self._news += [Ended(w, "never reported") for w in self.workers() if not w.process]
+        self._discovery = asyncio.create_task(self._keep_discovering())
+
+    def command_for(self, host: str, command: Sequence[str]) -> list[str]:
+        """Runs `command` on `host`, with this process's standard streams."""
+        raise NotImplementedError
+
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        spec = record.spec
+        if spec.discovery_script:
+            _discover(spec, record.job_environment())
+        else:
+            _check_room(spec, spec.hosts, workers)
+
+    def capacity(self) -> int | None:
+        return room_for_workers(self._hosts, self._spec)
+
+    def check_capacity(self, workers: int) -> None:
+        if workers > max(len(self._workers), self._spec.min_workers):
+            _check_room(self._spec, self._hosts, workers)
+
+    def start(self, index: int, attempt: int) -> None:
+        self._workers[attempt] = WorkerRecord(index, attempt)
+        self._place_the_waiting()
+
+    def on_hang_up(self, attempt: int) -> None:
+        if worker := self._workers.pop(attempt, None):
+            self._setbacks[worker.node] = attempt
+
+    def kill(self, index: int, attempt: int) -> None:
+        worker = self._workers.get(attempt)
+        self.on_hang_up(attempt)
+        if worker and worker.process:
+            self._in_background(self._kill(worker))
+
+    def poll(self) -> list[News]:
+        self._place_the_waiting()
+        return super().poll()
+
+    def remark(self, worker: WorkerRecord) -> str:
+        return "" if worker.node else "no host has a free slot"
+
+    async def close(self) -> None:
+        self._discovery.cancel()
+        for worker in self.workers():
+            self.kill(worker.index, worker.attempt)
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=_KILL_TIMEOUT)
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    def _place_the_waiting(self) -> None:
+        size = self._spec.replicas_per_worker
+        waiting = [worker for worker in self._workers.values() if not worker.node]
+        taken = Counter(worker.node for worker in self._workers.values()) if waiting else Counter()
+        for worker in waiting:
+            free = [host for host in self._hosts if taken[host.name] < host.slots // size]
+            if not free:
+                return
+            host = min(free, key=lambda host: self._setbacks.get(host.name, 0))
+            taken[host.name] += 1
+            placed = replace(worker, node=host.name, devices=self._free_devices(host))
+            self._workers[worker.attempt] = placed
+            self._in_background(self._start(placed))
+
+    def _free_devices(self, host: Host) -> tuple[str, ...]:
+        """Positions among the GPUs that the host shows."""
+        used = {d for w in self._workers.values() if w.node == host.name for d in w.devices}
+        return tuple(d for d in map(str, range(host.slots)) if d not in used)[: self._spec.gpus]
+
+    async def _start(self, worker: WorkerRecord) -> None:
+        env = {
+            os.fsencode(name): os.fsencode(text)
+            for name, text in os.environ.items()
+            if name in self._spec.env
+            or not (name in _OF_ONE_HOST or name.startswith(("SSH_", "XDG_", "DBUS_", "SLURM")))
+        }
+        dispatch = Dispatch(self._config(worker), env)
+        if trouble := await self._call(worker.node, "start", dispatch, _START_TIMEOUT):
+            self._news.append(Ended(worker, f"could not start on {worker.node}: {trouble}"))
+
+    async def _kill(self, worker: WorkerRecord) -> None:
+        """An agent that is out of reach ends by itself, once it hears that it was replaced."""
+        await self._call(worker.node, "kill", worker.process, _KILL_TIMEOUT)
+
+    async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
+        """Returns what went wrong. The argument holds secrets, so it goes by standard input."""
+        async with self._turns[host]:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *self.command_for(host, remote_command("shoal.agent.remote", verb)),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                )
+            except OSError as error:
+                return str(error)
+            try:
+                async with asyncio.timeout(timeout):
+                    _, said = await process.communicate(msgspec.msgpack.encode(argument))
+            except TimeoutError:
+                return f"no answer in {timeout:g} s"
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+        return explain_failure(process.returncode, said) if process.returncode else ""
+
+    def _in_background(self, call: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(call)
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+
+    async def _keep_discovering(self) -> None:
+        complaint = ""
+        while self._spec.discovery_script:
+            try:
+                found = await asyncio.to_thread(_discover, self._spec, dict(os.environ))
+            except UsageError as error:
+                if str(error) != complaint:
+                    self._news.append(f"warning: keeping the known hosts, since {error}")
+                complaint = str(error)
+            else:
+                complaint = ""
+                if set(found) != set(self._hosts):
+                    self._adopt(found)
+            await asyncio.sleep(_DISCOVERY_INTERVAL)
+
+    def _adopt(self, found: tuple[Host, ...]) -> None:
+        self._hosts = found
+        room = Counter({host.name: room_for_workers([host], self._spec) for host in found})
+        for worker in self.workers():
+            room[worker.node] -= 1
+            if worker.node and room[worker.node] < 0:
+                self._news.append(Recalled(worker, f"was withdrawn with its slot on {worker.node}"))
+        self._news.append(Resized())
+
+
+def room_for_workers(listed: Sequence[Host], spec: JobSpec) -> int:
+    return sum(host.slots // spec.replicas_per_worker for host in listed)
+
+
+def remote_command(module: str, *arguments: str) -> list[str]:
+    return [os.environ.get(PYTHON_VARIABLE, sys.executable), "-P", "-m", module, *arguments]
+
+
+def explain_failure(status: int, said: bytes) -> str:
+    last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:600]
+    if status == 127 or "No module named" in last_line:
+        last_line += f"; install Shoal at the same path on every host, or set {PYTHON_VARIABLE}"
+    return last_line.removeprefix("shoal: ") or f"status {status}"
+
+
+def _discover(spec: JobSpec, env: dict[str, str]) -> tuple[Host, ...]:
+    assert spec.discovery_script is not None
+    return hosts.discover(spec.discovery_script, spec.replicas_per_worker, env, spec.working_dir)
+
+
+def _check_room(spec: JobSpec, listed: Sequence[Host], workers: int) -> None:
+    if workers > (room := room_for_workers(listed, spec)):
+        raise UsageError(
+            f"the hosts have room for {plural(room, 'worker')} of "
+            f"{plural(spec.replicas_per_worker, 'slot')}, not for {workers}"
+        )

@@ -1,0 +1,28 @@
+"""Hosts that the system's `ssh` reaches, with the user's own keys and configuration."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from shoal.backends.hosts import HostsBackend
+from shoal.errors import UsageError
+from shoal.job.store import JobRecord
+
+
+class SshBackend(HostsBackend):
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        if not record.spec.hosts and not record.spec.discovery_script:
+            raise UsageError("--on ssh needs --hosts, --hostfile or --host-discovery-script")
+        if not shutil.which("ssh"):
+            raise UsageError("--on ssh needs the ssh command; install an OpenSSH client")
+        super().check(record, workers)
+
+    def command_for(self, host: str, command: Sequence[str]) -> list[str]:
+        return over_ssh(host, command)
+
+
+def over_ssh(host: str, command: Sequence[str]) -> list[str]:
+    # Nobody is there to answer a prompt.
+    options = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
+    return ["ssh", *options, "--", host, shlex.join(command)]

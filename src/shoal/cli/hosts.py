@@ -1,0 +1,53 @@
+"""Commands for several hosts: torchrun and doctor."""
+
+import os
+from pathlib import Path
+
+import click
+
+from shoal.cli.options import HOST_OPTIONS, read_hosts
+from shoal.errors import UsageError
+
+
+class _Verbatim(click.Command):
+    """Hands its arguments on as they are, to be read by another tool's rules."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["arguments"] = args
+        return []
+
+
+@click.command(cls=_Verbatim)
+def torchrun(arguments: list[str]) -> int:
+    """Stand in for torchrun, with its flags."""
+    from shoal.launchers.torchrun.node import run_node
+
+    return run_node(arguments)
+
+
+@click.command
+@click.option("--gpus", default=0, type=click.IntRange(0), help="GPUs to test on each host.")
+def doctor(
+    gpus: int, hosts: str | None, hostfile: str | None, host_discovery_script: str | None
+) -> int:
+    """Check this machine, or hosts over ssh: names, versions, devices, ports and bandwidth.
+
+    Example: shoal doctor --hosts node1,node2 --gpus 4
+    """
+    from shoal.doctor.checks import examine
+    from shoal.job.hosts import discover
+
+    listed, script = read_hosts(hosts, hostfile, host_discovery_script, 1)
+    if script and not (listed := discover(script, 1, os.environ, str(Path.cwd()))):
+        raise UsageError(f"{script} prints no host")
+    has_failed = False
+    for finding in examine(listed, gpus):
+        print(f"{finding.verdict:<9}{finding.subject}: {finding.text}", flush=True)
+        has_failed |= finding.verdict == "FAILED"
+    return int(has_failed)
+
+
+for _option in reversed(HOST_OPTIONS):
+    _option(doctor)
+
+COMMANDS = (torchrun, doctor)

@@ -1,0 +1,57 @@
+"""A user's request for another size, from its start to its answer."""
+
+from shoal.errors import ShoalError, UsageError
+from shoal.membership import summary
+from shoal.membership.core import Membership
+from shoal.membership.roster import Worker, name_some
+from shoal.units import plural
+
+_TRIES_TO_START = 3
+
+
+class Resize:
+    def __init__(self, core: Membership, size: int) -> None:
+        self._core, self._size, self._name = core, size, core.spec.name
+        if core.fate.suspending or core.fate.outcome:
+            raise UsageError(f"job {self._name} is stopping")
+        if core.spec.rendezvous and size > len(core.workers.staying):
+            raise UsageError(
+                f"job {self._name} cannot start workers; run its command on another node to add one"
+            )
+        self._changed = core.scale(size)
+        core.chronicle.say(f"scaling to {plural(size, 'worker')}" if self._changed else None)
+
+    def is_decided(self, now: float) -> bool:
+        hopeless = (w.refusal or _keeps_dying(w) for w in self._pending(now))
+        return bool(self._core.fate.outcome) or all(hopeless)
+
+    def conclude(self, now: float, timeout: float) -> None:
+        """Withdraw the newcomers that have not joined, and raise if the size is not as asked."""
+        late = self._pending(now)
+        refused = next((worker for worker in self._changed if worker.refusal), None)
+        if late and self._core.fate.outcome:
+            size = plural(self._size, "worker")
+            raise ShoalError(f"job {self._name} ended before it had {size}")
+        if late and not refused and all(worker.leaving for worker in late):
+            raise ShoalError(
+                f"{name_some(late)} had not left after {timeout:g} s, and will at the end of the "
+                "current step"
+            )
+        dying = next(filter(_keeps_dying, late), None)
+        for worker in late:
+            worker.leaving = worker.leaving or "was withdrawn before it joined"
+        if refused and refused.leaving != "was removed":
+            raise ShoalError(f"{refused.name} was refused: {refused.refusal}")
+        if late:
+            reason = f"did not join within {timeout:g} s"
+            raise ShoalError(
+                f"{name_some(late)} {f'kept failing: it {dying.last_death}' if dying else reason}; "
+                f"the job goes on without. See `shoal logs {self._name}`"
+            )
+
+    def _pending(self, now: float) -> list[Worker]:
+        return [w for w in self._changed if not summary.is_settled(self._core, w, now)]
+
+
+def _keeps_dying(worker: Worker) -> bool:
+    return not worker.leaving and worker.crashes >= _TRIES_TO_START

@@ -1,0 +1,1 @@
+"""`shoal doctor`: a job's checks of its hosts, ahead of time."""

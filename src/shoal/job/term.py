@@ -1,0 +1,43 @@
+"""A coordinator's time in office: where it listens, and what a successor must know."""
+
+from msgspec import Struct
+
+from shoal.network import Address
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    started_at: float
+    """Tells the process from a later one with the same id."""
+    machine: str
+    """Tells which boot of which host or container the id belongs to."""
+
+
+class WorkerRecord(Struct, frozen=True, omit_defaults=True):
+    index: int
+    attempt: int
+    process: Process | None = None
+    """None until the agent is known to have started."""
+    node: str = ""
+    devices: tuple[str, ...] = ()
+
+
+class Term(Struct, frozen=True):
+    number: int
+    job: str = ""
+    holder: Process | None = None
+    hosts: tuple[str, ...] = ()
+    """Empty while the holder is only starting a coordinator, which will take the next term."""
+    port: int = 0
+    workers: tuple[WorkerRecord, ...] = ()
+    wanted: int = 0
+    """The size that the user last asked for."""
+    takeovers: int = 0
+    suspending: bool = False
+    ended: bool = False
+    beat: int = 0
+    """Counts renewals, so that others can see the holder live without trusting its clock."""
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple((host, self.port) for host in self.hosts)

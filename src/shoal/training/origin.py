@@ -1,0 +1,98 @@
+"""Who started this process: an agent of Shoal's, another launcher, or nobody."""
+
+import contextlib
+import faulthandler
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+
+from shoal.control.messages import REPLICA_VARIABLE, STACK_SIGNAL, ReplicaConfig
+from shoal.exchange import foreign
+from shoal.exchange.group import Doorway
+from shoal.job import output
+from shoal.training.link import AgentLink, FixedLink, Link
+from shoal.training.outputs import Outputs
+
+OUTPUT_VARIABLE = "SHOAL_OUTPUT_DIR"
+
+
+@dataclass(frozen=True)
+class Origin:
+    link: Link
+    doorway: Doorway | None
+    outputs: Outputs
+    forecast: tuple[int, int]
+    """The rank and size, until this replica joins a group."""
+    device: torch.device
+
+    @property
+    def must_claim_output(self) -> bool:
+        """Under an agent, the coordinator has."""
+        is_first = not isinstance(self.link, AgentLink) and self.forecast[0] == 0
+        return is_first and bool(os.environ.get(OUTPUT_VARIABLE))
+
+
+def find_origin(cleanup: contextlib.ExitStack) -> Origin:
+    # Taken out of the environment, so that a process that the script starts is not a replica.
+    if text := os.environ.pop(REPLICA_VARIABLE, None):
+        return _under_an_agent(msgspec.json.decode(text, type=ReplicaConfig))
+    place = None if "SHOAL_JOB" in os.environ else foreign.find_place()
+    if place is None or place.size == 1:
+        link = Link()
+        return Origin(link, None, _outputs(_own_location(), link), (0, 1), _device(0))
+    meeting = foreign.meet(place, _own_location(), cleanup)
+    _forget(*foreign.GROUP_VARIABLES)
+    link = FixedLink(place, meeting.hub)
+    forecast, device = (place.rank, place.size), _device(place.local_rank)
+    return Origin(link, meeting.doorway, _outputs(meeting.message, link), forecast, device)
+
+
+def _under_an_agent(config: ReplicaConfig) -> Origin:
+    link = AgentLink(config)
+    doorway = Doorway(config.listen_host, config.token)
+    faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
+    link.publish(pid=os.getpid(), port=doorway.port)
+    _forget(*foreign.GROUP_VARIABLES, *config.provisional)
+    device = _device(config.device)
+    if device.type == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        link.note("warning: a replica was given a GPU that torch cannot use, so it is on the CPU")
+    if not config.output_is_shared and config.slot == 0:
+        link.note(
+            f"warning: {socket.gethostname()} does not share the job's output folder, and when it "
+            f"leads, writes to its own {config.output_dir}; give a shared --output-dir, or a URL"
+        )
+    outputs = Outputs(config.output_dir, Path(config.local_dir), link.note)
+    return Origin(link, doorway, outputs, (config.rank, config.world_size), device)
+
+
+def _forget(*variables: str) -> None:
+    """Libraries would take them for a fixed group, and shard their data or models by them."""
+    for name in variables:
+        os.environ.pop(name, None)
+
+
+def _device(index: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", index % torch.cuda.device_count())
+
+
+def _own_location() -> str:
+    if chosen := os.environ.get(OUTPUT_VARIABLE):
+        return output.normalize(chosen)
+    # A folder of its own, or running a script twice would resume the first run.
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return str(Path("shoal-output", f"{Path(sys.argv[0]).stem or 'run'}-{stamp}").absolute())
+
+
+def _outputs(location: str, link: Link) -> Outputs:
+    local = tempfile.mkdtemp(prefix="shoal-output-") if output.is_url(location) else location
+    return Outputs(location, Path(local), link.note)

@@ -1,0 +1,16 @@
+#!/bin/sh
+# Installs what the test bed runs. The daemons are started by the tests, in their own namespaces.
+set -eu
+
+packages="etcd-server iproute2 munge nftables openmpi-bin openssh-client openssh-server
+    slurm-client slurmctld slurmd"
+# shellcheck disable=SC2086
+if dpkg-query --show --showformat='${db:Status-Status}\n' $packages 2>&1 | grep -qv '^installed$'; then
+    if [ ! -e /usr/sbin/policy-rc.d ]; then
+        printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+        chmod +x /usr/sbin/policy-rc.d
+        trap 'rm /usr/sbin/policy-rc.d' EXIT
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $packages
+fi

@@ -1,0 +1,159 @@
+"""Jobs on hosts that are reached by ssh."""
+
+import re
+
+import pytest
+
+from shoal.job.status import State
+from tests.acts import expect_size, gate, kill
+from tests.harness import python
+
+CLASSIFIER = python("classifier.py")
+
+
+def test_hosts_give_the_bits_of_one_machine(site, bed, calm):
+    """Two replicas share memory on node1, and the third is reached by gloo and an ssh alias."""
+    bed.node1.resolve(node1="127.0.1.1")
+    bed.node3.resolve(node3=None)
+    site.plan(kill(4, 2, whom="agent"), expect_size(8, 3), gate("seen", step=12, rank=0))
+    hostfile = site.write("hosts", "\ufeff# mine\r\nnode1 slots=2\r\n\r\nnickname\r\n")
+    script = "import os, torch, classifier\nprint('on', os.uname().nodename)\nclassifier.main()"
+    trial = site.submit("--hostfile", hostfile, "--", "python", site.write("train.py", script))
+    trial.wait_for_act("gate")
+    token = trial.job.folder.read_record().token
+    assert not [p for p in bed.processes() if token in " ".join(p.cmdline())]
+    assert "room for 3 workers" in site.shoal("scaleout", "--name", "job", status=2).stderr
+    trial.open_gate("seen")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert (trial.sizes(), len(trial.pids(0)), len(trial.pids(1))) == ([3, 2, 3], 1, 1)
+    logs = site.shoal("logs", "job").stdout
+    assert ("[worker-1] on node1" in logs, "[worker-2] on node3" in logs) == (True, True)
+    site.wait_until_idle()
+
+
+def test_discovered_hosts_resize_the_job(site, calm):
+    site.write("hosts", "node1\n")
+    script = site.write("discover.sh", "#!/bin/sh\ncat hosts\n", 0o755)
+    site.plan(gate("more", step=3), expect_size(4, 2), gate("fewer", step=8), expect_size(9, 1))
+    trial = site.submit("--host-discovery-script", script, "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    site.write("hosts", "node1\nnot a host\n")
+    trial.wait_for_event("keeping the known hosts")
+    site.write("hosts", "node1\nnode2:1\nnode2:1\n")
+    trial.open_gate("more")
+    trial.wait_for(lambda: len(trial.trace("act", do="gate")) == 2)
+    site.write("hosts", "node2\n")
+    trial.open_gate("fewer")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert trial.sizes() == [1, 2, 1]
+    assert "worker-0 was withdrawn with its slot on node1" in trial.events()
+
+
+def test_the_host_of_the_coordinator_and_the_leader_is_lost(site, bed, calm):
+    site.plan(gate("crash", at="compute", step=5, rank=0))
+    trial = site.submit("--hosts", "ctl,node1,node2", "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    bed.ctl.crash()
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert re.search("a new one took over on node[12]", trial.events())
+    assert (len(trial.pids(1)), len(trial.pids(2))) == (1, 1)
+    site.wait_until_idle()
+
+
+def test_a_killed_coordinator_is_replaced_with_no_shared_folder(site, bed, calm):
+    site.share_nothing()
+    site.plan(gate("kill", step=5, rank=0))
+    trial = site.submit("--hosts", "node1,node2", "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    trial.wait_for_event("node2 does not share the job's output folder")
+    bed.ctl.process(trial.instance("launcher").pid).kill()
+    trial.wait_for_event("a new one took over on ctl")
+    trial.open_gate("kill")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert (trial.sizes(), len(trial.trace("start"))) == ([2], 2)
+    site.wait_until_idle()
+
+
+def test_a_cut_off_worker_is_dropped_and_readmitted(site, bed, calm):
+    site.plan(gate("cut", at="exchange", step=3, rank=0), gate("mend", step=6), expect_size(7, 2))
+    trial = site.submit("--hosts", "node1,node2", "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    bed.node2.cut_off()
+    trial.open_gate("cut")
+    trial.wait_for(lambda: len(trial.trace("act", do="gate")) == 2)
+    bed.node2.mend()
+    trial.open_gate("mend")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert (trial.sizes(), len(trial.pids(0))) == ([2, 1, 2], 1)
+    site.wait_until_idle()
+
+
+def test_members_that_lose_each_other_but_not_the_coordinator(site, bed, calm):
+    site.plan(gate("cut", step=3, rank=0), gate("mend", step=6), expect_size(7, 3))
+    trial = site.submit("--hosts", "node1,node2,node3", "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    bed.node3.block(f"ip saddr {bed.node2.address}")
+    trial.open_gate("cut")
+    trial.wait_for(lambda: len(trial.trace("act", do="gate")) == 2)
+    trial.wait_for(lambda: trial.instance("worker-2").status == "REFUSED")
+    assert "worker-2 on node3 cannot reach worker-1 on node2" in trial.instance("worker-2").note
+    bed.node3.mend()
+    trial.open_gate("mend")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert trial.sizes() == [3, 2, 3]
+
+
+def test_scaleout_to_a_host_that_a_member_cannot_reach(site, bed):
+    bed.node2.block(f"ip saddr {bed.node1.address} tcp flags == syn", "reject with tcp reset")
+    trial = site.submit(
+        "--hosts", "node1,node2", "--workers", 1, "--", "sh", "-c", "echo up; sleep 999"
+    )
+    trial.wait_for(lambda: "up" in trial.log())
+    said = site.shoal("scaleout", "--name", "job", status=1).stderr
+    assert f"worker-0 on node1 cannot reach worker-1 on node2 at {bed.node2.address}:" in said
+    assert "firewall" in said
+    assert trial.log().count("] up") == 1
+    site.shoal("delete", "job")
+    site.wait_until_idle()
+
+
+def test_a_host_that_is_down_does_not_hold_up_the_rest(site, bed):
+    bed.node2.block("tcp dport 22", "reject with tcp reset")
+    result = site.shoal("run", "--hosts", "node1,node2", "--", "sh", "-c", "echo $WORLD_SIZE")
+    assert result.stdout == "1\n"
+    assert "could not start on node2: ssh: connect to host node2 port 22" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--env=SHOAL_REMOTE_PYTHON=/no/python", "install Shoal at the same path on every host"),
+        ("--gpus=1", "it shows 0 GPUs"),
+        ("--working-dir=/dev/shm/only-here", "/dev/shm/only-here does not exist"),
+    ],
+)
+def test_what_a_host_lacks_is_named(site, option, cause):
+    site.run("mkdir", "-p", "/dev/shm/only-here")
+    trial = site.submit("--hosts", "node1", "--max-restarts=0", option, "--", "true")
+    assert cause in trial.wait(State.FAILED).message
+
+
+def test_users_text_stays_text(site):
+    words = ["a b", "$(touch pwned)", "'\"", "two\nlines", "-x"]
+    env = f"--env=WORDS={words}"
+    program = "import os, sys; print(str(sys.argv[1:]) == os.environ['WORDS'])"
+    result = site.shoal("run", "-H", "node1", env, "--", "python", "-c", program, *words)
+    assert result.stdout == "True\n"
+
+
+def test_doctor(site, bed):
+    bed.node2.resolve(node2="127.0.1.1")
+    report = site.shoal("doctor", "--hosts", "node1,node2").stdout
+    assert "warning  node2: its name, node2, resolves to 127.0.1.1" in report
+    assert re.search(r"ok +network: all-reduce .* over gloo: \d+ MiB/s", report)
+
+    bed.node2.block(f"ip saddr {bed.node1.address} tcp flags == syn")
+    report = site.shoal("doctor", "--hosts", "node1,node2,nowhere", status=1).stdout
+    assert "FAILED   nowhere: ssh: " in report
+    assert re.search("FAILED +network: .*on node1 cannot reach .* on node2 .*firewall", report)
+    assert site.shoal("list").stdout.count("\n") == 1

@@ -1,0 +1,46 @@
+"""Trains until a file named `stop` appears, and can be caught at any point of a step.
+
+A file named `trap` holds the name of a point. The first replica to get there takes the file, says
+so in the trace, and waits for the lock on `latch`.
+"""
+
+import contextlib
+import fcntl
+import sys
+from pathlib import Path
+
+import classifier
+import rig
+import torch
+from torch import nn
+
+TRAP = Path("trap")
+
+
+def spring_the_trap(name):
+    with contextlib.suppress(FileNotFoundError):
+        if TRAP.read_text() == name:
+            TRAP.unlink()
+            rig.record(event="trapped")
+            with Path("latch").open() as latch:
+                fcntl.flock(latch, fcntl.LOCK_SH)
+
+
+rig.point = spring_the_trap
+rig.install_hooks({"exchange", "commit", "donating", "receiving", "saving"})
+
+run = rig.join(seed=5, checkpoint_every=100)
+model = classifier.make_model(width=256)
+optimizer = torch.optim.Adam(model.parameters(), 0.002)
+run.track(model=model, optimizer=optimizer)
+limit = int(sys.argv[1]) if sys.argv[1:] else None
+for step in run.steps(classifier.Noisy(), batch_size=4, global_batch_size=28, max_steps=limit):
+    for inputs, labels, _ in step:
+        step.backward(nn.functional.cross_entropy(model(inputs), labels))
+        step.add(stop=int(limit is None and Path("stop").exists()))
+        rig.point("compute")
+    optimizer.step()
+    rig.point("stepped")
+    if step.totals["stop"]:
+        break
+rig.finish(model, optimizer, steps=int(optimizer.state[model[0].weight]["step"]))
