@@ -68,7 +68,13 @@ class Trial:
         return self.wait_for(lambda: self.trace("act", do=kind), f"the act {kind!r}")[0]
 
     def open_gate(self, name):
-        (self.scratch / f"gate-{name}").write_text("")
+        def try_to_open():
+            with contextlib.suppress(OSError):  # Nobody waits there yet.
+                os.close(os.open(self.scratch / f"gate-{name}", os.O_WRONLY | os.O_NONBLOCK))
+                return True
+            return False
+
+        wait_until(try_to_open, f"a replica at the gate {name!r}")
 
     def log(self):
         return "\n".join(f"[{line.instance}] {line.text}" for line in self.job.log().read())

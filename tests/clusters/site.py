@@ -4,19 +4,37 @@ import json
 import os
 import subprocess
 
+import msgspec
+
 from shoal.client.job import Job
+from shoal.job.status import JobStatus
 from shoal.job.store import JobFolder
 from tests.harness import PATIENCE, Trial, wait_until
 
 LIVENESS = "--liveness-timeout=5s"
 
 
-class RemoteTrial(Trial):
-    """Seen through the job's files alone: this process has no route to the test bed."""
+class RemoteJob(Job):
+    """This process has no route to the test bed, so it reads files, or asks on the login node."""
+
+    def __init__(self, folder, site):
+        super().__init__(folder)
+        self._site = site
 
     def status(self):
-        return self.job.stored_status()
+        return self.stored_status()
 
+    def stored_status(self):
+        if not self.folder.read_record().spec.slurm:
+            return super().stored_status()
+        term = self.folder.read_term()
+        if term.hosts and self.folder.age_of_term(term.number) < 5:
+            return self.folder.read_status()
+        answer = self._site.shoal("get", self.name, "-o", "json").stdout
+        return msgspec.json.decode(answer, type=JobStatus)
+
+
+class RemoteTrial(Trial):
     def log(self):
         return f"{super().log()}\n{self.job.folder.daemon_log.read_text()}"
 
@@ -93,7 +111,11 @@ class Site:
         if home.is_relative_to(self.bed.private):
             home = (host or self.bed.ctl).disk / self.name
         (path,) = wait_until(lambda: list(home.glob("jobs/[!.]*")), "a job")
-        return RemoteTrial(Job(JobFolder(path)), self.folder)
+        return RemoteTrial(RemoteJob(JobFolder(path), self), self.folder)
 
     def wait_until_idle(self):
-        wait_until(lambda: not self.bed.processes(), "the job's processes to end")
+        try:
+            wait_until(lambda: not self.bed.processes(), "the job's processes to end")
+        except AssertionError as error:
+            error.add_note("\n".join(f"{p} {p.cmdline()}" for p in self.bed.processes()))
+            raise

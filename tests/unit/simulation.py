@@ -108,8 +108,8 @@ class World:
         self.term += 1
         known = [(w.index, w.attempt) for w in self.core.workers.values() if w.attempt]
         self.core, self.in_flight = Membership(self.spec, self.term), []
-        self.core.inherit(known, self.now)
         for index, attempt in known:
+            self.core.inherit(index, attempt, self.now)
             if attempt not in self.agents:
                 self.core.on_agent_gone(index, attempt, self.now)
         if not known:

@@ -1,12 +1,14 @@
-"""python -m shoal.agent.remote start|kill, with the argument on standard input.
+"""python -m shoal.agent.remote start|run|kill, with the argument on standard input.
 
 What a backend runs on another host. `start` returns once the agent has reached the coordinator,
-and leaves it running, so that no connection has to stay open and outlive a coordinator.
+and leaves it running, so that no connection has to stay open and outlive a coordinator. `run`
+stays, for a launcher that ends what its command leaves behind. Both print ARRIVED on success.
 """
 
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from msgspec.structs import replace
 from shoal.agent.agent import Agent
 from shoal.agent.seeker import Seeker
 from shoal.backends import gpus
-from shoal.control.messages import AgentConfig, Dispatch, Farewell, Note, Pulse, Welcome
+from shoal.control.messages import ARRIVED, AgentConfig, Dispatch, Farewell, Note, Pulse, Welcome
 from shoal.errors import UsageError
 from shoal.job import processes
 from shoal.job.command import check_command
@@ -24,6 +26,7 @@ from shoal.job.store import JobFolder
 from shoal.job.term import Process
 from shoal.network import Address, explain, format_address
 
+_TIME_TO_SEND = 30
 _TIME_TO_REACH = 8.0
 _KILL_TIMEOUT = 10.0
 
@@ -51,26 +54,42 @@ class _AwaitedSeeker(Seeker):
     def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
         super().on_message(message)
         if isinstance(message, Welcome) and self.pipe is not None:
-            os.write(self.pipe, b"\n")
+            os.write(self.pipe, ARRIVED)
             os.close(self.pipe)
             self.pipe = None
 
 
 def start(dispatch: Dispatch) -> None:
-    os.environb.update(dispatch.environment)
-    config = with_own_devices(dispatch.config)
-    check_command(config.spec.command, config.spec.working_dir, os.environ)
+    config = _prepare(dispatch)
     arrived, pipe = os.pipe()
     if os.fork():
         os.close(pipe)
-        if (answer := os.read(arrived, 4096)) != b"\n":
+        if (answer := os.read(arrived, 4096)) != ARRIVED:
             raise UsageError(f"its agent {answer.decode() or 'died as it started'}")
+        sys.stdout.buffer.write(ARRIVED)
         return
-    _detach(JobFolder(Path(config.folder)).daemon_log)
-    seeker = _AwaitedSeeker(config, pipe)
+    os.setsid()
+    _serve(config, pipe, pipe)
+
+
+def run(dispatch: Dispatch) -> None:
+    config, complaints = _prepare(dispatch), os.dup(sys.stderr.fileno())
+    _serve(config, os.dup(sys.stdout.fileno()), complaints)
+
+
+def _prepare(dispatch: Dispatch) -> AgentConfig:
+    os.environb.update(dispatch.environment)
+    config = with_own_devices(dispatch.config)
+    check_command(config.spec.command, config.spec.working_dir, os.environ)
+    return config
+
+
+def _serve(config: AgentConfig, arrivals: int, complaints: int) -> None:
+    _let_go_of_streams(JobFolder(Path(config.folder)).daemon_log)
+    seeker = _AwaitedSeeker(config, arrivals)
     farewell = asyncio.run(Agent(seeker).run())
     if seeker.pipe is not None:
-        os.write(pipe, farewell.reason.encode())
+        os.write(complaints, farewell.reason.encode())
 
 
 def with_own_devices(config: AgentConfig) -> AgentConfig:
@@ -82,8 +101,7 @@ def with_own_devices(config: AgentConfig) -> AgentConfig:
     return replace(config, devices=tuple(visible[int(position)] for position in config.devices))
 
 
-def _detach(log: Path) -> None:
-    os.setsid()
+def _let_go_of_streams(log: Path) -> None:
     nothing = out = os.open(os.devnull, os.O_RDWR)
     with contextlib.suppress(OSError):
         out = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -92,10 +110,12 @@ def _detach(log: Path) -> None:
 
 
 def main(verb: str) -> None:
+    signal.alarm(_TIME_TO_SEND)  # The caller's host may die before it has.
     argument = sys.stdin.buffer.read()
+    signal.alarm(0)
     try:
-        if verb == "start":
-            start(msgspec.msgpack.decode(argument, type=Dispatch))
+        if verb in ("start", "run"):
+            (start if verb == "start" else run)(msgspec.msgpack.decode(argument, type=Dispatch))
         else:
             agent = msgspec.msgpack.decode(argument, type=Process)
             processes.wait_until_gone(processes.kill_trees([agent]), _KILL_TIMEOUT)

@@ -1,14 +1,14 @@
 """Where an agent looks for its job's coordinator."""
 
 import contextlib
-import hashlib
 from pathlib import Path
 
 from shoal.control.messages import AgentConfig, Farewell, Note, Pulse, Welcome
 from shoal.errors import ShoalError
 from shoal.job.launch import Succession
 from shoal.job.lease import FolderLease
-from shoal.job.store import JobFolder, home
+from shoal.job.store import JobFolder, fingerprint, home
+from shoal.job.term import Process
 from shoal.network import Address
 
 
@@ -28,7 +28,7 @@ class Seeker:
         if self._sees_the_folder:
             return self._folder.output
         # Named after the job's token too, or a later job of this name would resume from it.
-        return home() / "unshared" / f"{self.config.spec.name}-{_fingerprint(self.config.token)}"
+        return home() / "unshared" / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
 
     def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
         """Addresses to try now. It starts a coordinator if it is this agent's turn to."""
@@ -54,12 +54,14 @@ class Seeker:
         if isinstance(message, Welcome):
             self._succession.on_contact()
 
+    def own_coordinator(self) -> Process | None:
+        """The one that this agent started."""
+        number = self._succession.last_started
+        term = None if number is None else self._folder.read_term(number)
+        return term.holder if term and term.hosts else None
+
     def _is_this_job(self) -> bool:
         try:
             return self._folder.read_record().token == self.config.token
         except ShoalError:
             return False
-
-
-def _fingerprint(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()[:8]

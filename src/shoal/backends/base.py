@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shoal.control.messages import AgentConfig, Hello
+from shoal.errors import ShoalError
+from shoal.job.launch import start_coordinator
 from shoal.job.spec import JobSpec
+from shoal.job.status import JobStatus
 from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import WorkerRecord
+from shoal.job.term import Term, WorkerRecord
 from shoal.network import Address
 
 
@@ -28,16 +31,33 @@ class Recalled:
 
 
 @dataclass(frozen=True)
-class Resized:
-    """`capacity` has changed."""
+class Expiring:
+    """Its time is running out, so another should be started to take its place."""
+
+    worker: WorkerRecord
 
 
-News = Ended | Recalled | Resized | str
+@dataclass(frozen=True)
+class Cancelled:
+    """Somebody ended it on purpose, behind Shoal's back, and does not want another."""
+
+    worker: WorkerRecord
+
+
+@dataclass(frozen=True)
+class Refill:
+    """The job should be brought to the size that its user wants, as far as there is room."""
+
+
+News = Ended | Recalled | Expiring | Cancelled | Refill | str
 """Text is for the job's events."""
 
 
 class Backend:
     """By itself it starts nothing, and only keeps the record of workers that enrol themselves."""
+
+    outlives_its_host = False
+    """The coordinator runs where a worker does, so a signal to it means only that that one ends."""
 
     def __init__(
         self,
@@ -61,6 +81,30 @@ class Backend:
         given = {"--image": spec.image, "--cpu": spec.cpu, "--memory": spec.memory}
         ignored = [flag for flag, value in given.items() if value]
         return [f"{', '.join(ignored)}: ignored on {spec.backend}"] if ignored else []
+
+    @classmethod
+    def begin(cls, folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
+        """Set a job going, whose first term the caller holds. Raises ShoalError if it cannot."""
+        if not start_coordinator(folder, term, locks=locks):
+            raise ShoalError(f"the coordinator did not start; see {folder.daemon_log}")
+
+    @classmethod
+    def look_after(cls, folder: JobFolder, term: Term, status: JobStatus) -> bool:
+        """For a client: whether a scheduler is keeping the job, though it has no coordinator.
+        If so, or if the scheduler knows how it ended, `status` is brought up to date."""
+        return False
+
+    @classmethod
+    def purge(cls, record: JobRecord) -> None:
+        """For a client: take back all that the job has asked a scheduler for."""
+
+    @property
+    def is_busy(self) -> bool:
+        """It has yet to finish asking for a worker, or to learn whether one is to be replaced."""
+        return False
+
+    def on_signal(self, attempt: int) -> None:
+        """The worker is leaving, because a signal told it to."""
 
     def capacity(self) -> int | None:
         """How many workers there is room for now, if the job is to follow that."""

@@ -2,16 +2,24 @@
 
 from shoal.backends.base import Backend
 from shoal.backends.local import LocalBackend
+from shoal.backends.slurm.allocation import AllocationBackend
+from shoal.backends.slurm.queue import QueueBackend
 from shoal.backends.ssh import SshBackend
 from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
 
-_BACKENDS: dict[str, type[Backend]] = {"local": LocalBackend, "ssh": SshBackend}
+_BACKENDS: dict[str, type[Backend]] = {
+    "local": LocalBackend,
+    "ssh": SshBackend,
+    "slurm": QueueBackend,
+}
 
 
 def backend_for(spec: JobSpec) -> type[Backend]:
     if spec.rendezvous:
         return Backend
+    if spec.allocation:
+        return AllocationBackend
     if spec.backend not in _BACKENDS:
         raise UsageError(
             f"--on {spec.backend} is not available; choose from {', '.join(_BACKENDS)}"

@@ -6,15 +6,15 @@ import os
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from shoal.backends.base import Backend, Ended, News, Recalled, Resized
-from shoal.control.messages import Dispatch
-from shoal.errors import UsageError
+from shoal.backends.base import Backend, Ended, News, Recalled, Refill
+from shoal.control.messages import ARRIVED, Dispatch
+from shoal.errors import ShoalError, UsageError
 from shoal.job import hosts
 from shoal.job.spec import Host, JobSpec
 from shoal.job.store import JobRecord
@@ -23,7 +23,6 @@ from shoal.units import plural
 
 PYTHON_VARIABLE = "SHOAL_REMOTE_PYTHON"
 
-_DISCOVERY_INTERVAL = 1.0
 _START_TIMEOUT = 120.0
 _KILL_TIMEOUT = 5.0
 _CALLS_PER_HOST = 4  # By default sshd drops connections beyond ten that are being set up.
@@ -34,6 +33,10 @@ _OF_ONE_HOST = (
 
 
 class HostsBackend(Backend):
+    verb = "start"
+    """That of `shoal.agent.remote` which starts an agent."""
+    discovery_interval = 1.0
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._hosts = self._spec.hosts
@@ -49,6 +52,15 @@ class HostsBackend(Backend):
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         """Runs `command` on `host`, with this process's standard streams."""
         raise NotImplementedError
+
+    def launcher_environment(self) -> Mapping[str, str]:
+        return os.environ
+
+    def find_hosts(self) -> tuple[Host, ...]:
+        """It may block, and raise ShoalError."""
+        return (
+            _discover(self._spec, dict(os.environ)) if self._spec.discovery_script else self._hosts
+        )
 
     @classmethod
     def check(cls, record: JobRecord, workers: int) -> None:
@@ -123,7 +135,7 @@ class HostsBackend(Backend):
             or not (name in _OF_ONE_HOST or name.startswith(("SSH_", "XDG_", "DBUS_", "SLURM")))
         }
         dispatch = Dispatch(self._config(worker), env)
-        if trouble := await self._call(worker.node, "start", dispatch, _START_TIMEOUT):
+        if trouble := await self._call(worker.node, self.verb, dispatch, _START_TIMEOUT):
             self._news.append(Ended(worker, f"could not start on {worker.node}: {trouble}"))
 
     async def _kill(self, worker: WorkerRecord) -> None:
@@ -133,24 +145,12 @@ class HostsBackend(Backend):
     async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
         """Returns what went wrong. The argument holds secrets, so it goes by standard input."""
         async with self._turns[host]:
-            try:
-                process = await asyncio.create_subprocess_exec(
-                    *self.command_for(host, remote_command("shoal.agent.remote", verb)),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                )
-            except OSError as error:
-                return str(error)
+            command = self.command_for(host, remote_command("shoal.agent.remote", verb))
             try:
                 async with asyncio.timeout(timeout):
-                    _, said = await process.communicate(msgspec.msgpack.encode(argument))
-            except TimeoutError:
-                return f"no answer in {timeout:g} s"
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-        return explain_failure(process.returncode, said) if process.returncode else ""
+                    return await _converse(command, self.launcher_environment(), argument)
+            except OSError as error:
+                return str(error) or f"no answer in {timeout:g} s"
 
     def _in_background(self, call: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(call)
@@ -159,10 +159,10 @@ class HostsBackend(Backend):
 
     async def _keep_discovering(self) -> None:
         complaint = ""
-        while self._spec.discovery_script:
+        while True:
             try:
-                found = await asyncio.to_thread(_discover, self._spec, dict(os.environ))
-            except UsageError as error:
+                found = await asyncio.to_thread(self.find_hosts)
+            except ShoalError as error:
                 if str(error) != complaint:
                     self._news.append(f"warning: keeping the known hosts, since {error}")
                 complaint = str(error)
@@ -170,7 +170,7 @@ class HostsBackend(Backend):
                 complaint = ""
                 if set(found) != set(self._hosts):
                     self._adopt(found)
-            await asyncio.sleep(_DISCOVERY_INTERVAL)
+            await asyncio.sleep(self.discovery_interval)
 
     def _adopt(self, found: tuple[Host, ...]) -> None:
         self._hosts = found
@@ -179,7 +179,30 @@ class HostsBackend(Backend):
             room[worker.node] -= 1
             if worker.node and room[worker.node] < 0:
                 self._news.append(Recalled(worker, f"was withdrawn with its slot on {worker.node}"))
-        self._news.append(Resized())
+        self._news.append(Refill())
+
+
+async def _converse(command: list[str], env: Mapping[str, str], argument: object) -> str:
+    pipe = subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *command, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    )
+    assert process.stdin and process.stdout and process.stderr
+    complaints = asyncio.create_task(process.stderr.read())
+    try:
+        process.stdin.write(msgspec.msgpack.encode(argument))
+        process.stdin.close()
+        async for line in process.stdout:  # A login script may print something first.
+            if line.endswith(ARRIVED):
+                return ""
+        said = await complaints
+        return explain_failure(await process.wait(), said)
+    except BaseException:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        raise
+    finally:
+        complaints.cancel()
 
 
 def room_for_workers(listed: Sequence[Host], spec: JobSpec) -> int:
@@ -191,7 +214,8 @@ def remote_command(module: str, *arguments: str) -> list[str]:
 
 
 def explain_failure(status: int, said: bytes) -> str:
-    last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:600]
+    lines = said.decode(errors="replace").strip().splitlines() or [""]
+    last_line = next((line for line in lines if line.startswith("shoal: ")), lines[-1])[:600]
     if status == 127 or "No module named" in last_line:
         last_line += f"; install Shoal at the same path on every host, or set {PYTHON_VARIABLE}"
     return last_line.removeprefix("shoal: ") or f"status {status}"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
-from shoal.cli.options import HOST_OPTIONS, duration, read_hosts
+from shoal.cli.options import duration
+from shoal.cli.placement import PLACEMENT_OPTIONS, place
 from shoal.cli.tables import say
 from shoal.errors import UsageError
 from shoal.job import output
@@ -22,7 +22,7 @@ _JOB_OPTIONS = (
     ),
     _option("--min-workers", default=1, help="With fewer, the job waits."),
     _option("--max-workers", default=1000, help="The limit for scaling out."),
-    _option("--gpus", default=0, help="GPUs per worker, with one replica on each."),
+    _option("--gpus", type=int, help="GPUs per worker, with one replica on each.  [default: 0]"),
     _option("--procs", type=int, help="CPU replicas per worker.  [default: 1]"),
     _option("--env", "-e", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
     _option("--working-dir", default=".", metavar="DIR", help="Where COMMAND runs."),
@@ -33,16 +33,23 @@ _JOB_OPTIONS = (
     _option("--cpu", help="Cores per worker, where a scheduler grants them."),
     _option("--memory", help="Memory per worker, where a scheduler grants it."),
     _option("--image", help="A container image; ignored."),
-    _option("--on", "backend", metavar="local|ssh", help="[default: ssh with hosts, else local]"),
-    *HOST_OPTIONS,
+    *PLACEMENT_OPTIONS,
+    _option("--dry-run", is_flag=True, help="Print the job, or its sbatch scripts, and stop."),
     click.argument("command", nargs=-1, metavar="-- COMMAND..."),
 )
 
 
 def _job_command(start: Callable[[JobSpec], int]) -> click.Command:
     @functools.wraps(start)
-    def command(**options: Any) -> int:
-        return start(_make_spec(**options))
+    def command(dry_run: bool, **options: Any) -> int:
+        from shoal.client import submission
+
+        fields = place(options, in_foreground=start.__name__ == "run")
+        spec = _make_spec(**options, **fields)
+        if not dry_run:
+            return start(spec)
+        print(submission.describe(spec), end="")
+        return 0
 
     for option in reversed(_JOB_OPTIONS):
         option(command)
@@ -52,45 +59,27 @@ def _job_command(start: Callable[[JobSpec], int]) -> click.Command:
 def _make_spec(
     command: tuple[str, ...],
     name: str | None,
-    workers: int | None,
     env: tuple[str, ...],
     working_dir: str,
     output_dir: str | None,
-    backend: str | None,
-    hosts: str | None,
-    hostfile: str | None,
-    host_discovery_script: str | None,
     **as_given: Any,
 ) -> JobSpec:
-    from shoal.backends.hosts import room_for_workers
     from shoal.job.command import parse_command, suggest_name
 
     if command[:1] in (("etjob",), ("et",)):
         raise UsageError(
-            "an etjob starts its replicas through horovodrun or torchrun, which Shoal does not "
-            "provide; leave `etjob` out, and give the command that each replica runs"
+            "an etjob starts its replicas through horovodrun, which Shoal does not provide; "
+            "leave `etjob` out, and give the command that each replica runs"
         )
     command = parse_command(command)
-    slots = as_given["gpus"] or as_given["procs"] or 1
-    listed, script = read_hosts(hosts, hostfile, host_discovery_script, slots)
-    if (listed or script) and backend not in (None, "ssh"):
-        raise UsageError(f"a list of hosts is for --on ssh, not --on {backend}")
-    spec = JobSpec(
-        backend=backend or ("ssh" if listed or script else "local"),
-        hosts=listed,
-        discovery_script=script,
+    return JobSpec(
         name=suggest_name(command) if name is None else name,
         command=command,
-        workers=as_given["min_workers"] if workers is None else workers,
         env=dict(map(_parse_variable, env)),
         working_dir=str(Path(working_dir).expanduser().absolute()),
         output_dir=output.normalize(output_dir) if output_dir else None,
         **as_given,
     )
-    if workers is None and (listed or script):
-        room = spec.max_workers if script else room_for_workers(listed, spec)
-        return replace(spec, workers=max(min(room, spec.max_workers), spec.min_workers))
-    return spec
 
 
 def _parse_variable(assignment: str) -> tuple[str, str]:

@@ -27,7 +27,9 @@ _ETJOB = click.argument(
     callback=_check_etjob,
 )
 _COUNT = click.IntRange(1, MAX_WORKERS)
-_TIMEOUT = duration("--timeout", "-t", default="5m", help="Give up after this long.")
+_TIMEOUT = duration(
+    "--timeout", "-t", default="5m", help="Give up after this long; with 0, ask and do not wait."
+)
 
 
 @click.command
@@ -71,7 +73,8 @@ def scale(name: str, workers: int, timeout: float) -> None:
 def _resize(name: str, count: int, timeout: float, *, relative: bool) -> None:
     job = Job.find(name)
     job.scale(count, relative=relative, timeout=timeout)
-    print(f"Job {name} now has {plural(job.stored_status().workers, 'worker')}.")
+    workers = plural(job.stored_status().workers, "worker")
+    print(f"Job {name} now has {workers}." if timeout else f"Job {name} is being resized.")
 
 
 @click.command

@@ -2,16 +2,21 @@
 
 import contextlib
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
-from shoal.errors import ShoalError, UsageError
+from shoal.errors import EXIT_DEPARTED, ShoalError, UsageError
 from shoal.job import log, processes
 from shoal.job.lease import FolderLease
 from shoal.job.status import JobStatus, State
-from shoal.job.store import JobFolder
+from shoal.job.store import JobFolder, UnreadableError
 from shoal.job.term import Process, Term
+
+if TYPE_CHECKING:
+    from shoal.backends.base import Backend
 
 _POLL = 0.05
 _ANSWER_TIMEOUT = 2.0
@@ -32,11 +37,19 @@ class Job:
     def stored_status(self) -> JobStatus:
         """At most a second old, and cheap."""
         status = self.folder.read_status()
-        if not status.status.is_active or self._has_processes():
+        if not status.status.is_active:
+            return status
+        term, cause = self.folder.read_term(), "all its processes died"
+        if term and self._is_queued(term):
+            status.message = cause
+            if self._backend().look_after(self.folder, term, status):
+                return status
+            cause = status.message
+        elif self._has_processes():
             return status
         status = self.folder.read_status()  # It may have ended in good order just now.
         if status.status.is_active:
-            message = f"all its processes died; `shoal resume {self.name}` continues it"
+            message = f"{cause}; `shoal resume {self.name}` continues it"
             return _as_failed(status, message, (self.folder.path / "status.json").stat().st_mtime)
         return status
 
@@ -78,10 +91,30 @@ class Job:
         return reader
 
     def scale(self, count: int, *, relative: bool, timeout: float) -> None:
-        self._ask(Scale(count, relative, timeout), "scaled", timeout + _REACH_TIMEOUT)
+        """With a timeout of 0, the size is only asked for, and nothing is ever withdrawn."""
+        if not timeout and (term := self._take_from_the_queue()):
+            size = count + (term.wanted if relative else 0)
+            try:
+                self.folder.read_record().spec.check_size(size)
+                term = replace(term, wanted=size)
+            finally:
+                self.folder.write_term(replace(term, is_vacant=True))
+            return
+        request = Scale(count, relative, timeout)
+        self._ask(request, "scaled", timeout + _REACH_TIMEOUT, max(timeout, _REACH_TIMEOUT))
 
     def request_suspension(self) -> None:
-        self._ask(Suspend(), "suspended", _REACH_TIMEOUT)
+        if term := self._take_from_the_queue():
+            status, message = (
+                self.folder.read_status(),
+                f"continue it with `shoal resume {self.name}`",
+            )
+            status.end(State.SUSPENDED, EXIT_DEPARTED, message, time.time())
+            self.folder.write_status(status)
+            self.folder.write_term(replace(term, ended=True))
+            self._backend().purge(self.folder.read_record())
+        else:
+            self._ask(Suspend(), "suspended", _REACH_TIMEOUT, _REACH_TIMEOUT)
 
     def abort(self, reason: str) -> None:
         """End the job now, with no checkpoint, whatever state its coordinator is in."""
@@ -90,13 +123,40 @@ class Job:
                 coordinator.send(Abort(reason))
                 coordinator.receive(Reply)
             self.wait(_REACH_TIMEOUT)
-        if self._has_processes():
+        if self._has_processes() or self._is_active_as_stored():
             self._end_by_force(reason)
+        with contextlib.suppress(UnreadableError):
+            self._backend().purge(self.folder.read_record())
 
     def delete(self) -> None:
         """Stop the job and forget it. An --output-dir of the user's own stays."""
         self.abort("it was deleted")
         self.folder.remove()
+
+    def _backend(self) -> "type[Backend]":
+        from shoal.backends.choice import backend_for  # Most commands do without.
+
+        return backend_for(self.folder.read_record().spec)
+
+    def _is_active_as_stored(self) -> bool:
+        with contextlib.suppress(UnreadableError):
+            return self.folder.read_status().status.is_active
+        return False
+
+    def _is_queued(self, term: Term) -> bool:
+        """Whether only a scheduler can say if the job lives."""
+        if term.is_vacant:
+            return True
+        is_scheduled = any(worker.allocation for worker in term.workers)
+        return is_scheduled and self.folder.age_of_term(term.number) > _GIVEN_UP_AFTER
+
+    def _take_from_the_queue(self) -> Term | None:
+        """The next term, if the job is waiting with no coordinator."""
+        term = self.folder.read_term()
+        if term and self._is_queued(term) and self.stored_status().status.is_active:
+            taken = replace(term, number=term.number + 1, hosts=(), is_vacant=False)
+            return taken if FolderLease(self.folder).claim(taken) else None
+        return None
 
     def _end_by_force(self, reason: str) -> None:
         """Take the lease, so that nobody else can, and end what runs here. Processes elsewhere
@@ -111,8 +171,8 @@ class Job:
         doomed = processes.kill_trees(p for term in terms for p in _processes(term))
         if not processes.wait_until_gone(doomed, _REACH_TIMEOUT):
             raise ShoalError(f"job {self.name} has processes that do not end")
-        if (status := self.folder.read_status()).status.is_active:
-            self.folder.write_status(_as_failed(status, reason, time.time()))
+        if self._is_active_as_stored():
+            self.folder.write_status(_as_failed(self.folder.read_status(), reason, time.time()))
 
     def _has_processes(self) -> bool:
         """Agents that have lost their coordinator are about to start another."""
@@ -142,8 +202,8 @@ class Job:
                 failure = error
         raise failure
 
-    def _ask(self, request: Request, verb: str, timeout: float) -> None:
-        with contextlib.closing(self._reach(verb)) as coordinator:
+    def _ask(self, request: Request, verb: str, timeout: float, to_reach: float) -> None:
+        with contextlib.closing(self._reach(verb, to_reach)) as coordinator:
             coordinator.wait = wait_at_most(timeout)
             try:
                 coordinator.send(request)
@@ -156,17 +216,21 @@ class Job:
         if reply.error:
             raise (UsageError if reply.usage else ShoalError)(reply.error)
 
-    def _reach(self, verb: str) -> Connection:
+    def _reach(self, verb: str, timeout: float) -> Connection:
         """Waits out a coordinator that is starting, or being replaced."""
-        deadline = time.monotonic() + _REACH_TIMEOUT
-        while (state := self.stored_status().status).is_active:
+        deadline = time.monotonic() + timeout
+        while (status := self.stored_status()).status.is_active:
             try:
                 return self._dial()
             except OSError as error:
                 if time.monotonic() > deadline:
-                    raise ShoalError(f"cannot reach job {self.name}: {error}") from error
+                    raise ShoalError(
+                        f"cannot reach job {self.name}: {status.message or error}"
+                    ) from error
                 time.sleep(_POLL)
-        raise UsageError(f"job {self.name} is {state}, and only a running job can be {verb}")
+        raise UsageError(
+            f"job {self.name} is {status.status}, and only a running job can be {verb}"
+        )
 
 
 def _processes(term: Term) -> list[Process]:

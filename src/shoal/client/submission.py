@@ -4,11 +4,14 @@ import contextlib
 import os
 import secrets
 
+import msgspec
+
 from shoal.backends.choice import backend_for
+from shoal.backends.slurm import desk
 from shoal.client.job import Job
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
-from shoal.job.launch import first_term, start_coordinator
+from shoal.job.launch import first_term
 from shoal.job.lease import FolderLease
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
@@ -29,7 +32,11 @@ def submit(spec: JobSpec) -> Job:
         locks = _claim(held, spec.output_dir, spec.name) if spec.output_dir else []
         if not folder.create(record, status, term):
             raise _name_is_taken(spec.name)
-        _start(folder, term, locks)
+        try:
+            _start(folder, record, term, locks)
+        except UsageError:  # It was rejected, and never was a job.
+            folder.remove()
+            raise
     return Job(folder)
 
 
@@ -51,6 +58,15 @@ def resume(job: Job, workers: int | None = None) -> None:
         workers = status.workers if is_chosen else spec.workers
     _check(record, workers)
     _restart(job, record, workers)
+
+
+def describe(spec: JobSpec) -> str:
+    """What submitting the job would ask of a scheduler."""
+    if spec.slurm is None:
+        return msgspec.yaml.encode(spec).decode()
+    jobs = desk.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
+    titles = ("# The minimum of workers:", "# Each further worker:")
+    return "\n".join(f"{title}\n{job.script}" for title, job in zip(titles, jobs, strict=False))
 
 
 def notes(spec: JobSpec) -> list[str]:
@@ -82,14 +98,16 @@ def _restart(job: Job, record: JobRecord, workers: int) -> None:
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
         folder.write_status(status)
-        _start(folder, term, locks)
+        _start(folder, record, term, locks)
 
 
-def _start(folder: JobFolder, term: Term, locks: list[int]) -> None:
-    if not start_coordinator(folder, term, locks=locks):
-        reason = f"its coordinator did not start; see {folder.daemon_log}"
-        Job(folder).abort(reason)
-        raise ShoalError(f"job {folder.name} failed: {reason}")
+def _start(folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
+    try:
+        backend_for(record.spec).begin(folder, record, term, locks)
+    except BaseException as error:
+        with contextlib.suppress(ShoalError):
+            Job(folder).abort(str(error) or "its submission was interrupted")
+        raise
 
 
 def _claim(held: contextlib.ExitStack, output_dir: str, name: str) -> list[int]:

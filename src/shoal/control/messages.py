@@ -18,8 +18,11 @@ from shoal.network import Address
 
 PROTOCOL = 1
 HEARTBEAT = 0.25
+RETIRE_SIGNAL = 1
+"""SIGHUP makes a coordinator leave its lease to the next agent that wants it."""
 STACK_SIGNAL = 39
 """Makes a replica print its Python stack. A real-time signal, which nobody else sends."""
+ARRIVED = b"shoal: the agent has arrived\n"
 AGENT_VARIABLE = "SHOAL_AGENT"
 REPLICA_VARIABLE = "SHOAL_REPLICA"
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -80,6 +80,11 @@ class Office:
         async with self._renewing:
             self.term = replace(self.term, beat=self.term.beat + 1)
             await asyncio.to_thread(self._renew, self.term)
+
+    async def vacate(self) -> NoReturn:
+        self.record(holder=None, hosts=(), is_vacant=True)
+        await self.renew()
+        os._exit(0)
 
     def claim_output(self, output_dir: str) -> None:
         """A predecessor of this job may hold it for a while yet. Another job's claim raises."""

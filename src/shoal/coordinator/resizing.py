@@ -14,7 +14,7 @@ class Resize:
         self._core, self._size, self._name = core, size, core.spec.name
         if core.fate.suspending or core.fate.outcome:
             raise UsageError(f"job {self._name} is stopping")
-        if core.spec.rendezvous and size > len(core.workers.staying):
+        if core.spec.rendezvous and size > len(core.workers.lasting):
             raise UsageError(
                 f"job {self._name} cannot start workers; run its command on another node to add one"
             )

@@ -9,8 +9,9 @@ import time
 
 from msgspec.structs import replace
 
-from shoal.backends.base import Backend, Ended, News, Recalled, Resized
+from shoal.backends.base import Backend, Cancelled, Ended, Expiring, News, Recalled, Refill
 from shoal.control.messages import (
+    RETIRE_SIGNAL,
     Abort,
     Farewell,
     GetStatus,
@@ -31,9 +32,11 @@ from shoal.coordinator.switchboard import Switchboard
 from shoal.errors import ShoalError, UsageError
 from shoal.job.status import Instance, State
 from shoal.job.store import JobFolder, JobRecord
+from shoal.job.term import WorkerRecord
 from shoal.membership import summary
 from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.core import Membership
+from shoal.membership.roster import SIGNALLED
 from shoal.network import is_loopback
 
 _TICK = 0.1
@@ -54,6 +57,7 @@ class Coordinator:
         self._backend, self._office = backend, office
         self._journal = Journal(folder)
         self._news = asyncio.Event()
+        self._retiring = asyncio.Event()
         self._decided = asyncio.Condition()
         self._resizes: set[asyncio.Task[object] | None] = set()
         self._now = 0.0
@@ -66,18 +70,24 @@ class Coordinator:
         )
         if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
             core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
-        core.inherit(((w.index, w.attempt) for w in term.workers), self._clock())
+        for old in term.workers:
+            core.inherit(old.index, old.attempt, self._clock(), has_started=bool(old.process))
         core.fate.suspending = term.suspending
-        if term.takeovers:
+        if term.follows_a_loss:
             self._journal.announce(
                 f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
             )
+        elif backend.outlives_its_host:
+            self._journal.announce(f"the coordinator runs on {socket.gethostname()}")
         if not core.workers and not self._spec.rendezvous:
             self._fit_to_capacity()
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        on_signal = self._news.set if self._backend.outlives_its_host else self._suspend
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            asyncio.get_running_loop().add_signal_handler(number, self._suspend)
+            loop.add_signal_handler(number, on_signal)
+        loop.add_signal_handler(RETIRE_SIGNAL, self._retiring.set)
         listener = self._office.listener
         server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
         async with asyncio.TaskGroup() as group:
@@ -99,6 +109,10 @@ class Coordinator:
                     self._take_in(news, now)
             if is_due := now - saved_at >= _SAVE_EVERY:
                 self._guard_the_output()
+            for worker in core.workers.values():
+                if worker.leaving == SIGNALLED:
+                    self._backend.on_signal(worker.attempt)
+            core.fate.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
@@ -112,6 +126,8 @@ class Coordinator:
                 self._journal.save()
             async with self._decided:
                 self._decided.notify_all()
+            if self._retiring.is_set() and not (self._backend.is_busy or core.fate.may_get_workers):
+                await self._office.vacate()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
             await wait_for_event(self._news, _TICK)
 
@@ -164,12 +180,23 @@ class Coordinator:
             case Recalled(record, reason):
                 if worker := core.find(record.index, record.attempt):
                     worker.leaving = worker.leaving or reason
-            case Resized():
+            case Expiring(record):
+                if (worker := core.find(record.index, record.attempt)) and not worker.is_expiring:
+                    worker.is_expiring = True
+                    core.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
+            case Cancelled(record):
+                if worker := core.find(record.index, record.attempt):
+                    worker.leaving = worker.leaving or "was cancelled"
+                    core.on_agent_gone(record.index, record.attempt, now)
+                self._office.record(wanted=len(core.workers.lasting))
+            case Refill():
                 self._fit_to_capacity()
             case str():
                 core.chronicle.say(news)
 
     def _fit_to_capacity(self) -> None:
+        if self._core.fate.is_winding_up:
+            return
         wanted, capacity = self._office.term.wanted, self._backend.capacity()
         size = wanted if capacity is None else min(wanted, capacity)
         self._core.scale(max(size, self._spec.min_workers))
@@ -201,7 +228,7 @@ class Coordinator:
         status.status, status.message = summary.job_state(core, now)
         if self._resizes and status.status is State.RUNNING:
             status.status = State.SCALING
-        status.workers, status.world_size = len(core.workers.staying), summary.world_size(core, now)
+        status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
         progress, throughput = core.fate.progress, core.chronicle.throughput
         if progress.step:
             status.step, status.loss = progress.step, progress.loss
@@ -212,11 +239,21 @@ class Coordinator:
         launcher = self._spec.launcher_name
         status.instances = [Instance(launcher, "launcher", "RUNNING", status.node, os.getpid())]
         for worker, (state, note) in summary.worker_states(core, now).items():
-            name, node, pid = self._spec.worker_name(worker.index), "", None
-            if record := records.get(worker.attempt):
-                node, pid = record.node, record.process.pid if record.process else None
-                note = ", ".join(filter(None, (note, self._backend.remark(record))))
-            status.instances.append(Instance(name, "worker", state, node, pid, note))
+            record = records.get(worker.attempt)
+            remark = self._backend.remark(record) if record else ""
+            record = record or WorkerRecord(worker.index, worker.attempt)
+            is_queued = state == "STARTING" and record.allocation and not record.process
+            status.instances.append(
+                Instance(
+                    self._spec.worker_name(worker.index),
+                    "worker",
+                    "PENDING" if is_queued else state,
+                    record.node,
+                    record.process.pid if record.process else None,
+                    ", ".join(filter(None, (note, remark))),
+                    record.allocation,
+                )
+            )
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(Stream(reader, writer)) as stream, contextlib.suppress(OSError):
@@ -259,17 +296,19 @@ class Coordinator:
 
     async def _scale(self, request: Scale) -> None:
         workers = self._core.workers
-        size = request.count + (len(workers.staying) if request.relative else 0)
+        size = request.count + (len(workers.lasting) if request.relative else 0)
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(self._core, size)
         self._office.record(wanted=size)
         self._news.set()
+        if not request.timeout:
+            return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(request.timeout), self._decided:
                 await self._decided.wait_for(lambda: resize.is_decided(self._now))
         try:
             resize.conclude(self._now, request.timeout)
         except ShoalError:
-            self._office.record(wanted=len(workers.staying))
+            self._office.record(wanted=len(workers.lasting))
             raise

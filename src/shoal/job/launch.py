@@ -56,6 +56,8 @@ class Succession:
         self._folder, self._lease = folder, lease
         self._vacancy = Vacancy(timeout)
         self._tries = 0
+        self.last_started: int | None = None
+        """The term of the coordinator that this process started last."""
 
     @property
     def is_hopeless(self) -> bool:
@@ -74,8 +76,9 @@ class Succession:
             number=term.number + 1,
             holder=processes.identify(os.getpid()),
             hosts=(),
-            takeovers=term.takeovers + 1,
+            is_vacant=False,
+            follows_a_loss=not term.is_vacant,
         )
         if self._lease.claim(interim):
             start_coordinator(self._folder, interim)
-            self._tries += 1
+            self._tries, self.last_started = self._tries + 1, interim.number + 1

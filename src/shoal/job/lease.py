@@ -65,6 +65,8 @@ class Vacancy:
         self._since = 0.0
 
     def has_come(self, term: Term) -> bool:
+        if term.is_vacant:
+            return True
         if (term.number, term.beat) != self._seen:
             self._seen, self._since = (term.number, term.beat), self._clock()
         unchanged_for = self._clock() - self._since

@@ -39,6 +39,17 @@ class Rendezvous(Struct, frozen=True):
     join_timeout: float = 600.0
 
 
+class Slurm(Struct, frozen=True):
+    """How a job asks Slurm's queue for its workers."""
+
+    options: tuple[str, ...] = ()
+    """For sbatch."""
+    preemptible_options: tuple[str, ...] = ()
+    """Added for the workers above the minimum."""
+    setup: str = ""
+    """Shell commands that run before each worker."""
+
+
 class JobSpec(Struct, frozen=True, kw_only=True):
     name: str
     command: tuple[str, ...]
@@ -63,6 +74,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     hosts: tuple[Host, ...] = ()
     discovery_script: str | None = None
     rendezvous: Rendezvous | None = None
+    slurm: Slurm | None = None
+    allocation: str | None = None
+    """The Slurm job whose nodes are `hosts`."""
 
     def __post_init__(self) -> None:
         check_name(self.name)

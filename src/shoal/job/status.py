@@ -4,6 +4,7 @@ import time
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.job.spec import JobSpec
 
@@ -29,6 +30,8 @@ class Instance(Struct, frozen=True):
     node: str
     pid: int | None
     note: str = ""
+    allocation: str = ""
+    """The scheduler's id for it."""
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -71,7 +74,7 @@ class JobStatus(Struct, kw_only=True):
     def end(self, state: State, exit_code: int, message: str, when: float) -> None:
         self.status, self.exit_code, self.message, self.ended_at = state, exit_code, message, when
         self.samples_per_second = None
-        self.instances = [Instance(i.name, i.role, state, i.node, i.pid) for i in self.instances]
+        self.instances = [replace(instance, status=state, note="") for instance in self.instances]
 
     def epitaph(self) -> str:
         """How the job ended."""

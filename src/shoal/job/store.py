@@ -5,9 +5,11 @@ status.json   the last known status; replaced whole by the coordinator
 terms/<n>     the lease: the highest says where the coordinator listens
 log           every line that the job printed
 daemon.log    what Shoal's own processes printed, which should be nothing
+slurm/        what each Slurm job printed before its worker started
 output/       the default output folder
 """
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -32,6 +34,10 @@ _WRITER = secrets.token_hex(4)
 T = TypeVar("T")
 
 
+class UnreadableError(ShoalError):
+    pass
+
+
 class JobRecord(Struct, frozen=True):
     format: int
     spec: JobSpec
@@ -49,6 +55,11 @@ class JobRecord(Struct, frozen=True):
 
 class _Versioned(Struct):
     format: int
+
+
+def fingerprint(token: str) -> str:
+    """Tells a job from others of its name, and can be shown."""
+    return hashlib.sha256(token.encode()).hexdigest()[:6]
 
 
 def home() -> Path:
@@ -180,7 +191,7 @@ class JobFolder:
         except (OSError, msgspec.DecodeError) as error:
             if not self.exists():
                 raise UsageError(f"job {self.name!r} was deleted") from None
-            raise ShoalError(f"cannot read {self.path / file}: {error}") from error
+            raise UnreadableError(f"cannot read {self.path / file}: {error}") from error
 
     def _write(self, file: str, value: Struct, *, durable: bool = False) -> None:
         draft = self.path / f".draft-{_WRITER}-{file.replace('/', '-')}"

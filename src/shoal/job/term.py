@@ -20,6 +20,10 @@ class WorkerRecord(Struct, frozen=True, omit_defaults=True):
     """None until the agent is known to have started."""
     node: str = ""
     devices: tuple[str, ...] = ()
+    allocation: str = ""
+    """The scheduler's id for it."""
+    is_preemptible: bool = False
+    is_expiring: bool = False
 
 
 class Term(Struct, frozen=True):
@@ -32,7 +36,9 @@ class Term(Struct, frozen=True):
     workers: tuple[WorkerRecord, ...] = ()
     wanted: int = 0
     """The size that the user last asked for."""
-    takeovers: int = 0
+    is_vacant: bool = False
+    """Left for the first agent that comes."""
+    follows_a_loss: bool = False
     suspending: bool = False
     ended: bool = False
     beat: int = 0

@@ -1,7 +1,5 @@
 """One job's membership: events and the time go in, and `decide` says what to do."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from shoal.control.messages import (
@@ -24,7 +22,7 @@ from shoal.membership.failures import Death
 from shoal.membership.fate import Fate
 from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
-from shoal.membership.roster import Contact, Replica, Roster, Worker
+from shoal.membership.roster import SIGNALLED, Contact, Replica, Roster, Worker
 from shoal.membership.seats import find_seat
 from shoal.network import LOOPBACK
 from shoal.units import plural
@@ -63,22 +61,22 @@ class Membership:
 
     # Events.
 
-    def inherit(self, attempts: Iterable[tuple[int, int]], now: float) -> None:
-        """Expect the workers, as (index, attempt), that an earlier coordinator had."""
-        for index, attempt in attempts:
-            worker = self.workers.add(Worker(index, attempt, Contact.EXPECTED, heard_at=now))
+    def inherit(self, index: int, attempt: int, now: float, *, has_started: bool = True) -> None:
+        """Expect a worker that an earlier coordinator had, or had asked for."""
+        worker = self.workers.add(Worker(index, attempt, Contact.EXPECTED, heard_at=now))
+        if has_started:
             self._inherited.add(worker)
         self._roll_call_ends = now + self.spec.liveness_timeout
 
     def scale(self, size: int) -> list[Worker]:
         """Returns the workers that were added or told to leave."""
         self.spec.check_size(size)
-        staying = self.workers.staying
+        lasting = self.workers.lasting
         first = max(self.workers, default=-1) + 1
-        added = [self.workers.add(Worker(first + offset)) for offset in range(size - len(staying))]
-        for worker in staying[size:]:
+        added = [self.workers.add(Worker(first + offset)) for offset in range(size - len(lasting))]
+        for worker in lasting[size:]:
             worker.leaving = "was removed"
-        return added + staying[size:]
+        return added + lasting[size:]
 
     def learn_own_host(self, host: str) -> None:
         """Where other hosts find the coordinator's, and so the workers on it."""
@@ -111,7 +109,7 @@ class Membership:
         worker.reach, worker.host = report.reach, report.reach.host or self._own_host
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.fate.suspending:
-            worker.leaving = worker.leaving or "left on a signal"
+            worker.leaving = worker.leaving or SIGNALLED
         if worker in self._inherited:
             self._take_over(worker, report, now)
         for slot, said in enumerate(report.replicas):
@@ -125,7 +123,8 @@ class Membership:
         if worker is None:
             return
         self._actions.append(KillWorker(index, attempt))
-        self.gangs.may_lack_a_member |= worker in self._inherited
+        is_inherited = worker in self._inherited
+        self.gangs.may_lack_a_member |= is_inherited
         self._inherited.discard(worker)
         running = [replica for replica in worker.replicas.values() if not replica.ended]
         worker.contact, worker.orders, worker.serial = Contact.UNSTARTED, None, -1
@@ -136,9 +135,14 @@ class Membership:
             return
         if self.spec.rendezvous:  # Nobody can start it again.
             worker.leaving = "was lost"
-        if running or not any(replica.finished for replica in worker.replicas.values()):
-            self.fate.on_death(worker, running, Death(worker.name, explanation=explanation), now)
-        if not self.workers.staying and not self.fate.is_winding_up:
+        elif worker.is_expiring:
+            worker.leaving = "was lost, near its time limit"
+        death = Death(worker.name, explanation=explanation)
+        if is_inherited:  # It did not fail under this coordinator, and may have been told to go.
+            self.chronicle.on_death(death, None if worker.leaving else 0)
+        elif running or not any(replica.finished for replica in worker.replicas.values()):
+            self.fate.on_death(worker, running, death, now)
+        if self.spec.rendezvous and not self.workers.staying and not self.fate.is_winding_up:
             self.fate.fail("its last worker was lost")
 
     # Decisions.
@@ -149,6 +153,7 @@ class Membership:
             self._notice_silence(now)
             self._admit(now)
             self._drop_the_absent(now)
+            self._relieve()
             self._check_prospects(now)
             fate.check_for_the_end()
             if fate.outcome is None:
@@ -190,7 +195,7 @@ class Membership:
         standing = replica.standing
         self.fate.uses_shoal |= said.standing is not None
         if standing.wants_to_leave and not self._is_unwanted(replica):
-            replica.worker.leaving = replica.worker.leaving or "left on a signal"
+            replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
             if said.standing != before.standing and standing.phase is Phase.TRAINING:
                 replica.wave = self.fate.failures.wave
@@ -254,6 +259,13 @@ class Membership:
             patience = max(patience, self.spec.step_timeout)
         return self.spec.backend != "local" and silent_for > patience
 
+    def _relieve(self) -> None:
+        staying, uses_shoal = self.workers.staying, self.fate.uses_shoal
+        working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
+        surplus = len(working) - len(self.workers.lasting)
+        for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
+            worker.leaving = "handed over ahead of its time limit"
+
     def _check_prospects(self, now: float) -> None:
         spec, staying = self.spec, self.workers.staying
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
@@ -283,6 +295,7 @@ class Membership:
         for worker in self.workers.staying:
             if worker.contact is Contact.UNSTARTED and now >= worker.start_after:
                 worker.attempt, worker.contact = self._next_serial(), Contact.EXPECTED
+                worker.heard_at = now
                 self._actions.append(StartWorker(worker.index, worker.attempt))
         if self.fate.uses_shoal:
             self._start_newcomers(now)

@@ -20,6 +20,8 @@ class Fate:
         self.progress = Gauge()
         self.outcome: Finish | None = None
         self.suspending = False
+        self.may_get_workers = False
+        """The backend has yet to say whether those that are leaving will be replaced."""
         self.uses_shoal = self.has_trained = False
         self._concluded = False
         """A leader has run the script's ending and exited 0."""
@@ -106,7 +108,7 @@ class Fate:
     def _is_stopping(self) -> bool:
         # Workers that enrol themselves are not there yet when the job begins.
         is_deserted = not self._workers.staying and self._workers.has_had_any
-        return self.suspending or is_deserted
+        return self.suspending or (is_deserted and not self.may_get_workers)
 
     def _check_agreement(self, replicas: list[Replica]) -> None:
         if (done := self._first_to_finish) is None:

@@ -7,6 +7,8 @@ and started again, as under torchrun. Every job begins this way, until a replica
 from shoal.job.spec import JobSpec
 from shoal.membership.roster import FOUNDING_GRACE, Contact, Patience, Replica, Worker
 
+_OVERDUE = 60.0
+
 
 class Gangs:
     def __init__(self, spec: JobSpec) -> None:
@@ -60,11 +62,14 @@ class Gangs:
     def _all_are_here(self, staying: list[Worker], now: float) -> bool:
         if self._last_call and not self.started and len(staying) < self._max_workers:
             return self._patience.has_lasted(self._last_call, now)
-        return not any(map(_is_coming, staying)) or self._patience.has_lasted(FOUNDING_GRACE, now)
+        return not any(_is_coming(w, now) for w in staying) or self._patience.has_lasted(
+            FOUNDING_GRACE, now
+        )
 
 
-def _is_coming(worker: Worker) -> bool:
-    """One that has failed before may well again, and is not worth a wait."""
+def _is_coming(worker: Worker, now: float) -> bool:
+    """One that keeps failing, or has long been in a queue, is not worth a wait."""
     if worker.is_connected:
         return not (worker.admitted or worker.refusal)
-    return worker.contact is not Contact.SILENT and worker.crashes <= 1
+    is_overdue = worker.contact is Contact.EXPECTED and now - worker.heard_at > _OVERDUE
+    return worker.contact is not Contact.SILENT and worker.crashes <= 1 and not is_overdue

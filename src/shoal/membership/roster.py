@@ -17,6 +17,8 @@ from shoal.control.messages import (
 FOUNDING_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
 
+SIGNALLED = "left on a signal"
+
 _NO_STANDING = Standing()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
@@ -112,6 +114,8 @@ class Worker:
     """In a row, with no long healthy stretch between them."""
     last_death: str = ""
     start_after: float = 0.0
+    is_expiring: bool = False
+    """It works on until another can take its place, and no longer counts towards the size."""
     leaving: str | None = None
     """Why it is on its way out, in the words of the event that will say so."""
 
@@ -152,6 +156,10 @@ class Roster(dict[int, Worker]):
     @property
     def staying(self) -> list[Worker]:
         return [worker for worker in self.values() if not worker.leaving]
+
+    @property
+    def lasting(self) -> list[Worker]:
+        return [worker for worker in self.staying if not worker.is_expiring]
 
 
 def count_workers(replicas: list[Replica]) -> int:

@@ -1,0 +1,1 @@
+"""Slurm, for an ordinary user: within an allocation, or through the queue."""

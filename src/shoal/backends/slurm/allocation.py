@@ -1,0 +1,95 @@
+"""Workers as steps of the Slurm job that this process runs in."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shoal.backends.hosts import HostsBackend, remote_command
+from shoal.backends.slurm import commands
+from shoal.errors import UsageError
+from shoal.job.spec import Host
+from shoal.job.store import JobRecord
+
+# Each step gets all of the job's cores and GPUs on its node, and Shoal deals the GPUs out.
+_STEP = ("--overlap", "--whole", "--no-kill", "--cpu-bind=none", "--mpi=none", "--export=ALL", "-Q")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    tasks: int
+    gpus: int
+
+
+def current_id(env: Mapping[str, str] = os.environ) -> str | None:
+    """None outside an allocation, and in a shell that only shares a node with one."""
+    is_within = env.get("SLURM_JOB_NODELIST") and env.get("SLURM_TASKS_PER_NODE")
+    return env.get("SLURM_JOB_ID") if is_within else None
+
+
+def survey(env: Mapping[str, str] = os.environ) -> list[Node]:
+    """The GPUs are counted on each node, since Slurm's variables tell of the first one only."""
+    if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        raise UsageError("shoal starts its own workers with srun; run it once, without srun")
+    names = commands.host_names(env["SLURM_JOB_NODELIST"])
+    tasks = expand_counts(env["SLURM_TASKS_PER_NODE"])
+    one_each = f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1"
+    step = "srun", f"--jobid={env['SLURM_JOB_ID']}", *_STEP, *one_each
+    listing = commands.call(*step, *remote_command("shoal.backends.slurm.census"))
+    gpus = dict(re.findall(r"^node (\S+) has (\d+)$", listing, re.MULTILINE))
+    return [
+        Node(name, count, int(gpus.get(name, 0)))
+        for name, count in zip(names, [*tasks, *[1] * len(names)], strict=False)
+    ]
+
+
+def divide(
+    nodes: list[Node], gpus: int | None, procs: int | None, workers: int | None
+) -> tuple[tuple[Host, ...], int, int | None]:
+    """A replica for each GPU, or else for each task, and by default one worker on each node.
+
+    Returns the hosts, and the job's `gpus` and `procs`.
+    """
+    on_gpus = bool(gpus) or (gpus is None and procs is None and any(node.gpus for node in nodes))
+    slots = [node.gpus if on_gpus else node.tasks for node in nodes]
+    size = gpus or procs or (1 if workers else math.gcd(*slots))
+    if not on_gpus and sum(count // size for count in slots) < (workers or len(nodes)):
+        # As on one machine, replicas may outnumber the cores if the user says so.
+        slots = [math.ceil((workers or len(nodes)) / len(nodes)) * size] * len(nodes)
+    hosts = tuple(Host(node.name, count) for node, count in zip(nodes, slots, strict=True))
+    return (hosts, size, procs) if on_gpus else (hosts, 0, size)
+
+
+def expand_counts(text: str) -> list[int]:
+    """As in SLURM_TASKS_PER_NODE=4(x2),3."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
+
+
+class AllocationBackend(HostsBackend):
+    verb = "run"
+    discovery_interval = 30.0
+
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        if record.spec.allocation != current_id():
+            raise UsageError(
+                f"job {record.spec.name} ran in Slurm job {record.spec.allocation}; to continue "
+                "it, run its command again with the same --output-dir"
+            )
+        super().check(record, workers)
+
+    def command_for(self, host: str, command: Sequence[str]) -> list[str]:
+        place = f"--jobid={self._spec.allocation}", "--nodes=1", "--ntasks=1", f"--nodelist={host}"
+        return ["srun", *place, *_STEP, f"--job-name={self._spec.name}", *command]
+
+    def launcher_environment(self) -> Mapping[str, str]:
+        return commands.outside_any_job()
+
+    def find_hosts(self) -> tuple[Host, ...]:
+        """Under --no-kill, a node that fails is taken out of the allocation."""
+        listing = commands.call("squeue", f"--jobs={self._spec.allocation}", "-h", "--format=%N")
+        remaining = commands.host_names(listing.strip())
+        return tuple(host for host in self._spec.hosts if host.name in remaining or not remaining)

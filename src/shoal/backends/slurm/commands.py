@@ -1,0 +1,123 @@
+"""Slurm's commands. Only options and formats that hold from release 22.05 on are used."""
+
+import math
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shoal.errors import ShoalError, UsageError
+
+_TIMEOUT = 120.0
+_FIELDS = ("JobID", "Name", "State", "TimeLeft", "TimeLimit", "PreemptTime", "Reason")
+_TEMPORARY = re.compile(
+    "timed out|unable to contact|connection refused|temporarily|try again|zero bytes|standby mode"
+    "|communication.* failure|rate limit|MaxSubmit|no answer",
+    re.IGNORECASE,
+)
+_ENDED = (
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"),
+    *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
+)
+
+
+class BusyError(ShoalError):
+    """Slurm's controller is overloaded or restarting, or the user's share of the queue is full."""
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    name: str
+    state: str
+    time_left: float
+    time_limit: float
+    was_preempted: bool
+    reason: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state.startswith(("PENDING", "REQUEUE"))
+
+    def describe(self) -> str:
+        return f"Slurm job {self.id}" + (f" is pending ({self.reason})" if self.is_waiting else "")
+
+
+def outside_any_job(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Slurm's commands take defaults from these, which are those of another job or purpose."""
+    prefixes = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+    return {
+        name: text for name, text in env.items() if name in kept or not name.startswith(prefixes)
+    }
+
+
+def call(
+    *command: str, script: str = "", env: Mapping[str, str] = os.environ, cwd: str | None = None
+) -> str:
+    try:
+        result = subprocess.run(
+            command,
+            input=os.fsencode(script),
+            env=outside_any_job(env),
+            cwd=cwd,
+            capture_output=True,
+            timeout=_TIMEOUT,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise BusyError(f"{command[0]} got no answer in {_TIMEOUT:g} s") from None
+    except FileNotFoundError as error:
+        raise UsageError(f"there is no {error.filename}; is this a Slurm login node?") from None
+    if result.returncode:
+        lines = result.stderr.decode(errors="replace").splitlines()
+        said = "; ".join(
+            line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in lines
+        )
+        raise (BusyError if _TEMPORARY.search(said) else UsageError)(f"{command[0]}: {said[:600]}")
+    return result.stdout.decode(errors="replace")
+
+
+def own_jobs() -> list[QueuedJob]:
+    """All of this user's in one call, with those that have just ended."""
+    form = ",".join(f"{field}:200|" for field in _FIELDS)
+    return parse_jobs(call("squeue", "--me", "--all", "--states=all", "-h", f"--Format={form}"))
+
+
+def parse_jobs(listing: str) -> list[QueuedJob]:
+    jobs = []
+    for line in listing.splitlines():
+        fields = [field.strip() for field in line.split("|")[:-1]]
+        if len(fields) == len(_FIELDS):  # Not so for other jobs, whose names hold anything.
+            id_, name, state, left, limit, preempted_at, reason = fields
+            was_preempted = any(map(str.isdigit, preempted_at))
+            times = parse_time(left), parse_time(limit)
+            jobs.append(QueuedJob(id_, name, state, *times, was_preempted, reason))
+    return jobs
+
+
+def parse_time(text: str) -> float:
+    """[[days-]hours:]minutes:seconds. Slurm prints INVALID for time that has run out."""
+    if found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text):
+        units = zip(found.groups("0"), (86400, 3600, 60, 1), strict=True)
+        return sum(int(count) * seconds for count, seconds in units)
+    return 0 if text == "INVALID" else math.inf
+
+
+def submit(options: Sequence[str], script: str, env: Mapping[str, str], cwd: str) -> str:
+    """Returns the job's id."""
+    answer = call("sbatch", "--parsable", *options, script=script, env=env, cwd=cwd)
+    # A site's wrapper may print more, and a federation adds ";cluster".
+    ids = re.findall(r"^(\d+)(?:;\S*)?\s*$", answer, re.MULTILINE)
+    if not ids:
+        raise UsageError(f"sbatch printed no job id, but: {answer.strip()[:200]}")
+    return str(ids[-1])
+
+
+def host_names(node_list: str) -> list[str]:
+    return call("scontrol", "show", "hostnames", node_list).split() if node_list else []

@@ -1,0 +1,197 @@
+"""Workers as jobs in Slurm's queue.
+
+A running Slurm job cannot grow, so the minimum is one job and each further worker another. The
+coordinator runs inside one of them, and queues what is to come after it.
+"""
+
+import asyncio
+import contextlib
+import math
+from typing import Any
+
+from msgspec.structs import replace
+
+from shoal.backends.base import Backend, Ended, Expiring, Refill
+from shoal.backends.slurm import commands, desk, outlook
+from shoal.backends.slurm.commands import BusyError, QueuedJob
+from shoal.backends.slurm.scripts import batch_job, job_name
+from shoal.control.waiting import wait_for_event
+from shoal.errors import ShoalError
+from shoal.job.spec import JobSpec
+from shoal.job.status import JobStatus
+from shoal.job.store import JobFolder, JobRecord
+from shoal.job.term import Term, WorkerRecord
+
+_SHORTEST_INTERVAL = 2.0
+_LONGEST_INTERVAL = 60.0
+"""Each squeue that is not prompted by a change comes twice as late as the one before."""
+
+
+class QueueBackend(Backend):
+    """One task makes all calls to Slurm, one at a time."""
+
+    outlives_its_host = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._jobs: dict[str, QueuedJob] = {}
+        self._signalled: dict[int, WorkerRecord] = {}
+        self._heard_of: set[int] = set()
+        self._seen: set[str] = set()
+        self._strays: set[str] = set()
+        self._in_doubt: list[WorkerRecord] = []
+        """Those of an sbatch that got no answer, and may have been accepted."""
+        self._has_work = asyncio.Event()
+        self._is_working = False
+        self._news += [*(Expiring(w) for w in self.workers() if w.is_expiring), Refill()]
+        self._clerk = asyncio.create_task(self._keep_up())
+
+    @classmethod
+    def check(cls, record: JobRecord, workers: int) -> None:
+        desk.check(record)
+
+    @classmethod
+    def notes(cls, spec: JobSpec) -> list[str]:
+        return ["--image: ignored on slurm"] if spec.image else []
+
+    @classmethod
+    def begin(cls, folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
+        desk.queue_the_minimum(folder, record, term)
+
+    @classmethod
+    def look_after(cls, folder: JobFolder, term: Term, status: JobStatus) -> bool:
+        return desk.describe_the_wait(folder, term, status)
+
+    @classmethod
+    def purge(cls, record: JobRecord) -> None:
+        desk.cancel_all(record)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_working or self._has_work.is_set() or bool(self._news or self._unqueued())
+
+    def start(self, index: int, attempt: int) -> None:
+        lasting = sum(
+            not (w.is_preemptible or w.is_expiring or w.attempt in self._heard_of)
+            for w in self._workers.values()
+        )
+        is_extra = lasting >= self._spec.min_workers
+        self._workers[attempt] = WorkerRecord(index, attempt, is_preemptible=is_extra)
+        self._has_work.set()
+
+    def kill(self, index: int, attempt: int) -> None:
+        if worker := self._workers.pop(attempt, None):
+            self._strays.add(worker.allocation)
+            self._has_work.set()
+
+    def on_hang_up(self, attempt: int) -> None:
+        self._workers.pop(attempt, None)  # Its job ends by itself, as completed.
+
+    def on_signal(self, attempt: int) -> None:
+        if attempt in self._workers and attempt not in self._heard_of:
+            self._heard_of.add(attempt)
+            self._signalled[attempt] = self._workers[attempt]
+            self._has_work.set()
+
+    def remark(self, worker: WorkerRecord) -> str:
+        job = self._jobs.get(worker.allocation)
+        if job and not worker.process:
+            return job.describe()
+        return f"Slurm job {worker.allocation}" if worker.allocation else "being submitted"
+
+    async def close(self) -> None:
+        self._clerk.cancel()
+        unfinished = {worker.allocation for worker in self.workers()} - {""}
+        # What this misses ends as it starts, since it finds the job over.
+        with contextlib.suppress(ShoalError):
+            name = f"--name={job_name(self._record)}"
+            await asyncio.to_thread(commands.call, "scancel", "--me", name, "--state=PENDING")
+            if unfinished:
+                await asyncio.to_thread(commands.call, "scancel", "--quiet", *unfinished)
+
+    async def _keep_up(self) -> None:
+        interval, complaint = _SHORTEST_INTERVAL, ""
+        while True:
+            if self._has_work.is_set() and not complaint:
+                interval = _SHORTEST_INTERVAL
+            self._has_work.clear()
+            self._is_working = True
+            try:
+                await self._review()
+                await self._submit()
+                complaint = ""
+            except ShoalError as error:
+                if not complaint:
+                    self._news.append(f"warning: waiting for Slurm: {error}")
+                complaint = str(error)
+            self._is_working = False
+            deadline = min(map(outlook.next_deadline, self._jobs.values()), default=math.inf)
+            if complaint:
+                await asyncio.sleep(interval)
+            else:
+                await wait_for_event(self._has_work, min(interval, deadline + 1))
+            interval = min(2 * interval, _LONGEST_INTERVAL)
+
+    async def _review(self) -> None:
+        # Only what was known before the listing can be judged by it.
+        known, signalled = self.workers(), dict(self._signalled)
+        listing = await asyncio.to_thread(commands.own_jobs)
+        self._jobs = {job.id: job for job in listing if job.name == job_name(self._record)}
+        if unexpected := self._jobs.keys() - self._seen:
+            self._assign(self._in_doubt, max(unexpected, key=int))
+        self._seen, self._in_doubt = set(self._jobs), []
+        for attempt, worker in signalled.items():
+            if (
+                news := outlook.judge_signal(worker, self._jobs.get(worker.allocation))
+            ) is not None:
+                del self._signalled[attempt]
+                self._news += news
+        for worker in known:
+            is_counted_on = worker.attempt in self._workers and worker.attempt not in self._heard_of
+            if worker.allocation and is_counted_on:
+                self._follow(worker)
+        await self._cancel_strays()
+
+    def _follow(self, worker: WorkerRecord) -> None:
+        job = self._jobs.get(worker.allocation)
+        has_ended = job is None or job.has_ended
+        last_words = desk.last_words(self._folder, worker.allocation) if has_ended else ""
+        news = outlook.judge(worker, job, last_words)
+        if any(isinstance(item, Expiring) for item in news):
+            self._workers[worker.attempt] = replace(self._workers[worker.attempt], is_expiring=True)
+        self._news += news
+
+    async def _cancel_strays(self) -> None:
+        """One that runs gets until the next look to end by itself."""
+        used = {worker.allocation for worker in self.workers()}
+        strays = [
+            job
+            for job in self._jobs.values()
+            if job.id not in used and not job.has_ended and job.state != "COMPLETING"
+        ]
+        doomed = [job.id for job in strays if job.is_waiting or job.id in self._strays]
+        self._strays = {job.id for job in strays}
+        if doomed:
+            await asyncio.to_thread(commands.call, "scancel", "--quiet", *doomed)
+
+    async def _submit(self) -> None:
+        while unqueued := self._unqueued():
+            batch = [worker for worker in unqueued if not worker.is_preemptible] or unqueued[:1]
+            job = batch_job(self._folder, self._record, batch)
+            try:
+                self._assign(batch, await asyncio.to_thread(desk.submit, job, self._record))
+            except BusyError:
+                self._in_doubt = batch
+                raise
+            except ShoalError as error:
+                self._news += [Ended(worker, f"was rejected by {error}") for worker in batch]
+                for worker in batch:
+                    self._workers.pop(worker.attempt, None)
+
+    def _assign(self, batch: list[WorkerRecord], allocation: str) -> None:
+        self._seen.add(allocation)
+        for attempt in self._workers.keys() & {worker.attempt for worker in batch}:
+            self._workers[attempt] = replace(self._workers[attempt], allocation=allocation)
+
+    def _unqueued(self) -> list[WorkerRecord]:
+        return [worker for worker in self.workers() if not worker.allocation]

@@ -1,0 +1,89 @@
+"""The batch job that starts one or more workers."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shoal.backends.hosts import remote_command
+from shoal.job.spec import JobSpec
+from shoal.job.store import JobFolder, JobRecord, fingerprint
+from shoal.job.term import WorkerRecord
+
+_BYTES = {"m": 1e-3, "": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, letters in enumerate(("kK", "M", "G", "T", "P"))
+    for prefix in letters
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    options: list[str]
+    """They stand in the script too. On the command line they outrank the SBATCH_* variables."""
+    script: str
+
+
+def job_name(record: JobRecord) -> str:
+    """All of a job's Slurm jobs have it, so they can be found even if their ids are lost."""
+    return f"{record.spec.name}-{fingerprint(record.token)}"
+
+
+def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerRecord]) -> BatchJob:
+    spec, slurm = record.spec, record.spec.slurm
+    assert slurm is not None
+    chosen = [*slurm.options, *(slurm.preemptible_options if workers[0].is_preemptible else ())]
+    options = [
+        *_resources(spec, len(workers), chosen),
+        *chosen,
+        f"--job-name={job_name(record)}",
+        "--output=/dev/null",  # A path here is a pattern, and the job's folder is not one.
+        "--no-kill",
+        "--export=ALL",
+    ]
+    seats = [f"{worker.index}:{worker.attempt}" for worker in workers]
+    agent = remote_command("shoal.agent.queued", str(folder.path), *seats)
+    lines = [
+        "#!/bin/bash",
+        *filter(None, map(_directive, options)),
+        f'exec >>{shlex.quote(str(folder.path / "slurm"))}/"$SLURM_JOB_ID".log 2>&1',
+        "set -e",
+        f"cd {shlex.quote(spec.working_dir)}",
+        *filter(None, [slurm.setup.strip()]),
+        # One worker's end is not the others', and srun does not inherit the cores by itself.
+        "exec srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \\",
+        '    ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \\',
+        f"    {shlex.join(agent)}",
+    ]
+    return BatchJob(options, "\n".join(lines) + "\n")
+
+
+def _resources(spec: JobSpec, workers: int, chosen: list[str]) -> list[str]:
+    cores = math.ceil(_amount(spec.cpu)) if spec.cpu else spec.replicas_per_worker
+    options = [f"--ntasks={workers}", f"--cpus-per-task={cores}"]
+    if spec.memory:
+        options.append(f"--mem={math.ceil(_amount(spec.memory) / 2**20)}M")
+    names_gpus = any(re.match(r"--gres=.*\bgpu\b|--gpus|-G", option) for option in chosen)
+    if spec.gpus and not names_gpus:
+        options.append(f"--gres=gpu:{spec.gpus}")
+    if spec.gpus or spec.memory:  # Slurm grants these by the node.
+        options += [f"--nodes={workers}", "--ntasks-per-node=1"]
+    return options
+
+
+def _amount(quantity: str) -> float:
+    number = quantity.rstrip("".join(_BYTES))
+    return float(number) * float(_BYTES[quantity.removeprefix(number)])
+
+
+def _directive(option: str) -> str | None:
+    """None for one that sbatch's own quoting cannot hold."""
+    if re.fullmatch(r"[\w=:,./@%+-]+", option):
+        return f"#SBATCH {option}"
+    return (
+        f'#SBATCH "{option}"'
+        if option.isprintable() and not re.search(r"[\"'\\]", option)
+        else None
+    )
