@@ -84,3 +84,7 @@ def map_segment(name: SegmentName) -> mmap.mmap:
         raise FileNotFoundError(name.label)
     with path.open("r+b") as file:
         return mmap.mmap(file.fileno(), 0)
+
+
+def wait_for_bell(eventfd: int) -> None:
+    os.read(eventfd, 8)  # os.eventfd_read would raise when a signal's handler has run.

@@ -246,3 +246,12 @@ def test_download_passes_over_damaged_weights(lab, suspended):
     assert f"{newest.name} is damaged" in result.stderr
     got = Path(result.stdout.strip(), "model.safetensors")
     assert got.read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_a_signal_to_a_replica_that_is_waiting_for_orders(lab):
+    trial = lab.start(python("classifier.py"), [{"do": "meet", "at": "step", "step": 4}])
+    replica = psutil.Process(trial.wait_for_act("meet")["pid"])
+    trial.wait_for(lambda: replica.status() == psutil.STATUS_SLEEPING)
+    replica.terminate()
+    assert saved_steps(trial.wait(State.SUSPENDED).output_dir) == [5]
+    assert "raised" not in trial.events()

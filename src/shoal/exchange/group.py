@@ -20,6 +20,7 @@ from shoal.control import wire
 from shoal.control.connection import Connection, Wait, wait_at_most
 from shoal.control.messages import Assignment
 from shoal.errors import ShoalError
+from shoal.linux import wait_for_bell
 from shoal.network import is_loopback
 
 _PEER_LIMIT = 1 << 34
@@ -58,7 +59,7 @@ class Doorway:
             while (generation, rank) not in self._waiting:
                 if self._arrivals.empty():
                     wait(self._bell, select.POLLIN)
-                    os.eventfd_read(self._bell)
+                    wait_for_bell(self._bell)
                 else:
                     their_generation, their_rank, connection = self._arrivals.get()
                     self._waiting[their_generation, their_rank] = connection

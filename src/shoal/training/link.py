@@ -15,7 +15,7 @@ from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Assignment, Mode, Note, Orphaned, Phase, ReplicaConfig, Standing
 from shoal.errors import ShoalError
 from shoal.exchange.foreign import Place
-from shoal.linux import map_segment
+from shoal.linux import map_segment, wait_for_bell
 from shoal.network import Address
 
 _STRANDED_AFTER = 2.0
@@ -54,7 +54,7 @@ class Link:
                 if_orphaned()
                 if_orphaned = None
             else:
-                os.eventfd_read(self._news)
+                wait_for_bell(self._news)
         return assignment
 
     def wait_unless(self, is_moot: Callable[[Assignment], bool]) -> Callable[[int, int], None]:
@@ -72,7 +72,7 @@ class Link:
                     return
                 if moot or not ready:
                     raise ConnectionAbortedError("a member was lost")
-                os.eventfd_read(self._news)
+                wait_for_bell(self._news)
 
         return wait
 
@@ -146,7 +146,7 @@ class AgentLink(Link):
         with contextlib.suppress(OSError, ValueError):
             while True:
                 if self._signalled in dict(poller.poll()):
-                    os.eventfd_read(self._signalled)
+                    wait_for_bell(self._signalled)
                     self.publish()
                 else:
                     self._receive(self._agent.receive(Assignment | Orphaned))
