@@ -1,12 +1,13 @@
 """Shoal, driven through its command line as a user would."""
 
 import json
-import os
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from benchmarks import processes
 from benchmarks.jobs.base import ElasticJob
@@ -39,6 +40,18 @@ class ShoalJob(ElasticJob):
         return self._scale("scalein")
 
     def signal_newest_worker(self, signum: signal.Signals) -> float:
+        agent, asked = self._newest_agent(), time.monotonic()
+        agent.send_signal(signum)
+        return asked
+
+    def freeze_newest_worker(self) -> float:
+        agent = self._newest_agent()
+        tree, asked = [agent, *agent.children(recursive=True)], time.monotonic()
+        for process in tree:
+            process.suspend()
+        return asked
+
+    def _newest_agent(self) -> psutil.Process:
         agents = {
             int(instance["name"].rpartition("-")[2]): instance["pid"]
             for instance in self._get()["instances"]
@@ -47,9 +60,7 @@ class ShoalJob(ElasticJob):
         newest = max(agents, default=0)
         if newest == 0:
             raise self._error("has no second worker running")
-        asked = time.monotonic()
-        os.kill(agents[newest], signum)
-        return asked
+        return psutil.Process(agents[newest])
 
     def _start(self) -> None:
         self._shoal(

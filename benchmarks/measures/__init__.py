@@ -15,6 +15,7 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "straggler": throughput.straggler,
     "resize": resize.measure,
     "torchrun": resize.torchrun,
+    "freeze": resize.freeze,
     "churn": churn.measure,
     "transfer": state.transfer,
     "checkpoint": state.checkpoint,

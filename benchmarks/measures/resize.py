@@ -19,6 +19,7 @@ PLAN = Plan("mlp-1m", batch_size=80, micro_batches=8)
 TORCHRUN_PLAN = replace(PLAN, checkpoint_every=50)
 WARM_UP_STEPS = 5
 ORDINARY_STEPS = 10
+LIVENESS_TIMEOUT = 3
 # The longest gap allowed for each change, in ordinary steps of one replica.
 GAP_TARGETS = {"scale-out": 1.5, "scale-in": 1.5, "SIGTERM": 1.5, "SIGKILL": 2.0}
 ARRIVAL = "From scale-out to the first step at the new size"
@@ -59,6 +60,19 @@ def torchrun(repeats: int) -> Iterator[Row]:
     for change in ("scale-out", "SIGTERM", "SIGKILL"):
         label = f"Plain DDP program, longest gap on {change}"
         yield Row(label, "ms", shoal[change], "torchrun", peer[change], at_most(0.25))
+
+
+def freeze(repeats: int) -> Iterator[Row]:
+    """The gap when a worker freezes, against the liveness timeout."""
+
+    def gap() -> float:
+        with ShoalJob(PLAN) as job:
+            job.wait_for_steps(WARM_UP_STEPS)
+            return remove_worker(job, job.freeze_newest_worker)
+
+    allowed = [1000 * (LIVENESS_TIMEOUT + 0.5)] * repeats
+    gaps = [gap() for _ in range(repeats)]
+    yield Row("Longest gap on a freeze", "ms", gaps, "the timeout + 0.5 s", allowed, at_most(1))
 
 
 def _go_through_changes(job: ElasticJob) -> Timings:

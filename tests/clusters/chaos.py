@@ -122,10 +122,17 @@ class Chaos:
 
     def _wait_for_two_hosts(self):
         """So that no single fault ends every process of the job."""
-        workers = self.trial.wait_for(self._workers)
-        if len(workers) > max(SIZES) or len({worker.node for worker in workers}) < 2:
+        if len(self._workers()) > max(SIZES):
             self._resize(3)
-        self.trial.wait_for(lambda: len({w.node for w in self._running()}) > 1, "two hosts")
+
+        def is_spread():
+            running = self._running()
+            hosts = {worker.node for worker in running}
+            if len(hosts) == 1 and len(running) == self.trial.status().workers:
+                self._resize(3)  # More than one host has room for.
+            return len(hosts) > 1
+
+        self.trial.wait_for(is_spread, "workers on two hosts")
 
     def _workers(self):
         instances = self.trial.status().instances

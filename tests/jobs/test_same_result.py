@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.acts import expect_size, kill, scale, send
+from tests.acts import expect_size, gate, kill, scale, send
 from tests.harness import python
 
 CLASSIFIER = python("classifier.py")
@@ -163,3 +163,15 @@ def test_loader_processes_change_nothing(lab, calm, loaders):
     trial = lab.start(command, [scale(3, 3), kill(9, 1), scale(14, 1)], workers=2)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
     assert "warning" not in trial.events()
+
+
+def test_a_state_transfer_may_outlast_the_liveness_timeout(lab, calm):
+    acts = [scale(3, 2), gate("slow", at="donating")]
+    trial = lab.start(python("classifier.py"), acts, liveness_timeout=3.0, step_timeout=3.0)
+    trial.wait_for_act("gate")
+    beat = trial.job.folder.read_term().beat
+    # The coordinator renews its lease at most every 0.3 s, so that makes over four seconds.
+    trial.wait_for(lambda: trial.job.folder.read_term().beat > beat + 15)
+    trial.open_gate("slow")
+    assert trial.result() == calm(python("classifier.py"))["hash"]
+    assert (trial.sizes(), len(trial.trace("start"))) == ([1, 2], 2)

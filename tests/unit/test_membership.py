@@ -180,3 +180,19 @@ def test_a_size_that_lowers_throughput_is_reported_once():
 
 def test_only_sizes_that_shrink_the_largest_share_are_useful():
     assert [n for n in range(1, 11) if not useless_size_warning(n, 8)] == [1, 2, 3, 4, 8]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_expiring_workers_stay_until_their_successors_have_the_state(seed):
+    world = make_world(seed)
+    run_until(world, lambda: sum(w.holds_state for w in world.core.workers.values()) == 3)
+    for _ in range(3):
+        old = world.chance.sample(world.core.workers.lasting, world.chance.randint(1, 3))
+        for worker in old:
+            worker.is_expiring = True
+        world.core.scale(3)
+        while any(worker in world.core.workers.values() for worker in old):
+            world.tick()
+            assert sum(worker.holds_state for worker in world.core.workers.values()) >= 3
+            assert world.now < 200
+    assert (world.redone, world.checkpoint, len(world.core.workers)) == (0, 0, 3)
