@@ -59,7 +59,11 @@ class Trial:
             assert found or active, f"the job ended before {what}:\n{self.log()}"
             return found
 
-        return wait_until(check, what)
+        try:
+            return wait_until(check, what)
+        except AssertionError as error:
+            error.add_note(self.log()[-3000:])
+            raise
 
     def wait_for_event(self, text):
         self.wait_for(lambda: text in self.events(), repr(text))

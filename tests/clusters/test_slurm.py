@@ -141,7 +141,11 @@ def test_a_pending_job_is_shown_resized_suspended_and_deleted(site):
     assert "SUSPENDED" in site.shoal("suspend", "job").stdout.upper()
     assert queue(site) == [blocker]
     site.shoal("resume", "job")
-    site.shoal("scaleout", "--name=job", "--timeout=0")
+    site.run("scancel", *set(queue(site)) - {blocker})
+    assert get(site)["status"] == "SUSPENDED"
+    site.shoal("resume", "job")
+    site.shoal("scaleout", "--name=job")
+    assert get(site)["workers"] == 3
     site.run("scancel", blocker)
     trial.wait_for(lambda: "up 5" in trial.log())
     assert sorted(queue(site, "%D")) == ["1", "2"]
@@ -153,12 +157,34 @@ def test_a_pending_job_is_shown_resized_suspended_and_deleted(site):
 
 
 def test_scancel_is_not_fought(site):
-    trial = site.submit("--on=slurm", "--workers=2", "--", *UNTIL_STOP)
-    trial.wait_for(lambda: "up 1" in trial.log())
+    trial = site.submit("--on=slurm", "--workers=3", "--", *UNTIL_STOP)
+    trial.wait_for(lambda: "up 2" in trial.log())
+    site.run("scancel", trial.instance("worker-0").allocation)  # The coordinator's.
+    trial.wait_for(lambda: trial.events().count("the coordinator runs on") == 2)
+    trial.wait_for(lambda: trial.status().world_size == 2)
+    assert len(list(trial.job.folder.path.glob("slurm/*.log"))) == 3
     site.run("scancel", "--me")
     trial.wait(State.SUSPENDED)
     wait_until(lambda: not queue(site), "the queue to empty")
-    assert len(list(trial.job.folder.path.glob("slurm/*.log"))) == 2
+    assert len(list(trial.job.folder.path.glob("slurm/*.log"))) == 3
+
+
+def test_a_worker_that_is_requeued_is_replaced(site):
+    trial = site.submit("--on=slurm", "--workers=2", "--", *UNTIL_STOP)
+    trial.wait_for(lambda: "up 1" in trial.log())
+    site.run("scontrol", "requeue", requeued := trial.instance("worker-1").allocation)
+    trial.wait_for(lambda: trial.log().count("up 1") == 2)
+    wait_until(lambda: requeued not in queue(site), "the old job to be cancelled")
+
+
+def test_pending_workers_are_withdrawn(site):
+    trial = site.submit("--gres=gpu:3", "--sbatch=--nodelist=node3", "--", *UNTIL_STOP)
+    trial.wait_for(lambda: "up 2" in trial.log())
+    assert " is pending (" in site.shoal("scaleout", "--name=job", "-t", 5, status=1).stderr
+    site.shoal("scaleout", "--name=job", "--timeout=0")
+    trial.wait_for(lambda: [i for i in trial.status().instances if i.status == "PENDING"])
+    site.shoal("scalein", "--name=job")
+    wait_until(lambda: queue(site, "%T") == ["RUNNING"], "the pending jobs to be cancelled")
 
 
 def test_a_restarting_controller_is_waited_out(site, bed):
@@ -189,7 +215,7 @@ def test_a_rejection_gives_slurms_reason_and_leaves_nothing(site, option, reason
 
 def test_a_failing_set_up_is_quoted(site):
     trial = site.submit("--setup=module load cuda", "--", "true")
-    assert "module: command not found" in trial.wait(State.FAILED).message
+    assert "module: command not found; --setup failed" in trial.wait(State.FAILED).message
 
 
 def test_users_text_stays_text(site, bed):
@@ -203,3 +229,10 @@ def test_users_text_stays_text(site, bed):
         "run", *options, "--sbatch=--wckey=a b", "--", "python", "-c", program, *words
     )
     assert result.stdout == ascii([str(odd), "by hand", *words]) + "\n"
+
+
+def test_a_home_that_the_nodes_do_not_share_is_named(site):
+    site.share_nothing()
+    assert (
+        "a folder that nodes share" in site.submit("--on=slurm", "true").wait(State.FAILED).message
+    )

@@ -154,6 +154,6 @@ def test_doctor(site, bed):
 
     bed.node2.block(f"ip saddr {bed.node1.address} tcp flags == syn")
     report = site.shoal("doctor", "--hosts", "node1,node2,nowhere", status=1).stdout
-    assert "FAILED   nowhere: ssh: " in report
+    assert "FAILED   nowhere: ssh: Could not resolve" in report
     assert re.search("FAILED +network: .*on node1 cannot reach .* on node2 .*firewall", report)
     assert site.shoal("list").stdout.count("\n") == 1

@@ -124,6 +124,8 @@ def test_with_etcd_no_host_is_special(site, bed, calm):
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert len(trial.trace("start")) == 3
     assert "SUCCEEDED" in site.shoal("list", host=bed.node3).stdout
+    (follower,) = {"node2", "node3"} - {leader := trial.status().leader_node}
+    assert f"on {leader}" in site.shoal("download", trial.name, host=bed.hosts[follower]).stderr
 
 
 def skewed(site, minutes):

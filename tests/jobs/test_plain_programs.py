@@ -5,7 +5,7 @@ import os
 import signal
 
 from shoal.job.status import State
-from tests.harness import python
+from tests.harness import python, shoal, wait_until
 
 
 def starts(trial):
@@ -42,3 +42,10 @@ def test_every_restart_after_a_failure_counts(lab):
     status = trial.wait(State.FAILED)
     assert (status.exit_code, starts(trial).count(1)) == (5, 3)
     assert "worker-1 exited with status 5" in status.message
+
+
+def test_the_rest_of_a_shell_line_is_not_run_after_a_stop(lab):
+    shoal("submit", "--name", "line", "sh -c 'touch started; sleep 1000'; touch published")
+    wait_until((lab.folder / "started").exists)
+    assert shoal("suspend", "line").returncode == 0
+    assert not (lab.folder / "published").exists()

@@ -110,6 +110,7 @@ def test_output_is_redirected_teed_and_filtered(lab):
 def test_a_failure_is_final_by_default_and_gives_its_status(lab):
     result = shoal("torchrun", "--standalone", "--no-python", "sh", "-c", "echo try; exit 7")
     assert (result.returncode, result.stdout) == (7, "try\n")
+    assert result.stderr.count(" failed") == 1
 
 
 def test_a_node_leaves_and_returns_and_a_spare_waits(lab, node, port):
@@ -165,3 +166,19 @@ def test_a_program_on_the_loop_is_resized_in_place(lab, node, port, calm):
     assert (first.wait(PATIENCE), second.wait(PATIENCE)) == (0, 0)
     assert trial.result() == calm(python("classifier.py"))["hash"]
     assert (trial.sizes(), len(trial.pids(1))) == ([1, 2, 1, 2], 1)
+
+
+def test_a_node_with_other_bounds_is_refused(lab, node, port):
+    first = node("--nnodes=2", f"--master-port={port}", "--no-python", "true")
+    first.says("this node is worker-0")
+    flags = "--nnodes=3", "--node-rank=2", f"--master-port={port}", "--no-python", "true"
+    result = shoal("torchrun", *flags)
+    assert (result.returncode, "--nnodes 3:3, and the job 2:2" in result.stderr) == (2, True)
+
+
+def test_a_port_that_another_program_holds_is_named(lab):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        flags = *elastic(other.getsockname()[1], "2"), "--rdzv-conf=join_timeout=1"
+        assert (
+            "another program holds port" in shoal("torchrun", *flags, "--no-python", "true").stderr
+        )

@@ -171,7 +171,7 @@ class World:
         agent.orders = orders.serial
         for slot, order in enumerate(orders.replicas):
             process = agent.processes.get(slot)
-            if order.launch > (process.launch if process else 0) and not order.stop:
+            if order.launch > (process.launch if process else 0):
                 if process:
                     process.exit = process.exit or Exit(-9)
                 process = agent.processes[slot] = Process(order.launch)

@@ -52,10 +52,7 @@ def test_what_a_jobs_state_means(state, left, expected):
 def test_a_signalled_worker_is_replaced_unless_it_was_cancelled():
     jobs = [job("COMPLETING"), job("CANCELLED"), job("COMPLETING", preempted="2030-01-01T00:00:00")]
     jobs += [job("COMPLETING", "INVALID"), job("RUNNING"), job("PENDING")]
-    assert [outlook.judge_signal(WORKER, each) for each in jobs] == [
-        *(None, [Cancelled(WORKER)]),
-        *[[Refill()]] * 4,
-    ]
+    assert list(map(outlook.was_cancelled, jobs)) == [True, True, False, False, False, False]
 
 
 @pytest.mark.parametrize(
@@ -78,9 +75,9 @@ def test_dividing_an_allocation(tasks, gpus, asked, expected):
 def test_a_dry_run_prints_the_scripts_and_needs_no_slurm(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
     line = "submit --dry-run --min-workers 2 --gpus 4 --cpu 7500m --memory 1Gi"
-    line += " --qos a --preemptible-qos b"
+    line += " --qos a --preemptible-qos b --time 1h30m"
     minimum, further = shoal(*shlex.split(line), "true").stdout.split("# Each further")
-    for option in ("--nodes=2", "--gres=gpu:4", "--cpus-per-task=8", "--mem=1024M", "--qos=a"):
+    for option in ("--nodes=2", "--gres=gpu:4", "--cpus-per-task=8", "--mem=1024M", "--time=90"):
         assert f"#SBATCH {option}\n" in minimum
     assert ("--qos=b" in minimum, "--qos=b" in further, "--nodes=1" in further) == (
         False,

@@ -76,9 +76,16 @@ class Agent:
 
     def _hello(self) -> Hello:
         self._calls += 1
-        job = self._seeker.config.spec.name if self._replicas else ""
-        me = processes.identify(os.getpid())
-        return Hello(self._index, self._config.attempt, self._calls, socket.gethostname(), me, job)
+        spec = self._seeker.config.spec
+        return Hello(
+            self._index,
+            self._config.attempt,
+            self._calls,
+            socket.gethostname(),
+            processes.identify(os.getpid()),
+            spec.name if self._replicas else "",
+            (spec.min_workers, spec.max_workers),
+        )
 
     async def _obey(self) -> Farewell:
         while True:
@@ -136,7 +143,7 @@ class Agent:
         self._door.carry_out(orders.probe)
         for slot, order in enumerate(orders.replicas):
             running = self._replicas.get(slot)
-            if order.launch > (running.launch if running else 0) and not order.stop:
+            if order.launch > (running.launch if running else 0):
                 if running:
                     running.kill()
                 running = self._start(slot, order)
@@ -154,12 +161,15 @@ class Agent:
             self._changed.set,
             functools.partial(self._forward, slot),
         )
+        self._changed.set()
+        if order.stop:  # The order to start it was lost, and the coordinator awaits its end.
+            process.forgo()
+            return process
         surroundings = Surroundings(
             config, self._index, self._address, self._door.listen_host, self._seeker.default_output
         )
         env = surroundings.environment(slot, order, process.beacon.name)
         process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
-        self._changed.set()
         return process
 
     async def _forward(self, slot: int, message: Output | Note) -> None:

@@ -68,6 +68,9 @@ class ReplicaProcess:
             os.close(write)
             self._readers.append(asyncio.create_task(self._ship(stream, read)))
 
+    def forgo(self) -> None:
+        self._exit = Exit(-signal.SIGTERM)
+
     def report(self) -> ReplicaReport:
         gauge = beacon.Beacon(self.beacon.memory).read(with_site=self._exit is not None)
         return ReplicaReport(self.launch, self._standing, gauge, self._exit)

@@ -45,11 +45,16 @@ class Cancelled:
 
 
 @dataclass(frozen=True)
+class Reinstated:
+    """One that seemed cancelled was only interrupted."""
+
+
+@dataclass(frozen=True)
 class Refill:
     """The job should be brought to the size that its user wants, as far as there is room."""
 
 
-News = Ended | Recalled | Expiring | Cancelled | Refill | str
+News = Ended | Recalled | Expiring | Cancelled | Reinstated | Refill | str
 """Text is for the job's events."""
 
 

@@ -230,5 +230,5 @@ def _check_room(spec: JobSpec, listed: Sequence[Host], workers: int) -> None:
     if workers > (room := room_for_workers(listed, spec)):
         raise UsageError(
             f"the hosts have room for {plural(room, 'worker')} of "
-            f"{plural(spec.replicas_per_worker, 'slot')}, not for {workers}"
+            f"{plural(spec.replicas_per_worker, 'GPU' if spec.gpus else 'slot')}, not for {workers}"
         )

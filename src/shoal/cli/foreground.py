@@ -29,44 +29,48 @@ def run_in_foreground(spec: JobSpec) -> int:
     status = job.stored_status()
     for note in [*submission.notes(spec), f"job {job.name} writes to {status.output_dir}"]:
         say(note)
-    handled = 0
+    handled, relay = 0, _relay(reader, job.name)
     with _live_progress() if sys.stderr.isatty() else _plain_progress() as show:
         while (status := job.status()).status.is_active:
-            _relay(reader)
+            next(relay)
             show(status)
             if len(signals) > handled:
-                _stop(job, at_once=signals[handled] == signal.SIGINT and handled > 0)
+                _stop(job, is_by_hand=signals[handled] == signal.SIGINT, is_repeated=handled > 0)
                 handled += 1
             time.sleep(_REFRESH)
     job.wait()
-    ending = status.epitaph()
-    _relay(reader, leaving_out=ending.splitlines())
+    next(relay)
     if status.traceback:
         print(status.traceback.rstrip(), file=sys.stderr)
-    say(ending)
+    say(status.epitaph())
     if signal.SIGINT in signals and status.status is not State.SUCCEEDED:
         return 128 + signal.SIGINT
     return status.exit_code or 0
 
 
-def _stop(job: Job, *, at_once: bool) -> None:
-    if at_once:  # Schedulers repeat their signals; only a person's second one means "now".
+def _stop(job: Job, *, is_by_hand: bool, is_repeated: bool) -> None:
+    if is_by_hand and is_repeated:  # Schedulers repeat their signals, and do not mean "now".
         job.abort("it was interrupted")
         return
-    say("stopping after this step, with a checkpoint; Ctrl-C again stops at once")
+    say("stopping after this step, with a checkpoint" + "; Ctrl-C again stops at once" * is_by_hand)
     with contextlib.suppress(ShoalError):  # It has just ended by itself.
         job.request_suspension()
 
 
-def _relay(reader: log.LogReader, leaving_out: list[str] | None = None) -> None:
-    """Standard output passes through as it is, so that it can be piped."""
-    for line in reader.read():
-        if line.stream == "out":
-            print(line.text, flush=True)
-        elif line.instance != log.LAUNCHER:
-            print(f"[{line.instance}] {line.text}", file=sys.stderr)
-        elif line.text not in (leaving_out or ()):
-            say(line.text)
+def _relay(reader: log.LogReader, name: str) -> Iterator[None]:
+    """Each `next` passes on what is new. Standard output stays as it is, for a pipe."""
+    # The epitaph is said last, after the traceback.
+    epitaphs = tuple(f"job {name} {state.lower()}" for state in State if not state.is_active)
+    is_over = False
+    while True:
+        for line in reader.read():
+            if line.stream == "out":
+                print(line.text, flush=True)
+            elif line.instance != log.LAUNCHER:
+                print(f"[{line.instance}] {line.text}", file=sys.stderr)
+            elif not (is_over := is_over or line.text.startswith(epitaphs)):
+                say(line.text)
+        yield
 
 
 @contextlib.contextmanager

@@ -72,9 +72,9 @@ def scale(name: str, workers: int, timeout: float) -> None:
 
 def _resize(name: str, count: int, timeout: float, *, relative: bool) -> None:
     job = Job.find(name)
-    job.scale(count, relative=relative, timeout=timeout)
+    is_in_effect = job.scale(count, relative=relative, timeout=timeout)
     workers = plural(job.stored_status().workers, "worker")
-    print(f"Job {name} now has {workers}." if timeout else f"Job {name} is being resized.")
+    print(f"Job {name} now has {workers}." if is_in_effect else f"Job {name} is being resized.")
 
 
 @click.command

@@ -1,5 +1,6 @@
 """From the options of `run` and `submit` to where a job's workers go, and how many there are."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import click
 from shoal.cli.options import HOST_OPTIONS, read_hosts
 from shoal.errors import UsageError
 from shoal.job.spec import Slurm
+from shoal.units import parse_duration
 
 _SBATCH_FLAGS = ("partition", "account", "qos", "time", "gres", "constraint")
 _PREEMPTIBLE_FLAGS = ("partition", "qos")
@@ -50,7 +52,10 @@ def place(options: dict[str, Any], *, in_foreground: bool) -> dict[str, Any]:
             hosts, gpus, procs = allocation.divide(allocation.survey(), gpus, procs, workers)
             fields |= {"backend": "slurm", "allocation": job_id}
     if on == "slurm" and not hosts:
-        fields["slurm"], gpus = slurm, _gpus_in(slurm) if gpus is None else gpus
+        fields["slurm"], granted = slurm, _gpus_in(slurm)
+        if gpus and 0 < granted < gpus:
+            raise UsageError(f"--gpus {gpus} is more than the {granted} that --gres asks for")
+        gpus = granted if gpus is None else gpus
     if workers is None:
         room = most if script else sum(host.slots // max(gpus or procs or 1, 1) for host in hosts)
         workers = max(min(room, most), least)
@@ -63,6 +68,8 @@ def _read_slurm(options: dict[str, Any]) -> Slurm:
         values = {name: options.pop(prefix + name) for name in names}
         return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
+    if re.fullmatch(r"\d.*[smhd]", options["time"] or ""):  # Not one of Slurm's own forms.
+        options["time"] = math.ceil(parse_duration(options["time"]) / 60)
     further = options.pop("sbatch")
     for option in further:
         if not re.match(r"--[a-z-]+(=|$)|-[a-zA-Z]\S*$", option):

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import socket
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def download(job: Job, out_dir: Path, warn: Callable[[str], None]) -> Path:
                     filesystem.get_file(f"{root}/{name}", str(target / name))
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
+    is_empty = all(name.startswith(".") for name in names)
+    if is_empty and status.leader_node not in ("", socket.gethostname()):
+        warn(
+            f"{status.output_dir} is empty here; if the hosts do not share it, the results are in "
+            f"that folder on {status.leader_node}"
+        )
     if newest := _newest_whole(target, warn):
         for weights in newest.glob("*.safetensors"):
             if weights.name != layout.STATE_FILE and weights.name not in names:

@@ -39,18 +39,24 @@ class Job:
         status = self.folder.read_status()
         if not status.status.is_active:
             return status
-        term, cause = self.folder.read_term(), "all its processes died"
+        term, cause, is_cancelled = self.folder.read_term(), "all its processes died", False
         if term and self._is_queued(term):
             status.message = cause
             if self._backend().look_after(self.folder, term, status):
                 return status
-            cause = status.message
+            cause, is_cancelled = status.message, status.status is State.SUSPENDED
         elif self._has_processes():
             return status
         status = self.folder.read_status()  # It may have ended in good order just now.
         if status.status.is_active:
-            message = f"{cause}; `shoal resume {self.name}` continues it"
-            return _as_failed(status, message, (self.folder.path / "status.json").stat().st_mtime)
+            record = self.folder.read_record()
+            message = f"{cause}; {record.spec.how_to_continue}"
+            if record.is_mirror or (record.spec.rendezvous and record.spec.rendezvous.etcd):
+                message = "its node on this host died; the job may have gone on elsewhere"
+            ended_at = (self.folder.path / "status.json").stat().st_mtime
+            if not is_cancelled:
+                return _as_failed(status, message, ended_at)
+            status.end(State.SUSPENDED, EXIT_DEPARTED, message, ended_at)
         return status
 
     def status(self) -> JobStatus:
@@ -90,31 +96,30 @@ class Job:
             )
         return reader
 
-    def scale(self, count: int, *, relative: bool, timeout: float) -> None:
-        """With a timeout of 0, the size is only asked for, and nothing is ever withdrawn."""
-        if not timeout and (term := self._take_from_the_queue()):
+    def scale(self, count: int, *, relative: bool, timeout: float) -> bool:
+        """Returns whether the size is in effect. It is only asked for if the timeout is 0, or the
+        whole job is waiting in a queue."""
+        if term := self._take_from_the_queue():
             size = count + (term.wanted if relative else 0)
             try:
                 self.folder.read_record().spec.check_size(size)
                 term = replace(term, wanted=size)
             finally:
                 self.folder.write_term(replace(term, is_vacant=True))
-            return
+            return False
         request = Scale(count, relative, timeout)
-        self._ask(request, "scaled", timeout + _REACH_TIMEOUT, max(timeout, _REACH_TIMEOUT))
+        self._ask(request, "scaled", timeout + _REACH_TIMEOUT)
+        return timeout > 0
 
     def request_suspension(self) -> None:
         if term := self._take_from_the_queue():
-            status, message = (
-                self.folder.read_status(),
-                f"continue it with `shoal resume {self.name}`",
-            )
-            status.end(State.SUSPENDED, EXIT_DEPARTED, message, time.time())
+            status, record = self.folder.read_status(), self.folder.read_record()
+            status.end(State.SUSPENDED, EXIT_DEPARTED, record.spec.how_to_continue, time.time())
             self.folder.write_status(status)
             self.folder.write_term(replace(term, ended=True))
-            self._backend().purge(self.folder.read_record())
+            self._backend().purge(record)
         else:
-            self._ask(Suspend(), "suspended", _REACH_TIMEOUT, _REACH_TIMEOUT)
+            self._ask(Suspend(), "suspended", _REACH_TIMEOUT)
 
     def abort(self, reason: str) -> None:
         """End the job now, with no checkpoint, whatever state its coordinator is in."""
@@ -148,7 +153,7 @@ class Job:
         if term.is_vacant:
             return True
         is_scheduled = any(worker.allocation for worker in term.workers)
-        return is_scheduled and self.folder.age_of_term(term.number) > _GIVEN_UP_AFTER
+        return is_scheduled and self.folder.age_of_term(term.number) > 4 * self._liveness_timeout()
 
     def _take_from_the_queue(self) -> Term | None:
         """The next term, if the job is waiting with no coordinator."""
@@ -202,8 +207,8 @@ class Job:
                 failure = error
         raise failure
 
-    def _ask(self, request: Request, verb: str, timeout: float, to_reach: float) -> None:
-        with contextlib.closing(self._reach(verb, to_reach)) as coordinator:
+    def _ask(self, request: Request, verb: str, timeout: float) -> None:
+        with contextlib.closing(self._reach(verb)) as coordinator:
             coordinator.wait = wait_at_most(timeout)
             try:
                 coordinator.send(request)
@@ -216,9 +221,9 @@ class Job:
         if reply.error:
             raise (UsageError if reply.usage else ShoalError)(reply.error)
 
-    def _reach(self, verb: str, timeout: float) -> Connection:
+    def _reach(self, verb: str) -> Connection:
         """Waits out a coordinator that is starting, or being replaced."""
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + _REACH_TIMEOUT
         while (status := self.stored_status()).status.is_active:
             try:
                 return self._dial()

@@ -219,6 +219,8 @@ class Hello(Message, frozen=True):
     process: Process | None = None
     job: str = ""
     """That of its replicas, if it has any."""
+    sizes: tuple[int, int] = (0, 0)
+    """The least and most workers, as it was told."""
     protocol: int = PROTOCOL
 
 

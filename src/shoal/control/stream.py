@@ -20,15 +20,20 @@ class Stream:
     async def dial(cls, address: Address, token: str) -> "Stream":
         async with asyncio.timeout(_CONNECT_TIMEOUT):
             self = cls(*await asyncio.open_connection(*address, family=socket.AF_INET))
-        async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
-            try:
+        try:
+            async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
                 challenge = wire.nonce()
                 self._writer.write(challenge)
                 self._writer.write(wire.proof(token, "client", await self._read(wire.NONCE_SIZE)))
-                wire.verify(token, "server", challenge, await self._read(wire.PROOF_SIZE))
-            except BaseException:
-                self._writer.close()
-                raise
+                answer = await self._read(wire.PROOF_SIZE)
+            if answer == wire.REFUSAL:
+                raise wire.TokenError("the token was refused")
+            wire.verify(token, "server", challenge, answer)
+        except BaseException as error:
+            self._writer.close()
+            if isinstance(error, OSError) and not isinstance(error, wire.TokenError):
+                raise wire.ProtocolError("what listens there does not answer as Shoal") from error
+            raise
         return self
 
     async def admit(self, token: str) -> None:
@@ -38,7 +43,7 @@ class Stream:
             self._writer.write(challenge)
             try:
                 wire.verify(token, "client", challenge, await self._read(wire.PROOF_SIZE))
-            except wire.TokenError:
+            except wire.ProtocolError:
                 self._writer.write(wire.REFUSAL)
                 raise
             self._writer.write(wire.proof(token, "server", theirs))

@@ -29,7 +29,7 @@ class ProtocolError(ConnectionError):
 
 
 class TokenError(ProtocolError):
-    pass
+    """The other side is Shoal, with another token."""
 
 
 def nonce() -> bytes:
@@ -42,7 +42,7 @@ def proof(token: str, side: Side, challenge: bytes) -> bytes:
 
 def verify(token: str, side: Side, challenge: bytes, answer: bytes) -> None:
     if not hmac.compare_digest(proof(token, side, challenge), answer):
-        raise TokenError(f"the {side} does not know this job's token")
+        raise ProtocolError(f"the {side} does not know this job's token")
 
 
 def frame(message: object) -> bytearray:

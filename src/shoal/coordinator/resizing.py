@@ -25,7 +25,7 @@ class Resize:
         hopeless = (w.refusal or _keeps_dying(w) for w in self._pending(now))
         return bool(self._core.fate.outcome) or all(hopeless)
 
-    def conclude(self, now: float, timeout: float) -> None:
+    def conclude(self, now: float, timeout: float, remarks: dict[int, str]) -> None:
         """Withdraw the newcomers that have not joined, and raise if the size is not as asked."""
         late = self._pending(now)
         refused = next((worker for worker in self._changed if worker.refusal), None)
@@ -44,6 +44,7 @@ class Resize:
             raise ShoalError(f"{refused.name} was refused: {refused.refusal}")
         if late:
             reason = f"did not join within {timeout:g} s"
+            reason += f" ({remark})" if (remark := remarks.get(late[0].attempt)) else ""
             raise ShoalError(
                 f"{name_some(late)} {f'kept failing: it {dying.last_death}' if dying else reason}; "
                 f"the job goes on without. See `shoal logs {self._name}`"

@@ -9,7 +9,16 @@ import time
 
 from msgspec.structs import replace
 
-from shoal.backends.base import Backend, Cancelled, Ended, Expiring, News, Recalled, Refill
+from shoal.backends.base import (
+    Backend,
+    Cancelled,
+    Ended,
+    Expiring,
+    News,
+    Recalled,
+    Refill,
+    Reinstated,
+)
 from shoal.control.messages import (
     RETIRE_SIGNAL,
     Abort,
@@ -126,7 +135,8 @@ class Coordinator:
                 self._journal.save()
             async with self._decided:
                 self._decided.notify_all()
-            if self._retiring.is_set() and not (self._backend.is_busy or core.fate.may_get_workers):
+            is_settled = not (self._backend.is_busy or core.fate.may_get_workers)
+            if self._retiring.is_set() and is_settled and core.workers.staying:
                 await self._office.vacate()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
             await wait_for_event(self._news, _TICK)
@@ -185,21 +195,30 @@ class Coordinator:
                     worker.is_expiring = True
                     core.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
             case Cancelled(record):
-                if worker := core.find(record.index, record.attempt):
-                    worker.leaving = worker.leaving or "was cancelled"
+                # One that is leaving already may yet save the state.
+                if (worker := core.find(record.index, record.attempt)) and not worker.leaving:
+                    worker.leaving = "was cancelled"
                     core.on_agent_gone(record.index, record.attempt, now)
                 self._office.record(wanted=len(core.workers.lasting))
+            case Reinstated():
+                self._office.record(
+                    wanted=min(self._office.term.wanted + 1, self._spec.max_workers)
+                )
+                self._fit_to_capacity()
             case Refill():
                 self._fit_to_capacity()
             case str():
                 core.chronicle.say(news)
 
     def _fit_to_capacity(self) -> None:
-        if self._core.fate.is_winding_up:
-            return
+        core, least = self._core, self._spec.min_workers
         wanted, capacity = self._office.term.wanted, self._backend.capacity()
-        size = wanted if capacity is None else min(wanted, capacity)
-        self._core.scale(max(size, self._spec.min_workers))
+        if core.fate.is_winding_up or wanted < least:  # Workers were cancelled from outside.
+            core.fate.suspending |= not core.workers
+        elif capacity is not None:
+            core.scale(max(min(wanted, capacity), least))
+        elif wanted > len(core.workers.lasting):
+            core.scale(wanted)
 
     def _guard_the_output(self) -> None:
         try:
@@ -235,6 +254,8 @@ class Coordinator:
         status.total_steps = progress.total_steps
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
+        if group := core.generations.formed:
+            status.leader_node = group.members[0].worker.node
         records = {record.attempt: record for record in self._backend.workers()}
         launcher = self._spec.launcher_name
         status.instances = [Instance(launcher, "launcher", "RUNNING", status.node, os.getpid())]
@@ -308,7 +329,8 @@ class Coordinator:
             async with asyncio.timeout(request.timeout), self._decided:
                 await self._decided.wait_for(lambda: resize.is_decided(self._now))
         try:
-            resize.conclude(self._now, request.timeout)
+            remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
+            resize.conclude(self._now, request.timeout, remarks)
         except ShoalError:
             self._office.record(wanted=len(workers.lasting))
             raise

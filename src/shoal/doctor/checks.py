@@ -39,7 +39,7 @@ def examine(hosts: Sequence[Host], gpus: int) -> Iterator[Finding]:
     known = {host.name: facts for host, facts in answers.items() if isinstance(facts, Facts)}
     for host, answer in answers.items():
         if isinstance(answer, str):
-            yield Finding("FAILED", host.name, f"ssh: {answer}")
+            yield Finding("FAILED", host.name, answer)
     if not hosts:
         known = {"this machine": gather()}
     for name, facts in known.items():

@@ -1,5 +1,6 @@
 """A job's command: reading it, naming the job after it, and checking that it can run."""
 
+import itertools
 import os
 import re
 import secrets
@@ -8,13 +9,13 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shoal.errors import UsageError
+from shoal.errors import EXIT_DEPARTED, UsageError
 from shoal.job.spec import MAX_NAME_LENGTH
 
 _SHELL_SYNTAX = re.compile(r"""[|&;<>()$`*?\[\]{}~#\n]|^\s*\w+=|^\s*(exit|exec|cd|set|\.)\s""")
 # With the trap, a signal to the whole process tree lets the replica leave between steps,
-# instead of killing the shell above it.
-_SHELL_PREAMBLE = "trap : TERM USR1; "
+# instead of killing the shell above it, and the rest of the line is not run.
+_SHELL_PREAMBLE = f"trap 'exit {EXIT_DEPARTED}' TERM USR1; "
 
 
 def parse_command(words: Sequence[str]) -> tuple[str, ...]:
@@ -30,7 +31,10 @@ def parse_command(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def suggest_name(command: Sequence[str]) -> str:
-    script = next((word for word in command if word.endswith((".py", ".sh"))), "job")
+    modules = (
+        name.rpartition(".")[2] for flag, name in itertools.pairwise(command) if flag == "-m"
+    )
+    script = next((word for word in command if word.endswith((".py", ".sh"))), next(modules, "job"))
     stem = re.sub(r"[^a-z0-9]+", "-", Path(script).stem.lower())[: MAX_NAME_LENGTH - 7]
     return f"{stem.strip('-') or 'job'}-{secrets.token_hex(3)}"
 

@@ -10,7 +10,7 @@ from shoal.errors import UsageError
 from shoal.job.spec import MAX_WORKERS, Host
 
 MAX_SIZE = 1 << 20
-MAX_SLOTS = 4096
+MAX_SLOTS = 1024
 DISCOVERY_TIMEOUT = 30.0
 
 _ENTRY = re.compile(
@@ -92,7 +92,10 @@ def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]
             raise UsageError(f"{place}: {entry[:80]!r} is not a host; {_FORMS}")
         slots = int(found["slots"] or default_slots)
         if slots > MAX_SLOTS:
-            raise UsageError(f"{place}: {slots} slots are over the limit of {MAX_SLOTS}")
+            raise UsageError(
+                f"{place}: {slots} slots are over the limit of {MAX_SLOTS}; "
+                "a port goes in ~/.ssh/config"
+            )
         hosts.append(Host(found["name"], slots))
     if len({host.name for host in hosts}) > MAX_WORKERS:
         raise UsageError(f"there are more hosts than the limit of {MAX_WORKERS}")

@@ -119,12 +119,22 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             return self.max_workers > 1
         return self.backend != "local"
 
+    @property
+    def how_to_continue(self) -> str:
+        if not (self.rendezvous or self.allocation):
+            return f"continue it with `shoal resume {self.name}`"
+        which = "" if self.output_dir else ", with its output folder as --output-dir"
+        return f"continue it by running its command again{which}"
+
     def restarts_allowed(self, *, uses_shoal: bool) -> int:
         if uses_shoal or self.max_gang_restarts is None:
             return self.max_restarts
         return self.max_gang_restarts
 
     def check_size(self, workers: int) -> None:
+        if self.rendezvous and not self.min_workers <= workers <= self.max_workers:
+            bounds = f"{self.min_workers}:{self.max_workers}"
+            raise UsageError(f"a size of {workers} is outside --nnodes {bounds}")
         if workers < self.min_workers:
             raise UsageError(f"a size of {workers} is below --min-workers {self.min_workers}")
         if workers > self.max_workers:

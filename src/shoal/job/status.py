@@ -57,6 +57,8 @@ class JobStatus(Struct, kw_only=True):
     samples_per_second_by_size: dict[int, float] = {}
     node: str = ""
     output_dir: str = ""
+    leader_node: str = ""
+    """Where the latest leader ran, and so whose `output_dir` it wrote to."""
     created_at: float = 0.0
     ended_at: float | None = None
     instances: list[Instance] = []

@@ -41,6 +41,11 @@ class RendezvousSeeker(Seeker):
         self._last_known: tuple[Address, ...] = ()
         self._has_met = self._has_looked = self._is_waiting = False
         self._trouble = ""
+        if not self._rendezvous.etcd:
+            self._trouble = (
+                f"no coordinator answers at {format_address(self._rendezvous.endpoint)}; check the "
+                "port, and --rdzv-backend"
+            )
         self._term = 0
 
     @property
@@ -67,14 +72,14 @@ class RendezvousSeeker(Seeker):
         return found
 
     def on_failure(self, address: Address, error: OSError) -> Farewell | None:
-        why = network.explain(error)
-        if address == self._rendezvous.endpoint or self._rendezvous.etcd:
-            self._trouble = f"the coordinator at {format_address(address)} is not there ({why})"
+        where, is_locked_out = format_address(address), self._is_host and self._job is None
+        if (address == self._rendezvous.endpoint and not is_locked_out) or self._rendezvous.etcd:
+            self._trouble = f"the coordinator at {where} is not there ({network.explain(error)})"
         if isinstance(error, wire.TokenError) and not self._has_met and not self._is_own_job():
+            cure = f"Copy {secret_file()} from the job's first node, or set"
             return Farewell(
-                f"was not let in at {format_address(address)}: its --rdzv-id or its secret differs "
-                f"from the job's. Copy {secret_file()} from the job's first node, or set "
-                f"{TOKEN_VARIABLE} alike on all"
+                f"was not let in at {where}: its --rdzv-id or its secret differs from the job's. "
+                f"{'Set' if os.environ.get(TOKEN_VARIABLE) else cure} {TOKEN_VARIABLE} alike on all"
             )
         return None
 
@@ -141,11 +146,21 @@ class RendezvousSeeker(Seeker):
         if not self._is_host:
             return
         # Whoever gets the port is the founder. Anyone else on this host joins as others do.
-        self._is_host = False
         host = network.EVERY_INTERFACE if spec.spans_hosts else network.LOOPBACK
-        with socket.create_server((host, self._rendezvous.endpoint[1])) as listener:
-            term = replace(first_term(spec.name, 0, 0), port=listener.getsockname()[1])
-            self._found(term, listener)
+        port = self._rendezvous.endpoint[1]
+        try:
+            listener = socket.create_server((host, port))
+        except PermissionError:
+            raise UsageError(
+                f"only root may listen on port {port}; choose one above 1023"
+            ) from None
+        except OSError:
+            self._trouble = f"another program holds port {port} here; choose another port"
+            return
+        with listener:
+            self._found(
+                replace(first_term(spec.name, 0, 0), port=listener.getsockname()[1]), listener
+            )
 
     def _is_ours(self, folder: JobFolder) -> bool:
         """A job that lives, or one that all its hosts dropped and this same command continues."""

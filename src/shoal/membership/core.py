@@ -167,6 +167,9 @@ class Membership:
     def _enrol(self, hello: Hello, now: float) -> Worker | Farewell | str:
         if hello.job == self.spec.name:
             return Farewell("was given up for dead", may_return=True)
+        if hello.sizes != (sizes := (self.spec.min_workers, self.spec.max_workers)):
+            theirs, ours = (f"{least}:{most}" for least, most in (hello.sizes, sizes))
+            return Farewell(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
         # The index that it had elsewhere is no claim to one here.
         seat = find_seat(self.workers, -1 if hello.job else hello.index, self.spec.max_workers)
         if isinstance(seat, str):
@@ -287,6 +290,9 @@ class Membership:
     def _provide(self, now: float) -> None:
         """Start what is missing, and forget the workers that have left."""
         for worker in list(self.workers.values()):
+            is_awaited = worker.contact is Contact.EXPECTED and worker not in self._inherited
+            if worker.leaving and is_awaited:  # It may be in a queue, and never come.
+                self.on_agent_gone(worker.index, worker.attempt, now)
             if worker.leaving and worker.contact is Contact.UNSTARTED:
                 del self.workers[worker.index]
                 self.chronicle.on_departure(worker)

@@ -65,7 +65,8 @@ class Failures:
     def verdict(self, max_restarts: int, *, state_survives: bool) -> Finish | None:
         if self._recoveries > max_restarts:
             restarts = plural(max_restarts, "restart")
-            return self._finish(f"gave up after {restarts} without progress (--max-restarts)")
+            reason = f"gave up after {restarts} without progress (--max-restarts)"
+            return self._finish(reason if max_restarts else "--max-restarts is 0")
         origins = {death.failure and death.failure.origin for death in self._deaths}
         workers = {death.worker for death in self._deaths}
         if not state_survives and len(workers) > 1 and len(origins) == 1 and None not in origins:

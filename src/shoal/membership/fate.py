@@ -68,7 +68,9 @@ class Fate:
         elif end.code == 0 and not self.has_trained:
             replica.finished = True
         else:
-            death = Death(worker.name, end, failure, replica.report.gauge.site)
+            is_one_of_a_gang = worker.slots > 1 and not self.uses_shoal
+            name = worker.name + f" (rank {replica.placement.rank})" * is_one_of_a_gang
+            death = Death(name, end, failure, replica.report.gauge.site)
             self.on_death(worker, [replica], death, now)
 
     def on_death(self, worker: Worker, victims: list[Replica], death: Death, now: float) -> None:
@@ -97,10 +99,7 @@ class Fate:
         if self._concluded or (not self.has_trained and 0 < len(finished) == len(replicas)):
             self.outcome = Finish(State.SUCCEEDED, 0)
         elif self._is_stopping() and not any(replica.is_running for replica in replicas):
-            message = f"continue it with `shoal resume {self._spec.name}`"
-            if self._spec.rendezvous:
-                message = "its workers were told to stop"
-            self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, message)
+            self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
         elif self.has_trained:
             for replica in finished:  # No leader got through the ending, so it is run again.
                 replica.finished = False

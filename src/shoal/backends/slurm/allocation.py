@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shoal.backends.hosts import HostsBackend, remote_command
 from shoal.backends.slurm import commands
 from shoal.errors import UsageError
-from shoal.job.spec import Host
+from shoal.job.spec import Host, JobSpec
 from shoal.job.store import JobRecord
 
 # Each step gets all of the job's cores and GPUs on its node, and Shoal deals the GPUs out.
@@ -80,6 +80,11 @@ class AllocationBackend(HostsBackend):
                 "it, run its command again with the same --output-dir"
             )
         super().check(record, workers)
+
+    @classmethod
+    def notes(cls, spec: JobSpec) -> list[str]:
+        where = f"this job runs on the nodes of Slurm job {spec.allocation}, and ends with it"
+        return [*super().notes(spec), f"{where}; `submit --on slurm` would queue its own"]
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         place = f"--jobid={self._spec.allocation}", "--nodes=1", "--ntasks=1", f"--nodelist={host}"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shoal.backends.slurm import commands
 from shoal.backends.slurm.commands import BusyError, QueuedJob
-from shoal.backends.slurm.scripts import BatchJob, batch_job, job_name
+from shoal.backends.slurm.scripts import SETUP_FAILED, BatchJob, batch_job, job_name
 from shoal.errors import ShoalError, UsageError
 from shoal.job.command import check_command
 from shoal.job.status import Instance, JobStatus, State
@@ -77,11 +77,10 @@ def describe_the_wait(folder: JobFolder, term: Term, status: JobStatus) -> bool:
         return True
     jobs = {job.id: job for job in _unfinished(record, listing)}
     if not jobs:
-        said = (last_words(folder, worker.allocation) for worker in term.workers)
-        reason = next(filter(None, said), "")
-        status.message = "its Slurm jobs have ended" + (f" ({reason})" if reason else "")
+        _post_mortem(folder, term, listing, status)
         return False
     status.status, status.world_size, status.samples_per_second = State.PENDING, 0, None
+    status.workers = term.wanted
     status.message = f"waiting in the queue: {next(iter(jobs.values())).describe()}"
     status.instances = [
         Instance(
@@ -115,8 +114,27 @@ def last_words(folder: JobFolder, allocation: str) -> str:
         path = Path(folder.path, "slurm", f"{allocation}.log")
         lines = path.read_bytes()[-4000:].decode(errors="replace").strip().splitlines()
         own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))] or lines
-        return own[-1].removeprefix("shoal: ")[:300] if own else ""
+        own = own[-2:] if own and own[-1].startswith(SETUP_FAILED) else own[-1:]
+        return "; ".join(line.removeprefix("shoal: ")[:300] for line in own)
     return ""
+
+
+def _post_mortem(
+    folder: JobFolder, term: Term, listing: list[QueuedJob], status: JobStatus
+) -> None:
+    if not term.workers:
+        status.message = "its Slurm jobs have ended"
+        return
+    last = term.workers[-1].allocation
+    state = next((job.state for job in listing if job.id == last), "")
+    said, has_logs = last_words(folder, last), any(folder.path.glob("slurm/*"))
+    if state == "FAILED" and not has_logs:
+        said = f"it could not write to {folder.path}; set SHOAL_HOME to a folder that nodes share"
+    if state == "CANCELLED":
+        status.status = State.SUSPENDED
+    status.message = (
+        f"Slurm job {last} ended" + f" as {state}" * bool(state) + f" ({said})" * bool(said)
+    )
 
 
 def _minimum(record: JobRecord, term: int) -> list[WorkerRecord]:

@@ -46,14 +46,12 @@ def judge(worker: WorkerRecord, job: QueuedJob | None, last_words: str = "") -> 
     return news
 
 
-def judge_signal(worker: WorkerRecord, job: QueuedJob | None) -> list[News] | None:
-    """For one that a signal told to leave; None while Slurm does not show why.
+def was_cancelled(job: QueuedJob | None) -> bool:
+    """For a job whose worker got a signal. While it is COMPLETING, Slurm does not show why.
 
-    A job that comes back by itself after `scancel` would be a menace, so a worker is replaced only
-    once its job is known not to have been cancelled.
+    A job that comes back by itself after `scancel` would be a menace, so then it counts as
+    cancelled, until it turns out otherwise.
     """
     if job is None or job.was_preempted or job.time_left <= 0:
-        return [Refill()]
-    if job.state == "COMPLETING":
-        return None
-    return [Cancelled(worker)] if job.state == "CANCELLED" else [Refill()]
+        return False
+    return job.state in ("COMPLETING", "CANCELLED")

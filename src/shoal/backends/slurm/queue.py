@@ -7,11 +7,12 @@ coordinator runs inside one of them, and queues what is to come after it.
 import asyncio
 import contextlib
 import math
+from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
 
-from shoal.backends.base import Backend, Ended, Expiring, Refill
+from shoal.backends.base import Backend, Cancelled, Ended, Expiring, Refill, Reinstated
 from shoal.backends.slurm import commands, desk, outlook
 from shoal.backends.slurm.commands import BusyError, QueuedJob
 from shoal.backends.slurm.scripts import batch_job, job_name
@@ -35,7 +36,9 @@ class QueueBackend(Backend):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._jobs: dict[str, QueuedJob] = {}
-        self._signalled: dict[int, WorkerRecord] = {}
+        self._signalled: list[WorkerRecord] = []
+        self._interrupted: Counter[str] = Counter()
+        """How many workers seemed cancelled with each job that has yet to show how it ended."""
         self._heard_of: set[int] = set()
         self._seen: set[str] = set()
         self._strays: set[str] = set()
@@ -88,9 +91,10 @@ class QueueBackend(Backend):
         self._workers.pop(attempt, None)  # Its job ends by itself, as completed.
 
     def on_signal(self, attempt: int) -> None:
-        if attempt in self._workers and attempt not in self._heard_of:
+        worker = self._workers.get(attempt)
+        if worker and attempt not in self._heard_of:
             self._heard_of.add(attempt)
-            self._signalled[attempt] = self._workers[attempt]
+            self._signalled.append(worker)
             self._has_work.set()
 
     def remark(self, worker: WorkerRecord) -> str:
@@ -134,18 +138,23 @@ class QueueBackend(Backend):
 
     async def _review(self) -> None:
         # Only what was known before the listing can be judged by it.
-        known, signalled = self.workers(), dict(self._signalled)
+        known, signalled = self.workers(), list(self._signalled)
         listing = await asyncio.to_thread(commands.own_jobs)
         self._jobs = {job.id: job for job in listing if job.name == job_name(self._record)}
         if unexpected := self._jobs.keys() - self._seen:
             self._assign(self._in_doubt, max(unexpected, key=int))
         self._seen, self._in_doubt = set(self._jobs), []
-        for attempt, worker in signalled.items():
-            if (
-                news := outlook.judge_signal(worker, self._jobs.get(worker.allocation))
-            ) is not None:
-                del self._signalled[attempt]
-                self._news += news
+        for allocation in list(self._interrupted):
+            if (job := self._jobs.get(allocation)) is None or job.state != "COMPLETING":
+                count = self._interrupted.pop(allocation)
+                self._news += [Reinstated()] * count if job and job.state != "CANCELLED" else []
+        for worker in signalled:
+            self._signalled.remove(worker)
+            if outlook.was_cancelled(self._jobs.get(worker.allocation)):
+                self._news.append(Cancelled(worker))
+                self._interrupted[worker.allocation] += not worker.is_expiring
+            else:
+                self._news.append(Refill())
         for worker in known:
             is_counted_on = worker.attempt in self._workers and worker.attempt not in self._heard_of
             if worker.allocation and is_counted_on:
@@ -163,7 +172,8 @@ class QueueBackend(Backend):
 
     async def _cancel_strays(self) -> None:
         """One that runs gets until the next look to end by itself."""
-        used = {worker.allocation for worker in self.workers()}
+        # Cancelling one whose signal is yet to be explained would pass for the user's doing.
+        used = {worker.allocation for worker in (*self.workers(), *self._signalled)}
         strays = [
             job
             for job in self._jobs.values()

@@ -11,6 +11,8 @@ from shoal.job.spec import JobSpec
 from shoal.job.store import JobFolder, JobRecord, fingerprint
 from shoal.job.term import WorkerRecord
 
+SETUP_FAILED = "shoal: --setup failed"
+
 _BYTES = {"m": 1e-3, "": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, letters in enumerate(("kK", "M", "G", "T", "P"))
@@ -34,7 +36,9 @@ def job_name(record: JobRecord) -> str:
 def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerRecord]) -> BatchJob:
     spec, slurm = record.spec, record.spec.slurm
     assert slurm is not None
-    chosen = [*slurm.options, *(slurm.preemptible_options if workers[0].is_preemptible else ())]
+    instead = slurm.preemptible_options if workers[0].is_preemptible else ()
+    replaced = tuple(f"{option.partition('=')[0]}=" for option in instead)
+    chosen = [*(option for option in slurm.options if not option.startswith(replaced)), *instead]
     options = [
         *_resources(spec, len(workers), chosen),
         *chosen,
@@ -43,15 +47,16 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
         "--no-kill",
         "--export=ALL",
     ]
+    setup = slurm.setup.strip()
     seats = [f"{worker.index}:{worker.attempt}" for worker in workers]
     agent = remote_command("shoal.agent.queued", str(folder.path), *seats)
     lines = [
         "#!/bin/bash",
         *filter(None, map(_directive, options)),
-        f'exec >>{shlex.quote(str(folder.path / "slurm"))}/"$SLURM_JOB_ID".log 2>&1',
         "set -e",
+        f'exec >>{shlex.quote(str(folder.path / "slurm"))}/"$SLURM_JOB_ID".log 2>&1',
         f"cd {shlex.quote(spec.working_dir)}",
-        *filter(None, [slurm.setup.strip()]),
+        *([f"trap 'echo \"{SETUP_FAILED} with status $?\"' ERR", setup] if setup else []),
         # One worker's end is not the others', and srun does not inherit the cores by itself.
         "exec srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \\",
         '    ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \\',

@@ -52,7 +52,7 @@ def translate(options: argparse.Namespace) -> Translation:
     if backend == "static" and not 0 <= node_rank < most:
         raise UsageError(f"--node-rank {node_rank} is outside a job of --nnodes {most}")
     if is_static and least < most:
-        idle[f"--nnodes {least}:{most}"] = f"it is {most} nodes without --rdzv-backend=c10d"
+        idle[f"the minimum in --nnodes {least}:{most}"] = "a range needs --rdzv-backend=c10d"
     idle |= _overruled(options, is_alone=is_alone)
     endpoint = (network.LOOPBACK, 0) if is_alone else _endpoint(options)
     is_host = is_alone or (node_rank == 0 if is_static else network.is_this_host(endpoint[0]))
