@@ -39,7 +39,10 @@ class RemoteTrial(Trial):
         return f"{super().log()}\n{self.job.folder.daemon_log.read_text()}"
 
     def instance(self, suffix):
-        return next(i for i in self.status().instances if i.name.endswith(suffix))
+        """Once the stored status, which lags a little, has its process."""
+        return self.wait_for(
+            lambda: [i for i in self.status().instances if i.name.endswith(suffix) and i.pid]
+        )[0]
 
 
 class Node:
@@ -49,7 +52,7 @@ class Node:
         self._log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+                command, cwd="/", stdin=subprocess.DEVNULL, stdout=file, stderr=file
             )
 
     def output(self):

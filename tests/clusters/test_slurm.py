@@ -60,7 +60,7 @@ def test_an_allocation_of_two_nodes_with_four_gpus_each(site):
 
 
 def test_an_allocation_that_loses_a_node_shrinks(site, bed, calm):
-    site.plan(gate("crash", at="compute", step=4, rank=1))
+    site.plan(gate("crash", at="compute", step=4, worker=1))
     command = f"shoal run --liveness-timeout=5 -- {' '.join(CLASSIFIER)}"
     sbatch(site, "#SBATCH --nodes=2 --no-kill", command)
     trial = site.trial()

@@ -50,7 +50,7 @@ def test_discovered_hosts_resize_the_job(site, calm):
 
 
 def test_the_host_of_the_coordinator_and_the_leader_is_lost(site, bed, calm):
-    site.plan(gate("crash", at="compute", step=5, rank=0))
+    site.plan(gate("crash", at="compute", step=5, worker=0))
     trial = site.submit("--hosts", "ctl,node1,node2", "--", *CLASSIFIER)
     trial.wait_for_act("gate")
     bed.ctl.crash()

@@ -107,7 +107,7 @@ def test_newcomers_that_cannot_work_are_refused_and_the_job_is_untouched(site, b
 def test_with_etcd_no_host_is_special(site, bed, calm):
     """The hosts share no folder, and their clocks are ten minutes out, each way."""
     site.share_nothing()
-    site.plan(expect_size(1, 3), gate("crash", at="compute", step=5, rank=0), expect_size(6, 2))
+    site.plan(expect_size(1, 3), gate("crash", at="compute", step=5, worker=0), expect_size(6, 2))
     arguments = "--nnodes=1:3", *etcd(site), "--no-python", *CLASSIFIER
     first = torchrun(site, bed.node1, *arguments)
     first.wait_for("this node is worker-0")
@@ -164,7 +164,7 @@ def test_a_cut_off_coordinator_yields_and_its_node_rejoins(site, bed, calm):
 @pytest.mark.parametrize("disk", ["kept", "wiped"])
 def test_with_a_bare_endpoint_survivors_save_and_wait(site, bed, calm, disk):
     site.share_nothing()
-    site.plan(expect_size(1, 2), gate("crash", at="compute", step=5, rank=0))
+    site.plan(expect_size(1, 2), gate("crash", at="compute", step=5, worker=0))
     arguments = "--nnodes=1:2", *C10D, "--liveness-timeout=3", "--no-python", *CLASSIFIER
     torchrun(site, bed.node1, *arguments).wait_for("this node is worker-0")
     survivor = torchrun(site, bed.node2, *arguments)
@@ -181,5 +181,5 @@ def test_with_a_bare_endpoint_survivors_save_and_wait(site, bed, calm, disk):
     returned = torchrun(site, bed.node1, *arguments)
     survivor.wait(), returned.wait()
     assert trial.trace("finish", leader=True)[-1]["hash"] == calm(CLASSIFIER)["hash"]
-    led = {entry["pid"] for entry in trial.trace("step", worker=1) if entry["step"] in (4, 19)}
-    assert len(led) == 1
+    (before,) = trial.trace("step", step=4, worker=1)
+    assert trial.trace("step", step=19, pid=before["pid"], worker=1)

@@ -2,11 +2,12 @@
 
 import pytest
 
-from shoal.control.messages import Exit, Gauge, Phase
+from shoal.control.messages import Exit, Gauge, Phase, Placement
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
 from shoal.membership import summary
-from shoal.membership.roster import back_off
+from shoal.membership.gangs import Gangs
+from shoal.membership.roster import Contact, Replica, Worker, back_off
 from shoal.membership.throughput import Throughput, useless_size_warning
 from tests.unit.simulation import World
 
@@ -196,3 +197,14 @@ def test_expiring_workers_stay_until_their_successors_have_the_state(seed):
             assert sum(worker.holds_state for worker in world.core.workers.values()) >= 3
             assert world.now < 200
     assert (world.redone, world.checkpoint, len(world.core.workers)) == (0, 0, 3)
+
+
+def test_a_gang_is_not_restarted_for_a_newcomer_that_is_still_importing():
+    gangs = Gangs(JobSpec(name="job", command=("train",), working_dir="/"))
+    member, newcomer = (Worker(index, 1, Contact.CONNECTED, admitted=True) for index in range(2))
+    member.replicas[0] = Replica(member, 0, 1, Placement(), 0, 0)
+    gangs.enrol(member)
+    for now in (0, 100, 101):
+        newcomer.is_warming = now < 101
+        gangs.advance([member, newcomer], now)
+        assert gangs.is_stopping == (now == 101)

@@ -32,6 +32,7 @@ from shoal.control.waiting import wait_for_event
 from shoal.errors import EXIT_DEPARTED
 from shoal.job import processes
 from shoal.spawn.client import Spawner
+from shoal.spawn.protocol import Ready
 
 ORPHANED_AFTER = 3
 """Liveness timeouts without a coordinator, which is longer than a successor takes."""
@@ -51,6 +52,7 @@ class Agent:
         self._signals: list[int] = []
         self._calls = self._reports = 0
         self._orders = -1
+        self._is_warming = True
 
     async def run(self) -> Farewell:
         """Returns why the worker ended, once nothing of it is left."""
@@ -134,6 +136,7 @@ class Agent:
             bool(self._signals),
             self._door.reach,
             self._door.findings,
+            self._is_warming,
         )
 
     def _carry_out(self, orders: Orders) -> None:
@@ -189,12 +192,16 @@ class Agent:
             loop.remove_reader(self._spawner.fileno())
             readable.clear()
             try:
-                ended = self._spawner.receive()
+                news = self._spawner.receive()
             except OSError:
                 return Farewell("lost the process that starts its replicas")
+            if isinstance(news, Ready):
+                self._is_warming = False
+                self._changed.set()
+                continue
             for process in list(self._replicas.values()):
-                if process.launch == ended.key:
-                    await process.on_ended(ended.code)
+                if process.launch == news.key:
+                    await process.on_ended(news.code)
 
     async def _serve_replica(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -205,6 +205,8 @@ class WorkerReport(Message, frozen=True):
     wants_to_leave: bool = False
     reach: Reach = Reach()
     findings: Findings | None = None
+    is_warming: bool = False
+    """It is still importing torch, and a gang that took it in now would wait for that."""
 
 
 class Hello(Message, frozen=True):

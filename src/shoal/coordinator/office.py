@@ -74,7 +74,7 @@ class Office:
         while True:
             self._changed.clear()
             await self.renew()
-            await wait_for_event(self._changed, _RENEW_EVERY)
+            await wait_for_event(self._changed, min(_RENEW_EVERY, self._spec.liveness_timeout / 6))
 
     async def renew(self) -> None:
         async with self._renewing:
@@ -110,7 +110,8 @@ class Office:
             self._confirm(term, began_at)
 
     def _confirm(self, term: Term, began_at: float) -> None:
-        self._held_until = began_at + self._spec.liveness_timeout
+        # Only half, so that one that is cut off loses the lease before it can drop the others.
+        self._held_until = began_at + self._spec.liveness_timeout / 2
         if not isinstance(self._lease, FolderLease):  # Clients look in the folder.
             with contextlib.suppress(OSError):
                 self._folder.write_term(term)

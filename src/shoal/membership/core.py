@@ -104,9 +104,10 @@ class Membership:
         if worker is None or report.serial <= worker.serial:
             return False
         news = not worker.is_connected or worker.orders is None or report.wants_to_leave
-        news |= report.findings != worker.findings
+        news |= (report.findings, report.is_warming) != (worker.findings, worker.is_warming)
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
         worker.reach, worker.host = report.reach, report.reach.host or self._own_host
+        worker.is_warming = report.is_warming
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.fate.suspending:
             worker.leaving = worker.leaving or SIGNALLED

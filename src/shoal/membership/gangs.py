@@ -33,7 +33,7 @@ class Gangs:
     def advance(self, workers: list[Worker], now: float) -> list[Worker]:
         """The members of a gang to start now, if any."""
         staying = [worker for worker in workers if not worker.leaving]
-        present = [worker for worker in staying if worker.is_present]
+        present = [worker for worker in staying if worker.is_present and not worker.is_warming]
         replicas = self.replicas
         self.is_stopping |= (
             any(replica.ended and not replica.finished for replica in replicas)
@@ -60,8 +60,9 @@ class Gangs:
         return sorted(present, key=lambda worker: worker.index)
 
     def _all_are_here(self, staying: list[Worker], now: float) -> bool:
-        if self._last_call and not self.started and len(staying) < self._max_workers:
-            return self._patience.has_lasted(self._last_call, now)
+        has_room = not self.started and len(staying) < self._max_workers
+        if has_room and not self._patience.has_lasted(self._last_call, now):
+            return False
         return not any(_is_coming(w, now) for w in staying) or self._patience.has_lasted(
             FOUNDING_GRACE, now
         )
@@ -70,6 +71,6 @@ class Gangs:
 def _is_coming(worker: Worker, now: float) -> bool:
     """One that keeps failing, or has long been in a queue, is not worth a wait."""
     if worker.is_connected:
-        return not (worker.admitted or worker.refusal)
+        return not worker.refusal and (worker.is_warming or not worker.admitted)
     is_overdue = worker.contact is Contact.EXPECTED and now - worker.heard_at > _OVERDUE
     return worker.contact is not Contact.SILENT and worker.crashes <= 1 and not is_overdue

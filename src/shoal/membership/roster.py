@@ -107,6 +107,7 @@ class Worker:
     host: str = ""
     """The address that its peers are given."""
     findings: Findings | None = None
+    is_warming: bool = False
     admitted: bool = False
     """It and the others have been seen to reach each other."""
     refusal: str = ""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from shoal.control.connection import Connection, wait_at_most
 from shoal.job.launch import module_command
 from shoal.spawn import warm
-from shoal.spawn.protocol import SPAWNER_VARIABLE, Ended, Signal, send_spawn
+from shoal.spawn.protocol import SPAWNER_VARIABLE, Ended, Ready, Signal, send_spawn
 
 
 class Spawner:
@@ -41,9 +41,9 @@ class Spawner:
         with contextlib.suppress(OSError):  # A dead spawner shows in `receive`.
             self._connection.send(Signal(key, number))
 
-    def receive(self) -> Ended:
-        ended: Ended = self._connection.receive(Ended)
-        return ended
+    def receive(self) -> Ready | Ended:
+        news: Ready | Ended = self._connection.receive(Ready | Ended)
+        return news
 
     def close(self) -> None:
         """Returns once the spawner has killed everything below it."""

@@ -25,6 +25,10 @@ class Signal(Struct, frozen=True, tag=True):
     number: int
 
 
+class Ready(Struct, frozen=True, tag=True):
+    """A spawner has imported what it will."""
+
+
 class Ended(Struct, frozen=True, tag=True):
     key: int
     code: int

@@ -23,7 +23,7 @@ import psutil
 from shoal import linux
 from shoal.control.connection import Connection, wait_at_most
 from shoal.spawn import warm
-from shoal.spawn.protocol import SPAWNER_VARIABLE, Ended, Signal, Spawn, receive_outputs
+from shoal.spawn.protocol import SPAWNER_VARIABLE, Ended, Ready, Signal, Spawn, receive_outputs
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _CREDENTIALS = struct.Struct("iII")
@@ -44,6 +44,7 @@ def serve_agent(sock: socket.socket) -> warm.PythonCall:
     children: dict[int, int] = {}
     spawner = os.getpid()
     try:
+        agent.send(Ready())
         while True:
             if woken in select.select([sock.fileno(), woken], [], [])[0]:
                 os.read(woken, 4096)
@@ -56,8 +57,11 @@ def serve_agent(sock: socket.socket) -> warm.PythonCall:
                         linux.signal_group(pid, request.number)
                 continue
             outputs = receive_outputs(agent)
+            # Held back until the child has its own handlers, or an early one would be lost.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
             if (pid := os.fork()) == 0:
                 break
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
             with contextlib.suppress(OSError):  # Whichever side gets there first.
                 os.setpgid(pid, pid)
             children[pid] = request.key
@@ -69,6 +73,7 @@ def serve_agent(sock: socket.socket) -> warm.PythonCall:
     for number in (*_STOP_SIGNALS, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     os.setpgid(0, 0)
     linux.die_with_parent(spawner)
     sock.close()
