@@ -15,7 +15,7 @@ import psutil
 from shoal.agent.agent import Agent
 from shoal.agent.manner import Manner
 from shoal.agent.remote import with_own_devices
-from shoal.agent.seeker import Seeker
+from shoal.agent.seeker import FolderSeeker
 from shoal.control.messages import RETIRE_SIGNAL, AgentConfig
 from shoal.errors import ShoalError
 from shoal.job import processes
@@ -31,7 +31,7 @@ def main(path: str, *seats: str) -> None:
     spec = record.spec
     check_command(spec.command, spec.working_dir, os.environ)
     positions = tuple(map(str, range(spec.gpus)))
-    seeker = Seeker(
+    seeker = FolderSeeker(
         with_own_devices(AgentConfig(spec, path, record.token, index, attempt, positions))
     )
     farewell = asyncio.run(Agent(seeker).run())

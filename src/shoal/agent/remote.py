@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.agent.agent import Agent
-from shoal.agent.seeker import Seeker
+from shoal.agent.seeker import FolderSeeker
 from shoal.backends import gpus
 from shoal.control.messages import ARRIVED, AgentConfig, Dispatch, Farewell, Note, Pulse, Welcome
 from shoal.errors import UsageError
@@ -31,7 +31,7 @@ _TIME_TO_REACH = 8.0
 _KILL_TIMEOUT = 10.0
 
 
-class _AwaitedSeeker(Seeker):
+class _AwaitedSeeker(FolderSeeker):
     """Tells the process that waits for it, by closing a pipe, that the agent has arrived."""
 
     def __init__(self, config: AgentConfig, pipe: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Protocol
 
 from shoal.control.messages import AgentConfig, Farewell, Note, Pulse, Welcome
 from shoal.errors import ShoalError
@@ -12,8 +13,23 @@ from shoal.job.term import Process
 from shoal.network import Address
 
 
-class Seeker:
-    """That of a worker which a backend started. Its methods may block."""
+class Seeker(Protocol):
+    config: AgentConfig
+
+    @property
+    def default_output(self) -> Path: ...
+
+    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+        """Addresses to try now. It may block, and start a coordinator if there is none."""
+
+    def on_failure(self, address: Address, error: OSError) -> Farewell | None:
+        """Returns a farewell if trying again is pointless."""
+
+    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None: ...
+
+
+class FolderSeeker:
+    """That of a worker which a backend started."""
 
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
@@ -31,7 +47,6 @@ class Seeker:
         return home() / "unshared" / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
 
     def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
-        """Addresses to try now. It starts a coordinator if it is this agent's turn to."""
         if not self._sees_the_folder:
             if absent_for > self.config.spec.step_timeout:
                 return Farewell("has been without a coordinator for too long")
@@ -47,7 +62,6 @@ class Seeker:
         return ()
 
     def on_failure(self, address: Address, error: OSError) -> Farewell | None:
-        """Returns a farewell if trying again is pointless."""
         return None
 
     def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:

@@ -49,11 +49,15 @@ class FolderLease:
 
 
 def open_lease(spec: JobSpec, folder: JobFolder) -> Lease:
-    if spec.rendezvous and spec.rendezvous.etcd:
-        from shoal.job.etcd import EtcdLease
+    return open_etcd(spec) or FolderLease(folder)
 
-        return EtcdLease(spec.rendezvous)
-    return FolderLease(folder)
+
+def open_etcd(spec: JobSpec) -> Lease | None:
+    if not (spec.rendezvous and spec.rendezvous.etcd):
+        return None
+    from shoal.job.etcd import EtcdLease  # It needs an extra.
+
+    return EtcdLease(spec.rendezvous)
 
 
 class Vacancy:

@@ -9,14 +9,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shoal import network
-from shoal.agent.seeker import Seeker
 from shoal.client.job import Job
 from shoal.control import wire
 from shoal.control.messages import AgentConfig, Farewell, Note, Output, Pulse, Welcome
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
 from shoal.job.launch import Succession, first_term, start_coordinator
-from shoal.job.lease import Lease, open_lease
+from shoal.job.lease import FolderLease, Lease, open_etcd
 from shoal.job.status import JobStatus, State
 from shoal.job.store import FORMAT, JobFolder, JobRecord
 from shoal.job.term import Term
@@ -27,14 +26,14 @@ from shoal.network import Address, format_address
 _QUIET_FOR = 2.0
 
 
-class RendezvousSeeker(Seeker):
+class RendezvousSeeker:
     """Finds the job at its rendezvous, or founds it. The name in `config` is only a proposal."""
 
     def __init__(self, config: AgentConfig, *, is_host: bool, say: Callable[[str], None]) -> None:
         assert config.spec.rendezvous is not None
         self.config, self._rendezvous = config, config.spec.rendezvous
         self._is_host, self._say = is_host, say
-        self._lease = open_lease(config.spec, JobFolder(Path())) if self._rendezvous.etcd else None
+        self._lease = open_etcd(config.spec)
         self._job: JobFolder | None = None
         self._successors: Succession | None = None
         self._mirror: Mirror | None = None
@@ -197,7 +196,7 @@ class RendezvousSeeker(Seeker):
             folder.create(record, JobStatus.first(spec, str(folder.output)), term)
         self._job, self.config = folder, replace(self.config, spec=spec, folder=str(folder.path))
         if not self._rendezvous.etcd:
-            self._lease = None if folder.read_record().is_mirror else open_lease(spec, folder)
+            self._lease = None if folder.read_record().is_mirror else FolderLease(folder)
         timeout = spec.liveness_timeout
         self._successors = Succession(folder, self._lease, timeout) if self._lease else None
 
