@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from shoal.client import submission
+from shoal.errors import ShoalError
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
 
@@ -47,7 +48,11 @@ class Trial:
         return self.job.status()
 
     def wait(self, expected=State.SUCCEEDED):
-        status = self.job.wait(PATIENCE)
+        try:
+            status = self.job.wait(PATIENCE)
+        except ShoalError as error:
+            error.add_note(f"{self.status().instances}\n{self.log()[-3000:]}")
+            raise
         assert status.status is expected, self.log()
         assert self.job.folder.daemon_log.read_text() == ""
         return status

@@ -46,6 +46,7 @@ def accelerate(model):
         if should_stop(step):
             break
     accelerator.end_training()
+    return model
 
 
 def lightning(model):
@@ -69,6 +70,9 @@ def lightning(model):
     devices, nodes = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
     trainer = L.Trainer(strategy="ddp", devices=devices, num_nodes=nodes, max_epochs=-1, **quiet)
     trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(640, 4), batch_size=8))
+    return trainer
 
 
-globals()[sys.argv[1]](torch.nn.Linear(4, 4))
+# Freeing a DDP wrapper after its group can deadlock with gloo's thread, so it is never freed.
+kept = globals()[sys.argv[1]](torch.nn.Linear(4, 4))
+os._exit(0)

@@ -30,3 +30,4 @@ for step in range(first_step, sys.maxsize):
     if stop:
         break
 dist.destroy_process_group()
+os._exit(0)  # Freeing the DDP wrapper after its group can deadlock with gloo's thread.
