@@ -50,12 +50,12 @@ class Chaos:
             report(f"{number}: {kind} at {point}; step {self._step()}")
         self.site.write("stop", "")
         self.trial.wait()
-        self.site.wait_until_idle()
         ending = self.trial.trace("finish", leader=True)[-1]
         self.site.start(self.bed.ctl, *python("endless.py", ending["steps"])).process.wait()
         calm = self.trial.trace("finish")[-1]
         assert (calm["size"], calm["pid"] != ending["pid"]) == (1, True)
         assert (ending["steps"], ending["hash"]) == (calm["steps"], calm["hash"])
+        self.site.wait_until_idle()
         return ending["steps"]
 
     def _inflict(self, kind, point, chance):

@@ -157,3 +157,15 @@ def test_doctor(site, bed):
     assert "FAILED   nowhere: ssh: Could not resolve" in report
     assert re.search("FAILED +network: .*on node1 cannot reach .* on node2 .*firewall", report)
     assert site.shoal("list").stdout.count("\n") == 1
+
+
+def test_a_command_does_not_wait_out_its_timeout_for_a_host_that_died(site, bed):
+    trial = site.submit(
+        "--hosts=node1,node2", "--workers=1", "--", "sh", "-c", "echo up; sleep 999"
+    )
+    trial.wait_for(lambda: "up" in trial.log())
+    bed.node2.cut_off()
+    asking = site.start(bed.node3, "shoal", "scaleout", "--name=job", "--timeout=1h")
+    trial.wait_for_event("scaling to 2 workers")
+    bed.ctl.crash()
+    assert "did not answer" in asking.wait(1)

@@ -30,7 +30,7 @@ def spring_the_trap(name):
 rig.point = spring_the_trap
 rig.install_hooks({"exchange", "commit", "donating", "receiving", "saving"})
 
-run = rig.join(seed=5, checkpoint_every=20)
+run = rig.join(seed=5, checkpoint_every=8)
 model = classifier.make_model(width=256)
 optimizer = torch.optim.Adam(model.parameters(), 0.002)
 run.track(model=model, optimizer=optimizer)
@@ -42,7 +42,7 @@ for step in run.steps(classifier.Noisy(), batch_size=4, global_batch_size=28, ma
         rig.point("compute")
     optimizer.step()
     rig.point("stepped")
-    time.sleep(0 if limit else 0.03)  # Leaves the cores to the workers that are starting.
+    time.sleep(0 if limit else 0.1)  # Leaves the cores to the workers that are starting.
     if step.totals["stop"]:
         break
 rig.finish(model, optimizer, steps=int(optimizer.state[model[0].weight]["step"]))

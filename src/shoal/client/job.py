@@ -118,6 +118,7 @@ class Job:
     def _ask(self, request: Request, verb: str, timeout: float) -> None:
         with contextlib.closing(self._reach(verb)) as coordinator:
             coordinator.wait = wait_at_most(timeout)
+            coordinator.notice_a_dead_host()
             try:
                 coordinator.send(request)
                 reply: Any = coordinator.receive(Reply)

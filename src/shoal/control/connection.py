@@ -65,6 +65,13 @@ class Connection:
         wire.verify(token, "client", challenge, bytes(self._read(wire.PROOF_SIZE)))
         self.write(wire.proof(token, "server", theirs))
 
+    def notice_a_dead_host(self) -> None:
+        """Within about ten seconds, however long the other side may rightly be silent."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((socket.TCP_KEEPIDLE, 4), (socket.TCP_KEEPINTVL, 2)):
+            self.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 10_000)
+
     def send(self, message: object) -> None:
         self.write(wire.frame(message))
 
