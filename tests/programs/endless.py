@@ -42,7 +42,7 @@ for step in run.steps(classifier.Noisy(), batch_size=4, global_batch_size=28, ma
         rig.point("compute")
     optimizer.step()
     rig.point("stepped")
-    time.sleep(0 if limit else 0.1)  # Leaves the cores to the workers that are starting.
+    time.sleep(0 if limit else 0.25)  # Leaves the cores to the workers that are starting.
     if step.totals["stop"]:
         break
 rig.finish(model, optimizer, steps=int(optimizer.state[model[0].weight]["step"]))
