@@ -22,6 +22,8 @@ def shoal(home: Path, *arguments: str, env: dict[str, str] | None = None) -> str
 
 
 class ShoalJob(ElasticJob):
+    _program = "with_shoal"
+
     def __init__(
         self, plan: Plan, workers: int = 2, *, gloo: bool = False, warm_start: bool = True
     ) -> None:
@@ -69,7 +71,7 @@ class ShoalJob(ElasticJob):
             *("--workers", str(self.workers)),
             *("--output-dir", str(self.folder / "output")),
             "--",
-            *processes.program("with_shoal", self.folder),
+            *processes.program(self._program, self.folder),
         )
         self._accepted = True
 
@@ -94,3 +96,7 @@ class ShoalJob(ElasticJob):
 
     def _shoal(self, *arguments: str) -> str:
         return shoal(self.folder / "home", *arguments, env=self._env)
+
+
+class HorovodJob(ShoalJob):
+    _program = "with_horovod"

@@ -12,6 +12,7 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "mlp": throughput.mlp,
     "cnn": throughput.cnn,
     "gpt2": throughput.gpt2,
+    "horovod": throughput.horovod,
     "straggler": throughput.straggler,
     "resize": resize.measure,
     "torchrun": resize.torchrun,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.jobs.peers import DdpJob, NoExchangeJob, TorchftJob, TunedDdpJob
-from benchmarks.jobs.shoal_job import ShoalJob
+from benchmarks.jobs.shoal_job import HorovodJob, ShoalJob
 from benchmarks.measures.interleave import take_turns
 from benchmarks.plan import Plan, Turns
 from benchmarks.report import Row, at_least
@@ -24,6 +24,17 @@ def mlp(repeats: int) -> Iterator[Row]:
             yield Row(f"{label}, {transport}", UNIT, shoal, TUNED, tuned)
         yield Row(f"{label}, no exchange", UNIT, limit, TUNED, tuned)
         yield Row(f"{label}, torchft", UNIT, torchft, "DDP", ddp)
+
+
+def horovod(repeats: int) -> Iterator[Row]:
+    """Horovod's DistributedOptimizer, as Shoal provides it."""
+    cnn = Plan("cnn", 32, 2, Turns(warm_up=5, steps=60, count=repeats))
+    for label, plan in (("10M MLP", _exchange_heavy(repeats)[0]), ("MNIST CNN", cnn)):
+        jobs = [HorovodJob(plan), HorovodJob(plan, gloo=True), DdpJob(plan)]
+        shared, gloo, ddp = take_turns(jobs, repeats)
+        for transport, ours in (("shared memory", shared), ("gloo", gloo)):
+            row = f"DistributedOptimizer, {label}, V = 2, {transport}"
+            yield Row(row, UNIT, ours, "DDP", ddp, at_least(0.95))
 
 
 def cnn(repeats: int) -> Iterator[Row]:

@@ -17,6 +17,7 @@ from shoal.agent.uplink import Uplink
 from shoal.agent.watchdog import Watchdog
 from shoal.control.messages import (
     HEARTBEAT,
+    SIGNALLED,
     Farewell,
     Hello,
     Note,
@@ -30,7 +31,7 @@ from shoal.control.messages import (
 from shoal.control.stream import Stream
 from shoal.control.waiting import wait_for_event
 from shoal.errors import EXIT_DEPARTED
-from shoal.job import processes
+from shoal.job import log, processes
 from shoal.spawn.client import Spawner
 from shoal.spawn.protocol import Ready
 
@@ -115,7 +116,7 @@ class Agent:
                 process.tell_orphaned(absent_for > orphaned_after)
             if self._signals and not self._uplink.is_open:
                 if not self._replicas or absent_for > orphaned_after + self._manner.grace:
-                    return Farewell("left on a signal", EXIT_DEPARTED)
+                    return Farewell(SIGNALLED, EXIT_DEPARTED)
             elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
                 # A worker with a frozen replica is as good as frozen, and should be treated so.
                 self._uplink.send(self._report())
@@ -159,6 +160,7 @@ class Agent:
         config = self._seeker.config
         process = self._replicas[slot] = ReplicaProcess(
             order.launch,
+            order.placement.rank,
             self._spawner,
             Watchdog(config.spec.step_timeout),
             self._changed.set,
@@ -177,6 +179,10 @@ class Agent:
 
     async def _forward(self, slot: int, message: Output | Note) -> None:
         if isinstance(message, Output):
+            if style := self._config.spec.habits.line_prefix:
+                rank, is_timed = self._replicas[slot].rank, style != "rank"
+                text = log.with_rank(message.text, rank, message.stream, is_timed=is_timed)
+                message = Output(message.stream, text)
             self._manner.show(slot, message)
         if not self._uplink.is_open and isinstance(message, Note):
             self._manner.show(slot, Output("err", f"shoal: {message.text}"))

@@ -26,7 +26,7 @@ class Door:
         self._token, self._on_findings = config.token, on_findings
         is_alone = not config.spec.spans_hosts
         self._chosen, self._flaw = ("", "") if is_alone else _choose(config.host, os.environ)
-        self.listen_host = network.LOOPBACK if is_alone else network.EVERY_INTERFACE
+        self.listen_host = config.spec.listen_host
         self._listener = None if is_alone else socket.create_server((self.listen_host, 0))
         # Bound and not listening, it keeps the port from all but a server that asks for it.
         self._master = socket.socket()

@@ -1,6 +1,7 @@
 """The variables that a replica is started with."""
 
 import os
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from shoal.control.messages import (
     ReplicaConfig,
     ReplicaOrder,
 )
-from shoal.job import output
+from shoal.job import aliases, output
 from shoal.linux import SegmentName
+
+_RANK_PREFIXES = {"horovodrun": "HOROVOD", "ddlrun": "OMPI_COMM_WORLD"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,11 @@ class Surroundings:
         config, spec, placement = self.config, self.config.spec, order.placement
         output_dir = spec.output_dir or str(self.default_output)
         interfaces = _interfaces(placement) if placement.master else {}
+        node, local_rank = self._locality(slot)
         replica = ReplicaConfig(
             agent=self.agent,
             token=config.token,
             listen_host=self.listen_host,
-            device=slot if config.devices is None else 0,
             slot=slot,
             launch=order.launch,
             rank=placement.rank,
@@ -43,9 +46,12 @@ class Surroundings:
             beacon=beacon,
             output_dir=output_dir,
             local_dir=str(self.default_output) if output.is_url(output_dir) else output_dir,
-            output_is_shared=not spec.spans_hosts
-            or output.is_shared(output_dir, f"job {spec.name}"),
+            output_is_shared=not spec.spans_hosts or output.is_shared(output_dir, spec.lock_owner),
             provisional=tuple(interfaces),
+            master=placement.master,
+            node=node,
+            local_rank=local_rank,
+            step_timeout=spec.step_timeout,
         )
         env = {
             **os.environ,
@@ -53,18 +59,36 @@ class Surroundings:
             "SHOAL_JOB": spec.name,
             "SHOAL_WORKER": spec.worker_name(self.index),
             "PWD": spec.working_dir,
+            **aliases.python_path(aliases.HOROVOD, os.environ),
         }
-        if config.devices is not None:
-            env["CUDA_VISIBLE_DEVICES"] = config.devices[slot] if config.devices else ""
+        if config.devices is not None and spec.habits.gpu_view != "host":
+            visible = config.devices[slot : slot + 1] if self._is_alone else config.devices
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        ranks = {"RANK": placement.rank, "SIZE": placement.world_size, "LOCAL_RANK": local_rank}
+        if prefix := _RANK_PREFIXES.get(spec.habits.tool):
+            env |= {f"{prefix}_{name}": str(value) for name, value in ranks.items()}
         return env | interfaces | self._as_torchrun(slot, placement)
+
+    @property
+    def _is_alone(self) -> bool:
+        """A program picks its GPU by its local rank. So to it, a replica that sees only its own is
+        a node by itself."""
+        return bool(self.config.devices) and self.config.spec.habits.gpu_view == "replica"
+
+    def _locality(self, slot: int) -> tuple[str, int]:
+        """The replica's node, and its local rank there."""
+        config = self.config
+        if self._is_alone:
+            return f"{self.index}:{slot}", 0
+        if config.devices or config.seat is None:
+            return f"{self.index}:", slot
+        return socket.gethostname(), config.seat * config.spec.replicas_per_worker + slot
 
     def _as_torchrun(self, slot: int, placement: Placement) -> dict[str, str]:
         spec = self.config.spec
         if placement.master is None:
             return {}
-        # A torch.distributed program picks its GPU by LOCAL_RANK. So to such a program, a replica
-        # that sees only its own is a node by itself.
-        is_alone = bool(self.config.devices)
+        is_alone = self._is_alone
         variables = {
             "RANK": placement.rank,
             "WORLD_SIZE": placement.world_size,

@@ -40,12 +40,14 @@ class ReplicaProcess:
     def __init__(
         self,
         launch: int,
+        first_rank: int,
         spawner: Spawner,
         watchdog: Watchdog,
         on_change: Callable[[], None],
         forward: Callable[[Output | Note], Awaitable[None]],
     ) -> None:
         self.launch = launch
+        self._first_rank = first_rank
         self.beacon = Segment(beacon.SIZE)
         self._spawner = spawner
         self._watchdog = watchdog
@@ -59,6 +61,11 @@ class ReplicaProcess:
         self._readers: list[asyncio.Task[None]] = []
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._stopping = self._is_orphaned = False
+
+    @property
+    def rank(self) -> int:
+        latest = self._standing.rank if self._standing else None
+        return self._first_rank if latest is None else latest
 
     def start(self, command: tuple[str, ...], env: dict[str, str]) -> None:
         pipes = [os.pipe(), os.pipe()]

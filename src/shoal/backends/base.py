@@ -1,5 +1,6 @@
 """What the coordinator needs from a place to run workers."""
 
+import itertools
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -151,5 +152,16 @@ class Backend:
     def _config(self, worker: WorkerRecord) -> AgentConfig:
         folder, token = str(self._folder.path), self._record.token
         return AgentConfig(
-            self._spec, folder, token, worker.index, worker.attempt, worker.devices, self._addresses
+            self._spec,
+            folder,
+            token,
+            worker.index,
+            worker.attempt,
+            worker.devices,
+            self._addresses,
+            seat=worker.seat,
         )
+
+    def _free_seat(self, node: str) -> int:
+        taken = {worker.seat for worker in self._workers.values() if worker.node == node}
+        return next(seat for seat in itertools.count() if seat not in taken)

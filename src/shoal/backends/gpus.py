@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from shoal.errors import UsageError
 from shoal.units import plural
 
+CPU_SLOTS_VARIABLE = "SHOAL_CPU_SLOTS"
+"""With 1, each GPU that a job asks for is a process on the CPU."""
+
 
 def visible_gpus(env: Mapping[str, str] = os.environ) -> list[str]:
     """Values for CUDA_VISIBLE_DEVICES, one per device."""
@@ -30,5 +33,5 @@ def check_enough(available: list[str], workers: int, gpus: int) -> None:
         raise UsageError(
             f"{plural(workers, 'worker')} with --gpus {gpus} would take "
             f"{plural(workers * gpus, 'GPU')}, and this machine shows {len(available)}; "
-            "ask for fewer, or leave --gpus out to train on the CPU"
+            f"ask for fewer, leave --gpus out, or set {CPU_SLOTS_VARIABLE}=1 to use CPU slots"
         )

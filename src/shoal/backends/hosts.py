@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import subprocess
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from shoal.backends.base import Backend, Ended, News, Recalled, Refill
 from shoal.control.messages import ARRIVED, Dispatch
 from shoal.errors import ShoalError, UsageError
 from shoal.job import hosts
+from shoal.job.launch import module_command
 from shoal.job.spec import Host, JobSpec
 from shoal.job.store import JobRecord
 from shoal.job.term import WorkerRecord
@@ -118,7 +118,8 @@ class HostsBackend(Backend):
                 return
             host = min(free, key=lambda host: self._setbacks.get(host.name, 0))
             taken[host.name] += 1
-            placed = replace(worker, node=host.name, devices=self._free_devices(host))
+            devices, seat = self._free_devices(host), self._free_seat(host.name)
+            placed = replace(worker, node=host.name, devices=devices, seat=seat)
             self._workers[worker.attempt] = placed
             self._in_background(self._start(placed))
 
@@ -210,7 +211,8 @@ def room_for_workers(listed: Sequence[Host], spec: JobSpec) -> int:
 
 
 def remote_command(module: str, *arguments: str) -> list[str]:
-    return [os.environ.get(PYTHON_VARIABLE, sys.executable), "-P", "-m", module, *arguments]
+    python, *rest = module_command(module, *arguments)
+    return [os.environ.get(PYTHON_VARIABLE, python), *rest]
 
 
 def explain_failure(status: int, said: bytes) -> str:
@@ -223,7 +225,8 @@ def explain_failure(status: int, said: bytes) -> str:
 
 def _discover(spec: JobSpec, env: dict[str, str]) -> tuple[Host, ...]:
     assert spec.discovery_script is not None
-    return hosts.discover(spec.discovery_script, spec.replicas_per_worker, env, spec.working_dir)
+    slots = spec.habits.slots_per_host or spec.replicas_per_worker
+    return hosts.discover(spec.discovery_script, slots, env, spec.working_dir)
 
 
 def _check_room(spec: JobSpec, listed: Sequence[Host], workers: int) -> None:

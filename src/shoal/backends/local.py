@@ -52,7 +52,7 @@ class LocalBackend(Backend):
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
-        idle = [] if spec.gpus else gpus.visible_gpus()
+        idle = [] if spec.gpus or spec.habits.gpu_view == "host" else gpus.visible_gpus()
         hint = f"this job trains on the CPU; --gpus would use the {plural(len(idle), 'GPU')}"
         return super().notes(spec) + ([hint] if idle else [])
 
@@ -60,7 +60,8 @@ class LocalBackend(Backend):
         gpus.check_enough(self._gpus, workers, self._spec.gpus)
 
     def start(self, index: int, attempt: int) -> None:
-        self._workers[attempt] = WorkerRecord(index, attempt, node=socket.gethostname())
+        node = socket.gethostname()
+        self._workers[attempt] = WorkerRecord(index, attempt, node=node, seat=self._free_seat(node))
         self._starting[attempt] = asyncio.create_task(self._start(index, attempt))
 
     def kill(self, index: int, attempt: int) -> None:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 from collections.abc import Sequence
 
+from shoal import network
 from shoal.backends.hosts import HostsBackend
 from shoal.errors import UsageError
 from shoal.job.store import JobRecord
@@ -19,10 +20,13 @@ class SshBackend(HostsBackend):
         super().check(record, workers)
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
-        return over_ssh(host, command)
+        habits = self._spec.habits
+        if habits.tool and network.is_this_host(host):  # Those tools need no sshd where they run.
+            return list(command)
+        return over_ssh(host, command, habits.ssh_options)
 
 
-def over_ssh(host: str, command: Sequence[str]) -> list[str]:
+def over_ssh(host: str, command: Sequence[str], chosen: Sequence[str] = ()) -> list[str]:
     # Nobody is there to answer a prompt.
     options = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
-    return ["ssh", *options, "--", host, shlex.join(command)]
+    return ["ssh", *options, *chosen, "--", host, shlex.join(command)]

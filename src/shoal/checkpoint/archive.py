@@ -82,9 +82,10 @@ class Archive:
             return not any(self._finished())
         return False
 
-    def has_begun(self, position: layout.Position) -> bool:
+    def holds(self, position: layout.Position) -> bool:
+        """A draft does not count: its writer may be dead."""
         with contextlib.suppress(Exception):  # `save` will name the cause.
-            return any(at == position for at, _ in self._all())
+            return any(at == position for at, _ in self._finished())
         return False
 
     def _all(self) -> list[tuple[layout.Position, str]]:

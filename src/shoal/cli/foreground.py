@@ -1,45 +1,56 @@
 """`shoal run`: a job's output and progress, in this terminal, until it ends."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
+from shoal.cli.relay import Relay
 from shoal.cli.tables import describe_progress, say
 from shoal.client import submission
 from shoal.client.job import Job
 from shoal.errors import ShoalError
-from shoal.job import log
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder
+from shoal.launchers.etjob import FOLDER_VARIABLE, LOG_VARIABLE, programs
+from shoal.launchers.program import Program
 
 _REFRESH = 0.1
 _PLAIN_PROGRESS_EVERY = 10.0
 
 
-def run_in_foreground(spec: JobSpec) -> int:
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda received, _: signals.append(received))
-    reader = log.LogReader(JobFolder.named(spec.name).log)
-    reader.keep_last(0)
+def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
+    signals = _collect_signals()
+    relay = Relay(JobFolder.named(spec.name), rank_folder, is_verbatim=bool(spec.habits.tool))
     job = submission.submit(spec)
     status = job.stored_status()
-    for note in [*submission.notes(spec), f"job {job.name} writes to {status.output_dir}"]:
+    where = (
+        f"this is job {job.name}"
+        if spec.habits.tool
+        else f"job {job.name} writes to {status.output_dir}"
+    )
+    for note in [*submission.notes(spec), where]:
         say(note)
-    handled, relay = 0, _relay(reader, job.name)
-    with _live_progress() if sys.stderr.isatty() else _plain_progress() as show:
+    handled = 0
+    with (
+        _live_progress()
+        if sys.stderr.isatty() and not spec.habits.tool
+        else _plain_progress() as show
+    ):
         while (status := job.status()).status.is_active:
-            next(relay)
-            show(status)
+            relay.pass_on()
+            if not spec.habits.tool:
+                show(status)
             if len(signals) > handled:
                 _stop(job, is_by_hand=signals[handled] == signal.SIGINT, is_repeated=handled > 0)
                 handled += 1
             time.sleep(_REFRESH)
     job.wait()
-    next(relay)
+    relay.pass_on()
     if status.traceback:
         print(status.traceback.rstrip(), file=sys.stderr)
     say(status.epitaph())
@@ -48,29 +59,45 @@ def run_in_foreground(spec: JobSpec) -> int:
     return status.exit_code or 0
 
 
+def run_within_a_job(program: Program) -> int:
+    """Its output is in the job's log in any case, so it is passed on only to somewhere else."""
+    signals, job = _collect_signals(), Job(JobFolder(Path(os.environ[FOLDER_VARIABLE])))
+    is_logged = str(os.fstat(sys.stdout.fileno()).st_ino) == os.environ.get(LOG_VARIABLE)
+    relay = Relay(
+        job.folder,
+        program.output_folder,
+        is_verbatim=True,
+        streams=() if is_logged else ("out",),
+        shows_launcher=False,
+    )
+    programs.start_program(job, program)
+    while (result := programs.result_of_program(job)) is None:
+        relay.pass_on()
+        if signals:
+            programs.stop_program(job)
+        time.sleep(_REFRESH)
+    relay.pass_on()
+    if result.state is State.SUSPENDED and not signals:
+        job.request_suspension()  # The rest of the command must not run, so wait to be ended.
+        while not signals:
+            time.sleep(_REFRESH)
+    return 128 + signals[0] if signals else result.exit_code
+
+
+def _collect_signals() -> list[int]:
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda received, _: signals.append(received))
+    return signals
+
+
 def _stop(job: Job, *, is_by_hand: bool, is_repeated: bool) -> None:
     if is_by_hand and is_repeated:  # Schedulers repeat their signals, and do not mean "now".
         job.abort("it was interrupted")
         return
-    say("stopping after this step, with a checkpoint" + "; Ctrl-C again stops at once" * is_by_hand)
+    say("suspending the job" + "; Ctrl-C again stops at once" * is_by_hand)
     with contextlib.suppress(ShoalError):  # It has just ended by itself.
         job.request_suspension()
-
-
-def _relay(reader: log.LogReader, name: str) -> Iterator[None]:
-    """Each `next` passes on what is new. Standard output stays as it is, for a pipe."""
-    # The epitaph is said last, after the traceback.
-    epitaphs = tuple(f"job {name} {state.lower()}" for state in State if not state.is_active)
-    is_over = False
-    while True:
-        for line in reader.read():
-            if line.stream == "out":
-                print(line.text, flush=True)
-            elif line.instance != log.LAUNCHER:
-                print(f"[{line.instance}] {line.text}", file=sys.stderr)
-            elif not (is_over := is_over or line.text.startswith(epitaphs)):
-                say(line.text)
-        yield
 
 
 @contextlib.contextmanager

@@ -39,25 +39,43 @@ _JOB_OPTIONS = (
 )
 
 
-def _job_command(start: Callable[[JobSpec], int]) -> click.Command:
-    @functools.wraps(start)
-    def command(dry_run: bool, **options: Any) -> int:
-        from shoal.client import submission
+class _JobCommand(click.Command):
+    """Takes Arena's word `etjob`, which stands before the options."""
 
-        fields = place(options, in_foreground=start.__name__ == "run")
-        spec = _make_spec(**options, **fields)
-        if not dry_run:
-            return start(spec)
-        print(submission.describe(spec), end="")
-        return 0
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_etjob = args[:1] in (["etjob"], ["et"])
+        # As in Arena, options may follow a quoted command.
+        ctx.allow_interspersed_args = is_etjob and "--" not in args
+        rest = super().parse_args(ctx, args[is_etjob:])
+        ctx.params["is_etjob"] = is_etjob
+        return rest
 
-    for option in reversed(_JOB_OPTIONS):
-        option(command)
-    return click.command(context_settings={"allow_interspersed_args": False})(command)
+
+def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]], click.Command]:
+    def decorate(start: Callable[[JobSpec], int]) -> click.Command:
+        @functools.wraps(start)
+        def command(dry_run: bool, **options: Any) -> int:
+            from shoal.client import submission
+
+            given_gpus = options["gpus"]
+            fields = place(options, in_foreground=in_foreground)
+            spec = _make_spec(given_gpus, **options, **fields)
+            if not dry_run:
+                return start(spec)
+            print(submission.describe(spec), end="")
+            return 0
+
+        for option in reversed(_JOB_OPTIONS):
+            option(command)
+        return click.command(cls=_JobCommand, options_metavar="[etjob] [OPTIONS]")(command)
+
+    return decorate
 
 
 def _make_spec(
+    given_gpus: int | None,
     command: tuple[str, ...],
+    is_etjob: bool,
     name: str | None,
     env: tuple[str, ...],
     working_dir: str,
@@ -65,21 +83,23 @@ def _make_spec(
     **as_given: Any,
 ) -> JobSpec:
     from shoal.job.command import parse_command, suggest_name
+    from shoal.launchers.etjob import commands
 
     if command[:1] in (("etjob",), ("et",)):
         raise UsageError(
-            "an etjob starts its replicas through horovodrun, which Shoal does not provide; "
-            "leave `etjob` out, and give the command that each replica runs"
+            f"`{command[0]}` goes before the options, as in: shoal submit etjob --name"
         )
-    command = parse_command(command)
-    return JobSpec(
+    once = commands.read(command, is_etjob=is_etjob)
+    spec = JobSpec(
         name=suggest_name(command) if name is None else name,
-        command=command,
+        command=parse_command(command) if once is None else once,
+        is_etjob=once is not None,
         env=dict(map(_parse_variable, env)),
         working_dir=str(Path(working_dir).expanduser().absolute()),
         output_dir=output.normalize(output_dir) if output_dir else None,
         **as_given,
     )
+    return commands.with_variables(spec, given_gpus) if spec.is_etjob else spec
 
 
 def _parse_variable(assignment: str) -> tuple[str, str]:
@@ -89,7 +109,7 @@ def _parse_variable(assignment: str) -> tuple[str, str]:
     return name, value
 
 
-@_job_command
+@_job_command(in_foreground=True)
 def run(spec: JobSpec) -> int:
     """Run a job in the foreground, and exit with its status.
 
@@ -102,9 +122,11 @@ def run(spec: JobSpec) -> int:
     return run_in_foreground(spec)
 
 
-@_job_command
+@_job_command(in_foreground=False)
 def submit(spec: JobSpec) -> int:
     """Start a job in the background.
+
+    With `etjob`, COMMAND runs once, and starts the replicas through horovodrun or torchrun.
 
     Example: shoal submit --name mnist --workers 2 --max-workers 8 -- python train.py
     """

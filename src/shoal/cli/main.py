@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shoal.cli import hosts, inspect, launch, manage
+from shoal.cli import doctor, inspect, launch, manage, stand_ins
 from shoal.cli.options import DEBUG
 from shoal.errors import ShoalError, UsageError
 
@@ -20,8 +20,9 @@ def shoal() -> None:
     """
 
 
-for _command in (*launch.COMMANDS, *inspect.COMMANDS, *manage.COMMANDS, *hosts.COMMANDS):
-    shoal.add_command(DEBUG(_command))
+for _module in (launch, inspect, manage, stand_ins, doctor):
+    for _command in _module.COMMANDS:
+        shoal.add_command(DEBUG(_command))
 DEBUG(shoal)
 
 

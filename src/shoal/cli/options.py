@@ -48,8 +48,7 @@ def read_hosts(
         return hosts.parse_list(text, default_slots), None
     if file is not None:
         return hosts.read_hostfile(Path(file), default_slots), None
-    is_path = script and Path(script[:255]).is_file()
-    return (), str(Path(script or "").absolute()) if is_path else script
+    return (), script and hosts.locate_script(script)
 
 
 def duration(*flags: str, default: str | None, help: str) -> Callable[[Any], Any]:

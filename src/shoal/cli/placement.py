@@ -1,12 +1,14 @@
 """From the options of `run` and `submit` to where a job's workers go, and how many there are."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import click
 
+from shoal.backends.gpus import CPU_SLOTS_VARIABLE
 from shoal.cli.options import HOST_OPTIONS, read_hosts
 from shoal.errors import UsageError
 from shoal.job.spec import Slurm
@@ -36,6 +38,8 @@ def place(options: dict[str, Any], *, in_foreground: bool) -> dict[str, Any]:
     """Takes PLACEMENT_OPTIONS out of `options`, and returns the spec's fields that they decide."""
     on, slurm = options.pop("on"), _read_slurm(options)
     gpus, procs, workers = options.pop("gpus"), options.pop("procs"), options.pop("workers")
+    if gpus and procs in (None, gpus) and os.environ.get(CPU_SLOTS_VARIABLE) == "1":
+        gpus, procs = None, gpus
     given = [options.pop(name) for name in ("hosts", "hostfile", "host_discovery_script")]
     hosts, script = read_hosts(given[0], given[1], given[2], gpus or procs or 1)
     least, most = options["min_workers"], options["max_workers"]

@@ -85,7 +85,10 @@ class Job:
         return timeout > 0
 
     def request_suspension(self) -> None:
-        if vitals.take_from_the_queue(self.folder):
+        term = self.folder.read_term()
+        if term and term.launcher and term.ended and (launcher := processes.find(term.launcher)):
+            launcher.terminate()
+        elif vitals.take_from_the_queue(self.folder):
             message = self.folder.read_record().spec.how_to_continue
             vitals.end_by_force(self.folder, State.SUSPENDED, message)
         else:
@@ -93,12 +96,18 @@ class Job:
 
     def abort(self, reason: str) -> None:
         """End the job now, with no checkpoint, whatever state its coordinator is in."""
+        if (term := self.folder.read_term()) and term.launcher:
+            processes.wait_until_gone(processes.kill_trees([term.launcher]), _ANSWER_TIMEOUT)
         with contextlib.suppress(OSError, ShoalError):
-            with contextlib.closing(self._dial()) as coordinator:
-                coordinator.send(Abort(reason))
-                coordinator.receive(Reply)
+            self.tell(Abort(reason))
             self.wait(_REACH_TIMEOUT)
         vitals.end_by_force(self.folder, State.FAILED, reason)
+
+    def tell(self, request: Abort | Suspend) -> None:
+        """Raises OSError if the job has no coordinator."""
+        with contextlib.closing(self._dial()) as coordinator:
+            coordinator.send(request)
+            coordinator.receive(Reply)
 
     def delete(self) -> None:
         """Stop the job and forget it. An --output-dir of the user's own stays."""
@@ -108,7 +117,7 @@ class Job:
     def _dial(self) -> Connection:
         term, token = self.folder.read_term(), self.folder.read_record().token
         failure: OSError = ConnectionRefusedError("the job has no coordinator")
-        for address in term.addresses if term else ():
+        for address in term.addresses if term and not term.ended else ():
             try:
                 return Connection.dial(address, token, wait_at_most(_ANSWER_TIMEOUT))
             except OSError as error:

@@ -11,7 +11,7 @@ from shoal.backends.slurm import desk
 from shoal.client.job import Job
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
-from shoal.job.launch import first_term
+from shoal.job.launch import first_term, start_launcher
 from shoal.job.lease import FolderLease
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
@@ -29,7 +29,7 @@ def submit(spec: JobSpec) -> Job:
         return _run_again(Job(folder), record)
     status, term = JobStatus.first(spec, str(folder.output)), first_term(spec.name, 0, spec.workers)
     with contextlib.ExitStack() as held:
-        locks = _claim(held, spec.output_dir, spec.name) if spec.output_dir else []
+        locks = _claim(held, spec.output_dir, spec) if spec.output_dir else []
         if not folder.create(record, status, term):
             raise _name_is_taken(spec.name)
         try:
@@ -42,7 +42,7 @@ def submit(spec: JobSpec) -> Job:
 
 def resume(job: Job, workers: int | None = None) -> None:
     """Start an ended job again; it continues from its newest checkpoint."""
-    status, record = job.stored_status(), job.folder.read_record()
+    status, record = job.stored_status(), job.folder.read_record().as_submitted()
     spec = record.spec
     if status.status.is_active or status.status is State.SUCCEEDED:
         raise UsageError(
@@ -91,7 +91,7 @@ def _restart(job: Job, record: JobRecord, workers: int) -> None:
     term = first_term(job.name, (folder.last_term_number() or 0) + 1, workers)
     old = job.wait(_TIME_TO_DIE)
     with contextlib.ExitStack() as held:
-        locks = _claim(held, old.output_dir, job.name)
+        locks = _claim(held, old.output_dir, record.spec)
         if not FolderLease(folder).claim(term):
             raise UsageError(f"job {job.name} is running already")
         folder.write_record(record)
@@ -103,15 +103,18 @@ def _restart(job: Job, record: JobRecord, workers: int) -> None:
 
 def _start(folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
     try:
-        backend_for(record.spec).begin(folder, record, term, locks)
+        if not record.spec.is_etjob:
+            backend_for(record.spec).begin(folder, record, term, locks)
+        elif not start_launcher(folder, term, locks):
+            raise ShoalError(f"the launcher did not start; see {folder.daemon_log}")
     except BaseException as error:
         with contextlib.suppress(ShoalError):
             Job(folder).abort(str(error) or "its submission was interrupted")
         raise
 
 
-def _claim(held: contextlib.ExitStack, output_dir: str, name: str) -> list[int]:
-    lock = output.claim(output_dir, f"job {name}")
+def _claim(held: contextlib.ExitStack, output_dir: str, spec: JobSpec) -> list[int]:
+    lock = output.claim(output_dir, spec.lock_owner)
     if lock is None:
         return []
     held.callback(os.close, lock)

@@ -100,6 +100,21 @@ def _is_in_a_schedulers_hands(folder: JobFolder, term: Term) -> bool:
 
 
 def _has_processes(folder: JobFolder) -> bool:
+    launcher = term.launcher if (term := folder.read_term()) else None
+    if launcher and (processes.find(launcher) or not processes.is_here(launcher)):
+        return True
+    return _is_staffed(folder)
+
+
+def has_a_live_program(folder: JobFolder) -> bool:
+    """For an etjob, which may outlast its programs."""
+    term = folder.read_term()
+    if term and not term.ended and _is_in_a_schedulers_hands(folder, term):
+        return true_status(folder).status.is_active
+    return _is_staffed(folder)
+
+
+def _is_staffed(folder: JobFolder) -> bool:
     """Agents that have lost their coordinator are about to start another."""
     term = folder.read_term()
     if term is None or term.ended:

@@ -97,10 +97,13 @@ class Connection:
                 raise ConnectionResetError("the connection was closed")
             target = target[count:]
 
-    def close(self) -> None:
-        # Closing alone tells the other side nothing while a forked child has the socket too.
+    def hang_up(self) -> None:
+        """Unlike `close`, safe while another thread uses the connection."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()  # Closing tells the other side nothing while a forked child has the socket.
         self.socket.close()
 
     def _read(self, size: int) -> bytearray:

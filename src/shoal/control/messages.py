@@ -25,6 +25,7 @@ STACK_SIGNAL = 39
 ARRIVED = b"shoal: the agent has arrived\n"
 AGENT_VARIABLE = "SHOAL_AGENT"
 REPLICA_VARIABLE = "SHOAL_REPLICA"
+SIGNALLED = "left on a signal"
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -46,6 +47,8 @@ class AgentConfig(Message, frozen=True):
     """Of the coordinator, for a host that does not see the job's folder."""
     host: str = ""
     """The address that the user chose for this worker."""
+    seat: int | None = None
+    """Its number among the job's workers on its host, where the backend knows them."""
 
 
 class Dispatch(Message, frozen=True):
@@ -59,7 +62,6 @@ class ReplicaConfig(Message, frozen=True):
     agent: str
     token: str
     listen_host: str
-    device: int
     slot: int
     launch: int
     rank: int
@@ -72,6 +74,12 @@ class ReplicaConfig(Message, frozen=True):
     output_is_shared: bool
     provisional: tuple[str, ...]
     """Variables that were set in case the program is on plain torch.distributed."""
+    master: Address | None
+    """Where rank 0 of its gang listens. A newcomer to a running job has no gang."""
+    node: str
+    local_rank: int
+    """Among the replicas of that node, which all see the same GPUs."""
+    step_timeout: float
 
 
 # From a replica, through its agent, to the coordinator.
@@ -120,6 +128,8 @@ class Standing(Message, frozen=True):
     failure: Failure | None = None
     trouble: str = ""
     """Why its group broke."""
+    has_checkpoints: bool = True
+    """If not, the job cannot outlive the last replica that holds its state."""
 
 
 class Site(Struct, frozen=True):

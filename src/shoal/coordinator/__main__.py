@@ -4,7 +4,6 @@ Takes the term after TERM, and then says so on standard output and closes it.
 """
 
 import asyncio
-import contextlib
 import os
 import resource
 import socket
@@ -15,6 +14,7 @@ from shoal.backends.choice import backend_for
 from shoal.coordinator import understudy
 from shoal.coordinator.office import Office
 from shoal.coordinator.server import Coordinator
+from shoal.job.launch import report_ready
 from shoal.job.store import JobFolder
 
 
@@ -34,9 +34,7 @@ def main(path: str, previous: str, listener: str | None = None) -> None:
     given = socket.socket(fileno=int(listener)) if listener else None
     if (office := Office.take(folder, int(previous), given)) is None:
         return
-    with contextlib.suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), b"ready\n")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    report_ready()
     understudy.engage(folder)
     asyncio.run(preside(folder, office))
 

@@ -5,8 +5,10 @@ import socket
 import time
 
 from shoal.job import log
-from shoal.job.status import Event
+from shoal.job.spec import JobSpec
+from shoal.job.status import Event, Instance, State
 from shoal.job.store import JobFolder
+from shoal.job.term import Process
 from shoal.membership.actions import Finish
 
 KEPT_EVENTS = 100
@@ -37,6 +39,21 @@ class Journal:
         status.end(finish.state, finish.exit_code, finish.message, time.time())
         status.traceback = finish.traceback
         self.announce(status.epitaph())
+        self.save()
+
+    def hand_back(self, finish: Finish, spec: JobSpec, launcher: Process) -> None:
+        """An etjob goes on when a program ends, for as long as its command does."""
+        self.status.traceback = finish.traceback
+        self.announce(f"the program {finish.state.lower()}: {finish.message}".removesuffix(": "))
+        self.show_only(spec, launcher, State.RUNNING)
+
+    def show_only(self, spec: JobSpec, launcher: Process, state: State) -> None:
+        status = self.status
+        status.status, status.world_size, status.samples_per_second = state, 0, None
+        status.message = "its command is running, and has no program on the workers"
+        status.instances = [
+            Instance(spec.launcher_name, "launcher", "RUNNING", status.node, launcher.pid)
+        ]
         self.save()
 
     def _remember(self, event: Event) -> None:

@@ -88,7 +88,7 @@ class Office:
 
     def claim_output(self, output_dir: str) -> None:
         """A predecessor of this job may hold it for a while yet. Another job's claim raises."""
-        owner = f"job {self._spec.name}"
+        owner = self._spec.lock_owner
         try:
             if not self._has_output:
                 output.claim(output_dir, owner)
@@ -119,10 +119,9 @@ class Office:
 
 def _listen(spec: JobSpec, port: int) -> socket.socket:
     """On a predecessor's port if it can: agents that do not see the lease know only that."""
-    host = network.EVERY_INTERFACE if spec.spans_hosts else network.LOOPBACK
     with contextlib.suppress(OSError):
-        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    return socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        return socket.create_server((spec.listen_host, port), backlog=socket.SOMAXCONN)
+    return socket.create_server((spec.listen_host, 0), backlog=socket.SOMAXCONN)
 
 
 def _now() -> float:

@@ -21,6 +21,7 @@ from shoal.backends.base import (
 )
 from shoal.control.messages import (
     RETIRE_SIGNAL,
+    SIGNALLED,
     Abort,
     Farewell,
     GetStatus,
@@ -41,11 +42,10 @@ from shoal.coordinator.switchboard import Switchboard
 from shoal.errors import ShoalError, UsageError
 from shoal.job.status import Instance, State
 from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import WorkerRecord
+from shoal.job.term import Result, WorkerRecord
 from shoal.membership import summary
 from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.core import Membership
-from shoal.membership.roster import SIGNALLED
 from shoal.network import is_loopback
 
 _TICK = 0.1
@@ -149,8 +149,12 @@ class Coordinator:
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
         await self._backend.close()
-        self._journal.close(finish)
-        self._office.record(ended=True, workers=())
+        if launcher := self._office.term.launcher:
+            self._journal.hand_back(finish, self._spec, launcher)
+        else:
+            self._journal.close(finish)
+        result = Result(finish.state, finish.exit_code, finish.message)
+        self._office.record(ended=True, workers=(), result=result)
         await self._office.renew()
         server.close()
         async with self._decided:

@@ -42,16 +42,24 @@ class _Verdict(Struct, array_like=True):
 class Doorway:
     """Where a replica receives the others, should it ever be rank 0."""
 
-    def __init__(self, host: str, token: str) -> None:
+    def __init__(self, host: str, token: str, port: int = 0) -> None:
         self.token = token
-        self._listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        self._listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
         self.port: int = self._listener.getsockname()[1]
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._waiting: dict[tuple[int, int], Connection] = {}
         threading.Thread(target=self._accept, name="shoal-doorway", daemon=True).start()
 
-    def gather(self, generation: int, size: int, wait: Wait) -> list[Connection]:
+    def connect(self, assignment: Assignment, wait: Wait) -> list[Connection]:
+        """Rank 0's links to the others, or another rank's to rank 0."""
+        if assignment.rank == 0:
+            return self._gather(assignment.generation, assignment.size, wait)
+        link = Connection.dial(assignment.hub, self.token, wait)
+        link.send((assignment.generation, assignment.rank))
+        return [link]
+
+    def _gather(self, generation: int, size: int, wait: Wait) -> list[Connection]:
         """Ranks 1 and up, in order. Early arrivals for a later generation keep their place."""
         for key in [key for key in self._waiting if key[0] < generation]:
             self._waiting.pop(key).close()
@@ -95,13 +103,7 @@ class Group:
     @classmethod
     def form(cls, assignment: Assignment, doorway: Doorway | None, wait: Wait) -> "Group":
         assert assignment.rank is not None
-        if doorway is None:
-            links = []
-        elif assignment.rank == 0:
-            links = doorway.gather(assignment.generation, assignment.size, wait)
-        else:
-            links = [Connection.dial(assignment.hub, doorway.token, wait)]
-            links[0].send((assignment.generation, assignment.rank))
+        links = doorway.connect(assignment, wait) if doorway else []
         return cls(assignment.rank, assignment.size, links, wait)
 
     @property

@@ -1,6 +1,7 @@
 """Where each parameter's gradient lies in a slab, the flat buffer that replicas exchange."""
 
 import functools
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Layout:
             start, self.size = self.size, self.size + _aligned(parameter.nbytes)
             self._places[index] = Piece(start, self.size, parameter.dtype.to_real())
         self.checksum = zlib.crc32(repr(self._places).encode())
-        self.slices = functools.lru_cache(maxsize=8)(self._slices)
+        self.slices = functools.lru_cache(maxsize=8)(functools.partial(_slices, self._places))
 
     def views(self, memory: Tensor) -> list[Tensor]:
         """A gradient for each parameter, with the parameter's own memory format."""
@@ -49,25 +50,26 @@ class Layout:
     def place(self, index: int) -> Piece:
         return self._places[index]
 
-    def _slices(self, present: bytes, size: int, chunk: int) -> list[list[Piece]]:
-        """Deal the present gradients out evenly to `size` ranks, in pieces of at most `chunk`."""
-        runs: list[Piece] = []
-        for index, place in self._places.items():
-            if not present[index]:
-                continue
-            if runs and (runs[-1].stop, runs[-1].dtype) == (place.start, place.dtype):
-                runs[-1] = runs[-1]._replace(stop=place.stop)
-            else:
-                runs.append(place)
-        quota = _aligned(-(-sum(run.stop - run.start for run in runs) // size))
-        slices: list[list[Piece]] = [[] for _ in range(size)]
-        dealt = 0
-        for start, stop, dtype in runs:
-            while start < stop:
-                length = min(stop - start, chunk, quota - dealt % quota)
-                slices[dealt // quota].append(Piece(start, start + length, dtype))
-                start, dealt = start + length, dealt + length
-        return slices
+
+def _slices(places: dict[int, Piece], present: bytes, size: int, chunk: int) -> list[list[Piece]]:
+    """Deal the present gradients out evenly to `size` ranks, in pieces of at most `chunk`."""
+    runs: list[Piece] = []
+    for index, place in places.items():
+        if not present[index]:
+            continue
+        if runs and (runs[-1].stop, runs[-1].dtype) == (place.start, place.dtype):
+            runs[-1] = runs[-1]._replace(stop=place.stop)
+        else:
+            runs.append(place)
+    quota = _aligned(-(-sum(run.stop - run.start for run in runs) // size))
+    slices: list[list[Piece]] = [[] for _ in range(size)]
+    dealt = 0
+    for start, stop, dtype in runs:
+        while start < stop:
+            length = min(stop - start, chunk, quota - dealt % quota)
+            slices[dealt // quota].append(Piece(start, start + length, dtype))
+            start, dealt = start + length, dealt + length
+    return slices
 
 
 class Slab:
@@ -80,7 +82,7 @@ class Slab:
             self.memory = torch.frombuffer(self._segment.memory, dtype=torch.uint8)
         else:
             self.memory = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._views: dict[Layout, list[Tensor]] = {}
+        self._views = weakref.WeakKeyDictionary[Layout, list[Tensor]]()
 
     @property
     def name(self) -> SegmentName | None:

@@ -6,8 +6,10 @@ import re
 import secrets
 import shlex
 import shutil
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from shoal.errors import EXIT_DEPARTED, UsageError
 from shoal.job.spec import MAX_NAME_LENGTH
@@ -30,11 +32,18 @@ def parse_command(words: Sequence[str]) -> tuple[str, ...]:
         raise UsageError(f"cannot read the command {words[0]!r}: {error}") from error
 
 
+def execute(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), env)
+
+
 def suggest_name(command: Sequence[str]) -> str:
     modules = (
         name.rpartition(".")[2] for flag, name in itertools.pairwise(command) if flag == "-m"
     )
-    script = next((word for word in command if word.endswith((".py", ".sh"))), next(modules, "job"))
+    words = (part for word in command for part in word.split())
+    script = next((word for word in words if word.endswith((".py", ".sh"))), next(modules, "job"))
     stem = re.sub(r"[^a-z0-9]+", "-", Path(script).stem.lower())[: MAX_NAME_LENGTH - 7]
     return f"{stem.strip('-') or 'job'}-{secrets.token_hex(3)}"
 

@@ -22,10 +22,10 @@ _ENTRY = re.compile(
 _FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
 
 
-def parse_list(text: str, default_slots: int) -> tuple[Host, ...]:
+def parse_list(text: str, default_slots: int, flag: str = "--hosts") -> tuple[Host, ...]:
     """As in --hosts a:4,b:4."""
-    entries = [("--hosts", entry) for entry in text.split(",")]
-    return _require_some(_added_up(_parse(entries, default_slots)), "--hosts")
+    entries = [(flag, entry) for entry in text.split(",")]
+    return _require_some(_added_up(_parse(entries, default_slots)), flag)
 
 
 def read_hostfile(path: Path, default_slots: int) -> tuple[Host, ...]:
@@ -37,6 +37,11 @@ def read_hostfile(path: Path, default_slots: int) -> tuple[Host, ...]:
         raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from error
     hosts = _parse(_lines(data, str(path)), default_slots)
     return _require_some(_added_up(hosts), str(path))
+
+
+def locate_script(script: str) -> str:
+    """A file's path is made absolute. Anything else is a line for the shell."""
+    return str(Path(script).absolute()) if Path(script[:255]).is_file() else script
 
 
 def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) -> tuple[Host, ...]:

@@ -1,5 +1,6 @@
 """Starting a job's coordinator: at submission, on resuming, or in place of a dead one."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -34,11 +35,33 @@ def start_coordinator(
     listener: socket.socket | None = None,
 ) -> bool:
     """Returns once it holds the next term, or False if it gave up. It inherits `locks`."""
+    return _start_daemon("shoal.coordinator", folder, interim, locks, listener)
+
+
+def start_launcher(folder: JobFolder, interim: Term, locks: Sequence[int]) -> bool:
+    """The same for the process that runs an etjob's command."""
+    return _start_daemon("shoal.launchers.etjob", folder, interim, locks, None)
+
+
+def report_ready() -> None:
+    """A daemon's answer to whoever started it."""
+    with contextlib.suppress(BrokenPipeError):
+        os.write(sys.stdout.fileno(), b"ready\n")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+def _start_daemon(
+    module: str,
+    folder: JobFolder,
+    interim: Term,
+    locks: Sequence[int],
+    listener: socket.socket | None,
+) -> bool:
     sockets = [listener.fileno()] if listener else []
     arguments = map(str, (folder.path, interim.number, *sockets))
     with folder.daemon_log.open("ab") as log:
         answer = subprocess.run(
-            module_command("shoal.coordinator", *arguments),
+            module_command(module, *arguments),
             env=folder.read_record().job_environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

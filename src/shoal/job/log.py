@@ -1,6 +1,8 @@
 """A job's log: one file for all instances, each line tagged with its source."""
 
 import os
+import re
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -25,6 +27,18 @@ def append(path: Path, lines: Iterable[Line]) -> None:
     )
     with path.open("ab") as file:
         file.write(tagged.encode(errors="replace"))
+
+
+def with_rank(text: str, rank: int, stream: Stream, *, is_timed: bool) -> str:
+    """Each line as horovodrun shows it."""
+    prefix = f"{time.asctime() if is_timed else ''}[{rank}]<std{stream}>:"
+    return "\n".join(prefix + line for line in text.split("\n"))
+
+
+def split_rank(line: str) -> tuple[int, str] | None:
+    """The reverse of `with_rank`."""
+    found = re.match(r"[^[]*\[(\d+)\]<std(?:out|err)>:", line)
+    return (int(found[1]), line[found.end() :]) if found else None
 
 
 class LogReader:

@@ -1,11 +1,12 @@
 """The one description of a job, whatever launched it and wherever it runs."""
 
 import re
+from typing import Literal
 
 from msgspec import Struct
 
 from shoal.errors import UsageError
-from shoal.network import Address
+from shoal.network import EVERY_INTERFACE, LOOPBACK, Address
 
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
@@ -50,6 +51,24 @@ class Slurm(Struct, frozen=True):
     """Shell commands that run before each worker."""
 
 
+class Habits(Struct, frozen=True, omit_defaults=True):
+    """Where a job follows the launcher that Shoal stands in for."""
+
+    tool: str = ""
+    gpu_view: Literal["replica", "worker", "host"] = "replica"
+    """Whose GPUs a process sees. Among several, it picks one by its local rank."""
+    line_prefix: Literal["", "rank", "time and rank"] = ""
+    workers_to_start: int = 0
+    """Where more are needed to start than to go on."""
+    wait_limit: float | None = None
+    """How long the job may be short of workers."""
+    cool_down: tuple[float, float] | None = None
+    """The first and the longest wait before a failed worker is replaced."""
+    ssh_options: tuple[str, ...] = ()
+    slots_per_host: int = 0
+    """For a host that a discovery script prints without any. By default, one worker's."""
+
+
 class JobSpec(Struct, frozen=True, kw_only=True):
     name: str
     command: tuple[str, ...]
@@ -77,6 +96,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     slurm: Slurm | None = None
     allocation: str | None = None
     """The Slurm job whose nodes are `hosts`."""
+    is_etjob: bool = False
+    """The command runs once, and starts programs on the job's workers through horovodrun."""
+    habits: Habits = Habits()
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -118,6 +140,15 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         if self.rendezvous:
             return self.max_workers > 1
         return self.backend != "local"
+
+    @property
+    def listen_host(self) -> str:
+        return EVERY_INTERFACE if self.spans_hosts else LOOPBACK
+
+    @property
+    def lock_owner(self) -> str:
+        """Who the output folder's lock says is writing there."""
+        return f"job {self.name}"
 
     @property
     def how_to_continue(self) -> str:

@@ -6,6 +6,7 @@ terms/<n>     the lease: the highest says where the coordinator listens
 log           every line that the job printed
 daemon.log    what Shoal's own processes printed, which should be nothing
 slurm/        what each Slurm job printed before its worker started
+bin/          an etjob's horovodrun, ddlrun and torchrun
 output/       the default output folder
 """
 
@@ -21,6 +22,7 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import JobSpec, check_name
@@ -47,6 +49,11 @@ class JobRecord(Struct, frozen=True):
     copy: str = field(default_factory=lambda: secrets.token_hex(8))
     """Hosts that do not share the job's folder each keep a copy. This tells them apart."""
     is_mirror: bool = False
+    submitted: JobSpec | None = None
+    """Of an etjob, once `spec` is that of a program which its command has started."""
+
+    def as_submitted(self) -> "JobRecord":
+        return replace(self, spec=self.submitted or self.spec, submitted=None)
 
     def job_environment(self) -> dict[str, str]:
         inherited = {os.fsdecode(key): os.fsdecode(text) for key, text in self.environment.items()}

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from shoal.job.status import State
 from shoal.network import Address
 
 
@@ -24,6 +25,14 @@ class WorkerRecord(Struct, frozen=True, omit_defaults=True):
     """The scheduler's id for it."""
     is_preemptible: bool = False
     is_expiring: bool = False
+    seat: int | None = None
+    """Its number among the job's workers on its node."""
+
+
+class Result(Struct, frozen=True):
+    state: State
+    exit_code: int
+    message: str
 
 
 class Term(Struct, frozen=True):
@@ -41,6 +50,9 @@ class Term(Struct, frozen=True):
     follows_a_loss: bool = False
     suspending: bool = False
     ended: bool = False
+    result: Result | None = None
+    launcher: Process | None = None
+    """What runs an etjob's command. It outlasts the coordinator of each program that it starts."""
     beat: int = 0
     """Counts renewals, so that others can see the holder live without trusting its clock."""
 

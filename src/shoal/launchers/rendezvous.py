@@ -145,10 +145,9 @@ class RendezvousSeeker:
         if not self._is_host:
             return
         # Whoever gets the port is the founder. Anyone else on this host joins as others do.
-        host = network.EVERY_INTERFACE if spec.spans_hosts else network.LOOPBACK
         port = self._rendezvous.endpoint[1]
         try:
-            listener = socket.create_server((host, port))
+            listener = socket.create_server((spec.listen_host, port))
         except PermissionError:
             raise UsageError(
                 f"only root may listen on port {port}; choose one above 1023"
@@ -177,7 +176,7 @@ class RendezvousSeeker:
 
     def _found(self, term: Term, listener: socket.socket | None) -> None:
         spec = self.config.spec
-        lock = output.claim(spec.output_dir, f"job {spec.name}") if spec.output_dir else None
+        lock = output.claim(spec.output_dir, spec.lock_owner) if spec.output_dir else None
         locks = [] if lock is None else [lock]
         self._settle(term, is_mirror=False)
         has_started = start_coordinator(self.folder, term, locks=locks, listener=listener)

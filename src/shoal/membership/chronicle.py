@@ -25,7 +25,7 @@ class Chronicle:
             self._entries.append(Announce(message, pause))
 
     def on_gauge(self, replica: Replica) -> None:
-        if self._group and replica is self._group.members[0]:
+        if self._group and replica is self._group.members[0] and replica.report.gauge.samples:
             self.say(self.throughput.observe(replica.report.gauge))
 
     def on_death(self, death: Death, replaced_in: float | None) -> None:

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from shoal.control.messages import (
+    SIGNALLED,
     Farewell,
     Hello,
     Mode,
@@ -22,7 +23,7 @@ from shoal.membership.failures import Death
 from shoal.membership.fate import Fate
 from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
-from shoal.membership.roster import SIGNALLED, Contact, Replica, Roster, Worker
+from shoal.membership.roster import Contact, Patience, Replica, Roster, Worker
 from shoal.membership.seats import find_seat
 from shoal.network import LOOPBACK
 from shoal.units import plural
@@ -47,6 +48,7 @@ class Membership:
         self.fate = Fate(spec, self.workers, self.chronicle)
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
+        self._shortage = Patience()
         self._own_host = LOOPBACK
         self._serial = term * NUMBERS_PER_TERM
         self._actions: list[Action] = []
@@ -198,6 +200,7 @@ class Membership:
         before, replica.report = replica.report, said
         standing = replica.standing
         self.fate.uses_shoal |= said.standing is not None
+        self.fate.has_checkpoints &= standing.has_checkpoints
         if standing.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
@@ -275,6 +278,7 @@ class Membership:
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
             troubles = (replica.standing.trouble for replica in self.workers.replicas)
             self.fate.fail(f"the replicas cannot work together: {next(filter(None, troubles), '')}")
+        self._limit_the_wait(now)
         if self.gangs.started:
             return
         refused = [worker for worker in staying if worker.refusal]
@@ -286,6 +290,18 @@ class Membership:
             self.fate.fail(
                 f"only {len(staying)} of {plural(spec.min_workers, 'node')} joined within "
                 f"{spec.rendezvous.join_timeout:g} s (join_timeout)"
+            )
+
+    def _limit_the_wait(self, now: float) -> None:
+        if (limit := self.spec.habits.wait_limit) is None:
+            return
+        present, needed = sum(w.is_present for w in self.workers.staying), self.gangs.quorum
+        if present >= needed:
+            self._shortage.reset()
+        elif self._shortage.has_lasted(limit, now):
+            self.fate.fail(
+                f"it has had {present} of the {plural(needed, 'worker')} that it needs for "
+                f"{limit:g} s (--elastic-timeout)"
             )
 
     def _provide(self, now: float) -> None:

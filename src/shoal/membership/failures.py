@@ -66,14 +66,16 @@ class Failures:
         if self._recoveries > max_restarts:
             restarts = plural(max_restarts, "restart")
             reason = f"gave up after {restarts} without progress (--max-restarts)"
-            return self._finish(reason if max_restarts else "--max-restarts is 0")
+            return self.finish(reason if max_restarts else "--max-restarts is 0")
         origins = {death.failure and death.failure.origin for death in self._deaths}
         workers = {death.worker for death in self._deaths}
         if not state_survives and len(workers) > 1 and len(origins) == 1 and None not in origins:
-            return self._finish("every replica raised the same error")
+            return self.finish("every replica raised the same error")
         return None
 
-    def _finish(self, reason: str) -> Finish:
+    def finish(self, reason: str) -> Finish:
+        if not self._deaths:
+            return Finish(State.FAILED, 1, reason)
         first = next((death for death in self._deaths if death.failure), self._deaths[0])
         message = f"{reason}: {first.worker} {first.cause}"
         if site := self.suspect:
@@ -87,10 +89,15 @@ class Failures:
         last_words = first.exit.last_words if first.exit else ""
         return Finish(
             State.FAILED,
-            code if code > 0 and code not in _OWN_EXIT_CODES else 1,
+            job_exit_code(code),
             message,
             first.failure.traceback if first.failure else last_words,
         )
+
+
+def job_exit_code(code: int) -> int:
+    """A failed process's own, unless that would be taken for one of Shoal's."""
+    return code if code > 0 and code not in _OWN_EXIT_CODES else 1
 
 
 def _signal_name(number: int) -> str:

@@ -23,6 +23,7 @@ class Fate:
         self.may_get_workers = False
         """The backend has yet to say whether those that are leaving will be replaced."""
         self.uses_shoal = self.has_trained = False
+        self.has_checkpoints = True
         self._concluded = False
         """A leader has run the script's ending and exited 0."""
         self._first_to_finish: Replica | None = None
@@ -77,7 +78,7 @@ class Fate:
         if any(r.joined_at is not None and now - r.joined_at > HEALTHY_STRETCH for r in victims):
             worker.crashes = 0
         worker.crashes, worker.last_death = worker.crashes + 1, death.cause
-        delay = back_off(worker.crashes)
+        delay = back_off(worker.crashes, self._spec.habits.cool_down)
         worker.start_after = now + delay
         if not self._concluded and self._is_a_setback(worker, victims):
             wave = max((victim.wave for victim in victims), default=self.failures.wave)
@@ -100,6 +101,12 @@ class Fate:
             self.outcome = Finish(State.SUCCEEDED, 0)
         elif self._is_stopping() and not any(replica.is_running for replica in replicas):
             self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
+        elif self.has_trained and not self.has_checkpoints:
+            # Its newcomers have skipped the start of the script, and would train from nothing.
+            if not self._is_stopping() and not any(
+                r.has_trained and r.is_running for r in replicas
+            ):
+                self.outcome = self.failures.finish("no process that held the state is left")
         elif self.has_trained:
             for replica in finished:  # No leader got through the ending, so it is run again.
                 replica.finished = False

@@ -13,6 +13,7 @@ _OVERDUE = 60.0
 class Gangs:
     def __init__(self, spec: JobSpec) -> None:
         self._min_workers, self._max_workers = spec.min_workers, spec.max_workers
+        self._workers_to_start = spec.habits.workers_to_start
         self._last_call = spec.rendezvous.last_call if spec.rendezvous else 0.0
         self._members: list[Worker] = []
         self.replicas: set[Replica] = set()
@@ -22,6 +23,10 @@ class Gangs:
         self.may_lack_a_member = False
         """A worker of an earlier coordinator's has not reported to this one."""
         self.started = 0
+
+    @property
+    def quorum(self) -> int:
+        return max(self._min_workers, 0 if self.started else self._workers_to_start)
 
     def enrol(self, worker: Worker) -> None:
         """Count the worker's replicas, just launched or taken over, as part of the gang."""
@@ -48,7 +53,7 @@ class Gangs:
             self.is_stopping = self._all_are_here(staying, now)
         if self._members and not (self.is_stopping and all(r.ended for r in replicas)):
             return []
-        if len(present) < self._min_workers or any(now < w.start_after for w in present):
+        if len(present) < self.quorum or any(now < w.start_after for w in present):
             self._patience.reset()
             return []
         if not self._all_are_here(staying, now):

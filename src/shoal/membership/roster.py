@@ -17,18 +17,16 @@ from shoal.control.messages import (
 FOUNDING_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
 
-SIGNALLED = "left on a signal"
-
 _NO_STANDING = Standing()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
 
 
-def back_off(crashes: int) -> float:
-    """A first death is replaced at once; one that repeats waits ever longer."""
-    if crashes <= 1:
-        return 0.0
-    return min(_FIRST_BACK_OFF * 2.0 ** min(crashes - 2, 16), _LONGEST_BACK_OFF)
+def back_off(crashes: int, cool_down: tuple[float, float] | None = None) -> float:
+    """By default a first death is replaced at once. One that repeats waits ever longer."""
+    first, longest = cool_down or (_FIRST_BACK_OFF, _LONGEST_BACK_OFF)
+    waits = crashes if cool_down else crashes - 1
+    return min(first * 2.0 ** min(waits - 1, 16), longest) if waits > 0 else 0.0
 
 
 class Patience:

@@ -30,7 +30,7 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     if not working or (group and group.mode is Mode.HOLD):
         how = f"with `shoal scaleout --name {core.spec.name}`"
         cure = awaited or f"add more {'by the same command' if core.spec.rendezvous else how}"
-        minimum = core.spec.min_workers
+        minimum = core.gangs.quorum
         return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
             cure.replace("waiting for", "expecting")
         )

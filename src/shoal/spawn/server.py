@@ -22,6 +22,7 @@ import psutil
 
 from shoal import linux
 from shoal.control.connection import Connection, wait_at_most
+from shoal.job.command import execute
 from shoal.spawn import warm
 from shoal.spawn.protocol import SPAWNER_VARIABLE, Ended, Ready, Signal, Spawn, receive_outputs
 
@@ -145,10 +146,8 @@ def _move_in(request: Spawn, outputs: list[int]) -> None:
 
 
 def _execute(request: Spawn) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that.
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(request.command[0], request.command)
+        execute(request.command, os.environ)
     except OSError as error:
         _give_up(f"cannot run {request.command[0]}: {error.strerror}")
 

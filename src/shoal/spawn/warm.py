@@ -15,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.job import aliases
+
 # The first optimizer imports dynamo, and asking for deterministic kernels imports inductor.
 _PRELOAD = ("torch", "torch._dynamo", "torch._inductor.config", "shoal.training")
 _IMPORTS_TORCH = re.compile(r"^\s*(?:import|from)\s.*\b(?:torch|shoal)\b", re.MULTILINE)
@@ -66,6 +68,7 @@ def run(call: PythonCall) -> None:
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    sys.path.insert(0, str(aliases.HOROVOD))  # This interpreter has read its PYTHONPATH already.
     sys.argv = [call.target, *call.arguments]
     try:
         if call.is_module:

@@ -74,8 +74,8 @@ class Custody:
         if checkpoint := self._unsaved():
             self.saver.save(checkpoint)
 
-    def save_unless_another_does(self) -> None:
-        if not self.saver.archive.has_begun((self.progress.step, self.progress.call)):
+    def save_unless_another_has(self) -> None:
+        if not self.saver.archive.holds((self.progress.step, self.progress.call)):
             self.save()
 
     def save_if_due(self) -> None:

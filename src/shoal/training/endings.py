@@ -79,7 +79,7 @@ class Endings:
     ) -> None:
         if self.passed_over_a_loop and not (self.loop and self.loop.has_stepped):
             error.add_note(_CATCHING_UP)
-        failure = _describe(error, frames)
+        failure = describe_failure(error, frames)
         if hasattr(sys, "ps1"):  # At a prompt, an exception is not the end.
             self._excepthook(kind, error, frames)
             return
@@ -129,7 +129,7 @@ def is_breaking(frame: FrameType | None) -> bool:
     return False
 
 
-def _describe(error: BaseException, frames: TracebackType | None) -> Failure:
+def describe_failure(error: BaseException, frames: TracebackType | None) -> Failure:
     stack = traceback.extract_tb(frames)
     origin = f"{type(error).__name__} at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
     if isinstance(error, ShoalError):

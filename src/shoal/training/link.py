@@ -30,6 +30,8 @@ class Link:
         self.standing = Standing()
         self.is_orphaned = False
         self.beacon = beacon.Beacon(bytearray(beacon.SIZE))
+        self.on_assignment: Callable[[Assignment], None] = lambda _: None
+        """Runs on the thread that received it."""
         self._news = os.eventfd(0, os.EFD_CLOEXEC)
 
     def publish(self, **changes: Any) -> None:
@@ -81,6 +83,7 @@ class Link:
             self.is_orphaned = message.is_so
         else:
             self.assignment = message
+            self.on_assignment(message)
         os.eventfd_write(self._news, 1)
 
 

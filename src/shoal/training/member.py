@@ -260,7 +260,7 @@ class Member:
             self.link.note(f"the group broke half way through step {step}, unfit for a checkpoint")
             return
         time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
-        self.custody.save_unless_another_does()
+        self.custody.save_unless_another_has()
         if self.custody.saver.saved:
             self.link.note(f"the group broke; holding the state, with a checkpoint of step {step}")
 

@@ -61,7 +61,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
     link.publish(pid=os.getpid(), port=doorway.port)
     _forget(*foreign.GROUP_VARIABLES, *config.provisional)
-    device = _device(config.device)
+    device = _device(config.local_rank)
     if device.type == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
         link.note("warning: a replica was given a GPU that torch cannot use, so it is on the CPU")
     if not config.output_is_shared and config.slot == 0:

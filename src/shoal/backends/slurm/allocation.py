@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shoal.backends.hosts import HostsBackend, remote_command
 from shoal.backends.slurm import commands
@@ -70,7 +71,11 @@ def expand_counts(text: str) -> list[int]:
 
 class AllocationBackend(HostsBackend):
     verb = "run"
-    discovery_interval = 30.0
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if not self._spec.discovery_script:
+            self.discovery_interval = 30.0  # Each look is a call to Slurm's controller.
 
     @classmethod
     def check(cls, record: JobRecord, workers: int) -> None:
@@ -84,7 +89,8 @@ class AllocationBackend(HostsBackend):
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
         where = f"this job runs on the nodes of Slurm job {spec.allocation}, and ends with it"
-        return [*super().notes(spec), f"{where}; `submit --on slurm` would queue its own"]
+        cure = "" if spec.habits.tool else "; `submit --on slurm` would queue its own"
+        return [*super().notes(spec), where + cure]
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         place = f"--jobid={self._spec.allocation}", "--nodes=1", "--ntasks=1", f"--nodelist={host}"
@@ -95,6 +101,8 @@ class AllocationBackend(HostsBackend):
 
     def find_hosts(self) -> tuple[Host, ...]:
         """Under --no-kill, a node that fails is taken out of the allocation."""
+        if self._spec.discovery_script:
+            return super().find_hosts()
         listing = commands.call("squeue", f"--jobs={self._spec.allocation}", "-h", "--format=%N")
         remaining = commands.host_names(listing.strip())
         return tuple(host for host in self._spec.hosts if host.name in remaining or not remaining)

@@ -4,10 +4,11 @@ import argparse
 import os
 import re
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shoal.errors import UsageError
+from shoal.launchers.arguments import Parser, explained
 from shoal.units import parse_duration
 
 Streams = int | dict[int, int]
@@ -22,24 +23,8 @@ Example: shoal torchrun --nnodes=1:4 --nproc-per-node=2 --rdzv-backend=c10d \\
     --rdzv-endpoint=node1:29400 --rdzv-id=job1 train.py"""
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `shoal torchrun --help`")
-
-    def _get_option_tuples(self, option_string: str) -> list[Any]:
-        # An abbreviation of a flag's two spellings is not ambiguous.
-        return list(
-            {found[0]: found for found in super()._get_option_tuples(option_string)}.values()
-        )
-
-
 def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argparse.Namespace:
-    parser = _Parser(
-        prog="shoal torchrun",
-        usage="%(prog)s [options] SCRIPT [ARGUMENT...]",
-        description=_DESCRIPTION,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser("torchrun", "SCRIPT [ARGUMENT...]", _DESCRIPTION)
 
     def add(name: str, text: str, *short: str, **options: Any) -> None:
         spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
@@ -54,12 +39,12 @@ def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argp
     def switch(name: str, text: str, *short: str) -> None:
         add(name, text, *short, action="store_true")
 
-    add("nnodes", "N, or MIN:MAX", default="1", type=_explained(_node_range))
+    add("nnodes", "N, or MIN:MAX", default="1", type=explained(_node_range))
     add("nproc-per-node", "a number, auto, cpu or gpu", default="1", metavar="N")
     add("rdzv-backend", "static (the default), c10d, etcd or etcd-v2", default="static")
     add("rdzv-endpoint", "HOST[:PORT] of the first node, or of etcd", default="")
     add("rdzv-id", "tells jobs apart", default="none")
-    add("rdzv-conf", "KEY=VALUE,...", default="", type=_explained(_settings))
+    add("rdzv-conf", "KEY=VALUE,...", default="", type=explained(_settings))
     switch("standalone", "one node, with no rendezvous")
     add("max-restarts", "after failures; by default 0, or 3 on Shoal's loop", type=int, metavar="N")
     add("node-rank", "with the static backend", type=int)
@@ -72,14 +57,14 @@ def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argp
     switch("run-path", "SCRIPT is a Python file, whatever -m and --no-python say")
     switch("virtual-local-rank", "each process sees only its own GPU, with LOCAL_RANK=0")
     add("log-dir", "for redirected output; by default in the job's folder")
-    streams = {"default": "0", "type": _explained(_streams), "metavar": "STREAMS"}
+    streams = {"default": "0", "type": explained(_streams), "metavar": "STREAMS"}
     add("redirects", "to files: 1 stdout, 2 stderr, 3 both, or as in 0:1,1:2", "-r", **streams)
     add("tee", "to files, and here with a prefix", "-t", **streams)
-    add("local-ranks-filter", "the ranks to show, as in 0,2", default="", type=_explained(_ranks))
+    add("local-ranks-filter", "the ranks to show, as in 0,2", default="", type=explained(_ranks))
     for stream in ("stdout", "stderr"):
         text = "copy the lines with any of these words to a file"
         add(f"duplicate-{stream}-filters", text, default="", type=_words)
-    signals = {"default": "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "type": _explained(_signals)}
+    signals = {"default": "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "type": explained(_signals)}
     add("signals-to-handle", "make this node leave", metavar="SIGNALS", **signals)
     grace = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
     add("shutdown-timeout", "seconds from SIGTERM to SIGKILL", default=grace, type=float)
@@ -88,7 +73,7 @@ def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argp
     switch("legacy", "stand in for torch.distributed.launch, and pass --local-rank")
     switch("use-env", "with --legacy, do not pass --local-rank")
     add("output-dir", "for a program on Shoal's loop; a rerun resumes from it")
-    duration = {"type": _explained(parse_duration), "metavar": "DURATION"}
+    duration = {"type": explained(parse_duration), "metavar": "DURATION"}
     add("liveness-timeout", "a node silent for longer is dropped; by default 3s", **duration)
     add("step-timeout", "a replica stuck for longer is replaced", default="20m", **duration)
     parser.add_argument("script", metavar="SCRIPT", help="all that follows it is its own")
@@ -106,16 +91,6 @@ IDLE_FLAGS = {
     "logs-specs": "log files are laid out as by torchrun's default",
     "numa-binding": "processes are not bound to cores; use --no-python with numactl",
 }
-
-
-def _explained(convert: Callable[[str], Any]) -> Callable[[str], Any]:
-    def converted(text: str) -> Any:
-        try:
-            return convert(text)
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return converted
 
 
 def _match(pattern: str, text: str, form: str) -> list[int]:

@@ -13,7 +13,8 @@ from shoal.backends import gpus
 from shoal.errors import UsageError
 from shoal.job import output
 from shoal.job.command import suggest_name
-from shoal.job.spec import MAX_PROCS, Etcd, JobSpec, Rendezvous
+from shoal.job.spec import MAX_PROCS, Etcd, Habits, JobSpec, Rendezvous
+from shoal.launchers.program import Program
 from shoal.launchers.torchrun.flags import IDLE_FLAGS
 from shoal.network import Address
 
@@ -89,6 +90,25 @@ def translate(options: argparse.Namespace) -> Translation:
     )
     notes = [f"{flag} has no effect: {why}" for flag, why in idle.items()]
     return Translation(spec, node_rank if is_static else -1, is_host, notes)
+
+
+def as_a_program(options: argparse.Namespace) -> Program:
+    """Within an etjob, whose workers are the nodes. One command starts them all."""
+    per_node = int(text) if (text := options.nproc_per_node).isdecimal() else None
+    if per_node is not None or text == "cpu":
+        per_node = _process_count(text)
+    (least, most), each = options.nnodes, per_node or 0
+    is_whole_job = (most == 1 and not options.standalone) or not each
+    return Program(
+        _command(options),
+        Habits(tool="torchrun"),
+        size=None if is_whole_job else least * each,
+        bounds=(0, None) if is_whole_job else (least * each, most * each),
+        per_host=per_node,
+        max_restarts=options.max_restarts or 0,
+        notes=["the nodes are this job's own workers, which need no rendezvous"]
+        * bool(options.rdzv_endpoint or options.master_addr),
+    )
 
 
 def _overruled(options: argparse.Namespace, *, is_alone: bool) -> dict[str, str]:

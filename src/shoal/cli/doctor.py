@@ -1,4 +1,4 @@
-"""Commands for several hosts: torchrun and doctor."""
+"""`shoal doctor`."""
 
 import os
 from pathlib import Path
@@ -7,22 +7,6 @@ import click
 
 from shoal.cli.options import HOST_OPTIONS, read_hosts
 from shoal.errors import UsageError
-
-
-class _Verbatim(click.Command):
-    """Hands its arguments on as they are, to be read by another tool's rules."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.params["arguments"] = args
-        return []
-
-
-@click.command(cls=_Verbatim)
-def torchrun(arguments: list[str]) -> int:
-    """Stand in for torchrun, with its flags."""
-    from shoal.launchers.torchrun.node import run_node
-
-    return run_node(arguments)
 
 
 @click.command
@@ -50,4 +34,4 @@ def doctor(
 for _option in reversed(HOST_OPTIONS):
     _option(doctor)
 
-COMMANDS = (torchrun, doctor)
+COMMANDS = (doctor,)

@@ -1,0 +1,120 @@
+"""A tape and an optimizer that average their gradients over the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shoal.collectives.protocol import Op
+from shoal.errors import UsageError
+from shoal.horovod.common.calls import Average
+from shoal.horovod.common.process_sets import ProcessSet, global_process_set
+from shoal.horovod.tensorflow import graphs
+from shoal.horovod.tensorflow.compression import Compression, Compressor
+from shoal.horovod.tensorflow.mpi_ops import grouped_allreduce
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    compression: type[Compressor]
+    sparse_as_dense: bool
+    op: Op
+    predivide: float
+    process_set: ProcessSet
+
+    def __post_init__(self) -> None:
+        if self.predivide != 1 and (self.op is not Average or self.predivide <= 0):
+            raise UsageError("gradient_predivide_factor must be above 0, and needs op=Average")
+
+    def __call__(self, gradients: Sequence[Any]) -> list[Any]:
+        present = [g for g in gradients if g is not None]
+        reduced = iter(
+            grouped_allreduce(
+                list(map(tf.convert_to_tensor, present)) if self.sparse_as_dense else present,
+                compression=self.compression,
+                op=self.op,
+                prescale_factor=1 / self.predivide,
+                postscale_factor=self.predivide,
+                process_set=self.process_set,
+                name="gradients",
+            )
+        )
+        return [None if gradient is None else next(reduced) for gradient in gradients]
+
+
+class DistributedGradientTape:
+    """Stands in for the tape that it is given."""
+
+    def __init__(
+        self,
+        gradtape: Any,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: type[Compressor] = Compression.none,
+        sparse_as_dense: bool = False,
+        op: Op = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: object = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        self._tape = gradtape
+        self._reduce = _Reduction(
+            compression, sparse_as_dense, op, gradient_predivide_factor, process_set
+        )
+
+    def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        own = self._tape.gradient(target, sources, *args, **kwargs)
+        return tf.nest.pack_sequence_as(own, self._reduce(tf.nest.flatten(own)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tape, name)
+
+    def __enter__(self) -> "DistributedGradientTape":
+        self._tape.__enter__()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._tape.__exit__(*details)
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: type[Compressor] = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: Op = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """A Keras optimizer, made distributed in place. It is saved as one of its original class."""
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        graphs.refuse(f"tf.compat.v1.train.{type(optimizer).__name__}")
+    if not isinstance(optimizer, keras.Optimizer):
+        raise UsageError(f"DistributedOptimizer takes a Keras 3 optimizer, not {optimizer!r}")
+    reduce = _Reduction(compression, sparse_as_dense, op, gradient_predivide_factor, process_set)
+    own, scale = type(optimizer), 1
+    if backward_passes_per_step > 1:
+        if optimizer.built:
+            raise UsageError(
+                "backward_passes_per_step needs an optimizer that has yet to take a step"
+            )
+        optimizer.gradient_accumulation_steps = backward_passes_per_step
+        scale = 1 if average_aggregated_gradients else backward_passes_per_step  # Keras averages.
+
+    def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        reduced = reduce(list(grads))
+        if scale != 1:
+            reduced = [None if g is None else tf.scalar_mul(scale, g) for g in reduced]
+        return own.apply(self, reduced, trainable_variables)
+
+    optimizer.__class__ = type(own.__name__, (own,), {"apply": apply, "__module__": own.__module__})
+    return optimizer

@@ -1,0 +1,114 @@
+"""DistributedOptimizer and SyncBatchNorm on two ranks, beside one process with the whole batch."""
+
+import copy
+
+import horovod.torch as hvd
+import pytest
+import torch
+from torch import nn
+
+hvd.init()
+rank = hvd.rank()
+torch.manual_seed(0)
+DATA = torch.randn(4, 2, 2, 6, 3)
+"""By step, pass and rank."""
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Sequential(nn.Linear(3, 2200), nn.Linear(2200, 2200), nn.Linear(2200, 1))
+        self.on_one_rank = nn.Linear(3, 1)
+        self.words = nn.Embedding(5, 1, sparse=True)
+
+    def forward(self, inputs, of_rank):
+        extra = self.on_one_rank(inputs) if of_rank else 0
+        return (self.wide(inputs) + extra + self.words(torch.tensor(of_rank))).square().mean()
+
+
+def check_training(passes=1, clip=False, tolerance=1e-5, **options):
+    torch.manual_seed(rank)
+    model = Net()
+    plain = torch.optim.SGD(model.parameters(), lr=1e-4 * (1 + rank))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(plain, 0.5)
+    optimizer = hvd.DistributedOptimizer(
+        plain, model.named_parameters(), backward_passes_per_step=passes, **options
+    )
+    assert isinstance(optimizer, torch.optim.SGD)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    twin = copy.deepcopy(model)
+    for step, batches in enumerate(DATA):
+        optimizer.zero_grad()
+        twin.zero_grad()
+        for both in batches[:passes]:
+            model(both[rank], rank).backward()
+            ((twin(both[0], 0) + twin(both[1], 1)) / 2).backward()
+        if clip:
+            optimizer.synchronize()
+            for each in (model, twin):
+                nn.utils.clip_grad_norm_(each.wide.parameters(), 0.1)
+            with optimizer.skip_synchronize():
+                optimizer.step()
+        else:
+            optimizer.step()
+        schedule.step()
+        torch.optim.SGD(twin.parameters(), lr=1e-4 * 0.5**step).step()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            torch.testing.assert_close(ours, theirs)
+            pair = ours.grad.to_dense(), theirs.grad.to_dense()
+            torch.testing.assert_close(*pair, atol=tolerance, rtol=tolerance)
+
+
+def check_lazy_state_and_mistakes():
+    model = nn.Linear(3, 1)
+    plain = torch.optim.Adam(model.parameters())
+    if rank == 0:
+        model(DATA).sum().backward()
+        plain.step()
+    optimizer = hvd.DistributedOptimizer(plain)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    first, second = hvd.allgather(optimizer.state[model.weight]["exp_avg"])
+    assert first.any() and torch.equal(first, second)
+    model(DATA).sum().backward()
+    with pytest.raises(AssertionError, match="between backward"):
+        optimizer.zero_grad()
+    with pytest.raises(AssertionError, match="backward_passes_per_step is 1"):
+        model(DATA).sum().backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="lacks 1 of"):
+        hvd.DistributedOptimizer(plain, [("weight", model.weight)])
+
+
+def check_adasum():
+    """Orthogonal steps add up, and equal ones count once."""
+    apart, alike = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([apart, alike], lr=1), op=hvd.Adasum)
+    (apart[rank] + alike.sum()).backward()
+    optimizer.step()
+    assert apart.tolist() == alike.tolist() == [-1, -1]
+
+
+def check_batch_norm():
+    whole = (DATA.view(-1, 3, 4) + 100).requires_grad_()
+    mine = slice(5, None) if rank else slice(5)
+    part, weights = whole[mine].detach().requires_grad_(), torch.linspace(0, 1, whole.numel())
+    ours, theirs = hvd.SyncBatchNorm(3), nn.BatchNorm1d(3)
+    result, expected = ours(part), theirs(whole)
+    (result * weights.view_as(whole)[mine]).sum().backward()
+    (expected * weights.view_as(whole)).sum().backward()
+    torch.testing.assert_close(
+        (result, part.grad, ours.state_dict(), hvd.allreduce(ours.weight.grad, op=hvd.Sum)),
+        (expected[mine], whole.grad[mine], theirs.state_dict(), theirs.weight.grad),
+        atol=1e-3,
+        rtol=1e-3,
+    )
+
+
+check_training()
+check_training(passes=2, gradient_predivide_factor=4)
+check_training(clip=True, sparse_as_dense=True)
+check_training(compression=hvd.Compression.fp16, tolerance=1e-2)
+check_lazy_state_and_mistakes()
+check_adasum()
+check_batch_norm()
