@@ -7,6 +7,7 @@ import mmap
 import os
 import secrets
 import signal
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +57,16 @@ def try_lock(path: Path) -> int | None:
     return fd
 
 
+def close_with(owner: object, fd: int) -> int:
+    """Returns `fd`, which is closed when `owner` is collected.
+
+    A `__del__` would not do: as the interpreter exits, it may find its module's names gone.
+    """
+    # Not at exit, when daemon threads and other handlers may still use it.
+    weakref.finalize(owner, os.close, fd).atexit = False
+    return fd
+
+
 class SegmentName(NamedTuple):
     """How another process of this user, on this host, finds a segment."""
 
@@ -69,12 +80,9 @@ class Segment:
 
     def __init__(self, size: int) -> None:
         label = f"shoal-{secrets.token_hex(8)}"
-        self.name = SegmentName(os.getpid(), os.memfd_create(label), label)
+        self.name = SegmentName(os.getpid(), close_with(self, os.memfd_create(label)), label)
         os.ftruncate(self.name.fd, size)
         self.memory = mmap.mmap(self.name.fd, size)
-
-    def __del__(self) -> None:
-        os.close(self.name.fd)
 
 
 def map_segment(name: SegmentName) -> mmap.mmap:

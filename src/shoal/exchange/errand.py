@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from shoal import linux
 from shoal.control.connection import Wait
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ _threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 class Errand(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.done = threading.Event()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self._error: Exception | None = None
         thread = threading.Thread(target=self._run, args=(work,), name="shoal-errand", daemon=True)
         _threads.add(thread)
@@ -40,9 +41,6 @@ class Errand(Generic[T]):
             self._error = error
         self.done.set()
         os.eventfd_write(self._bell, 1)
-
-    def __del__(self) -> None:
-        os.close(self._bell)
 
 
 @atexit.register
