@@ -13,6 +13,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from shoal import linux
 from shoal.collectives import hub
 from shoal.collectives.fabric import Fabric
 from shoal.collectives.protocol import (
@@ -83,6 +84,9 @@ class Engine:
             raise call.error
         return call.result
 
+    def expect_calls_from(self, thread: threading.Thread) -> None:
+        """While several such threads live, one's wait does not mean that the rank is blocked."""
+
     def close(self, *, linger: bool = False) -> None:
         """Returns once no other rank needs this one."""
 
@@ -106,7 +110,7 @@ class GroupEngine(Engine):
         self._alarm = _Alarm()
         self._calls: dict[int, Call[object]] = {}
         self._serials = itertools.count()
-        self._threads: set[int] = set()
+        self._callers: set[threading.Thread] = set()
         self._ending: str | None = None
         self._lock, self._sending = threading.Lock(), threading.Lock()
         self._gpu_stream: torch.cuda.Stream | None = None
@@ -121,6 +125,7 @@ class GroupEngine(Engine):
         self._worker = Errand(self._work)
 
     def issue(self, request: Request, tensors: list[Tensor], finish: Finish[T]) -> Call[T]:
+        self.expect_calls_from(threading.current_thread())
         with self._sending:  # The hub must get them in the order of their serials.
             call = Call(replace(request, serial=next(self._serials)), tensors, finish)
             with self._lock:
@@ -128,20 +133,24 @@ class GroupEngine(Engine):
                     call.fail(_lost(request, self._ending))
                     return call
                 self._calls[call.request.serial] = call  # type: ignore[assignment]
-            self._threads.add(threading.get_ident())
             self._send(call.request)
         return call
 
     def wait(self, call: Call[T]) -> T:
         if not call.done.wait(_BLOCKED_AFTER):
+            self.expect_calls_from(threading.current_thread())
             with self._sending:
-                if self._threads == {
-                    threading.get_ident()
-                }:  # No other might issue what is awaited.
+                if sum(t.is_alive() for t in self._callers) < 2:  # No other might end the wait.
                     self._send(Blocked(call.request.serial))
             with self.while_blocked():
                 call.done.wait()
         return super().wait(call)
+
+    def expect_calls_from(self, thread: threading.Thread) -> None:
+        # Those that Python did not start, TensorFlow's and autograd's, work for one that it did.
+        if thread not in self._callers and not isinstance(thread, threading._DummyThread):
+            with self._sending:
+                self._callers = {thread, *(t for t in self._callers if t.is_alive())}
 
     def close(self, *, linger: bool = False) -> None:
         with self._sending:
@@ -236,7 +245,7 @@ class _Alarm:
     """Ends every wait of an engine's threads."""
 
     def __init__(self) -> None:
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self._once = threading.Lock()
 
     @property
@@ -256,9 +265,8 @@ class _Alarm:
         if self._bell in dict(poller.poll()):
             raise ConnectionAbortedError("the group was given up")
 
-    def __del__(self) -> None:
-        os.close(self._bell)
-
 
 def _lost(request: Request, reason: str) -> PeerLostError:
-    return PeerLostError(f"{request.describe()} cannot complete: {reason}")
+    subject = request.describe()
+    is_named = reason.startswith(f"{subject} has waited")
+    return PeerLostError(reason if is_named else f"{subject} cannot complete: {reason}")
