@@ -1,6 +1,7 @@
 """A tape and an optimizer that average their gradients over the ranks."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,10 @@ from shoal.horovod.common.process_sets import ProcessSet, global_process_set
 from shoal.horovod.tensorflow import graphs
 from shoal.horovod.tensorflow.compression import Compression, Compressor
 from shoal.horovod.tensorflow.mpi_ops import grouped_allreduce
+
+_LossScaler = keras.optimizers.LossScaleOptimizer
+_scale_and_apply = _LossScaler.apply
+_are_reduced = ContextVar("are_reduced", default=False)
 
 
 @dataclass(frozen=True)
@@ -101,20 +106,36 @@ def DistributedOptimizer(
     if not isinstance(optimizer, keras.Optimizer):
         raise UsageError(f"DistributedOptimizer takes a Keras 3 optimizer, not {optimizer!r}")
     reduce = _Reduction(compression, sparse_as_dense, op, gradient_predivide_factor, process_set)
-    own, scale = type(optimizer), 1
+    inner = optimizer.inner_optimizer if isinstance(optimizer, _LossScaler) else optimizer
+    own, scale = getattr(inner, "_plain_class", type(inner)), 1
     if backward_passes_per_step > 1:
-        if optimizer.built:
+        if inner.built:
             raise UsageError(
                 "backward_passes_per_step needs an optimizer that has yet to take a step"
             )
-        optimizer.gradient_accumulation_steps = backward_passes_per_step
+        inner.gradient_accumulation_steps = backward_passes_per_step
         scale = 1 if average_aggregated_gradients else backward_passes_per_step  # Keras averages.
 
     def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
-        reduced = reduce(list(grads))
+        reduced = grads if _are_reduced.get() else reduce(list(grads))
         if scale != 1:
             reduced = [None if g is None else tf.scalar_mul(scale, g) for g in reduced]
         return own.apply(self, reduced, trainable_variables)
 
-    optimizer.__class__ = type(own.__name__, (own,), {"apply": apply, "__module__": own.__module__})
+    members = {"apply": apply, "_reduce_over_ranks": reduce, "_plain_class": own}
+    inner.__class__ = type(own.__name__, (own,), members | {"__module__": own.__module__})
+    # On the class, since `compile` makes a scaler of its own, later and out of our sight.
+    _LossScaler.apply = _reduce_before_scaling
     return optimizer
+
+
+def _reduce_before_scaling(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+    """A loss scaler skips a step whose gradients overflow, so all ranks must show it the same."""
+    reduce = getattr(self.inner_optimizer, "_reduce_over_ranks", None)
+    if reduce is None:
+        return _scale_and_apply(self, grads, trainable_variables)
+    reduced, token = reduce(list(grads)), _are_reduced.set(True)
+    try:
+        return _scale_and_apply(self, reduced, trainable_variables)
+    finally:
+        _are_reduced.reset(token)
