@@ -2,11 +2,15 @@
 
 import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import horovod.torch as hvd
 import numpy as np
 import pytest
 import torch
+from horovod.common import util
+from horovod.common.basics import HorovodBasics
+from horovod.torch import compression, functions, mpi_ops
 
 hvd.init()
 torch.set_num_threads(1)
@@ -119,6 +123,16 @@ def check_gradients():
     same(gradient(lambda tensor: hvd.broadcast(tensor, 0)), ones * mean * (rank == 0))
     same(gradient(hvd.alltoall), ones * by_row)
     same(gradient(hvd.reducescatter), ones * by_row)
+    same(gradient(lambda tensor: hvd.reducescatter(tensor, op=hvd.Sum)), ones * by_row * size)
+
+
+def check_inner_names():
+    assert (mpi_ops.init, mpi_ops.local_rank(), HorovodBasics("").size()) == (hvd.init, rank, size)
+    assert functions.allgather_object(functions.broadcast_object(rank)) == [0] * size
+    assert hvd.Compression.none is compression.NoneCompressor
+    assert util.split_list([1, 2, 3], 2) == [[1, 2], [3]]
+    assert util.num_rank_is_power_2(size) == (size != 3)
+    assert util.gpu_available("torch") == torch.cuda.is_available()
 
 
 def check_join():
@@ -142,6 +156,8 @@ def check_mistakes():
         hvd.allreduce(torch.zeros(2 + last), name="w")
     with pytest.raises(RuntimeError, match=f"float32 on rank 0, and int64 on rank {size - 1}"):
         hvd.allgather(torch.tensor([1 if last else 1.0]))
+    with ThreadPoolExecutor() as threads:  # One that has ended does not hide a deadlock.
+        threads.submit(hvd.barrier).result()
     with pytest.raises(
         RuntimeError, match=rf"wait for each other: .*'a' has waited for rank {size - 1} "
     ):
@@ -159,6 +175,7 @@ check_types_and_shapes()
 check_forms()
 check_adasum()
 check_gradients()
+check_inner_names()
 check_join()
 check_process_sets()
 if size > 1:

@@ -5,6 +5,7 @@ import copy
 import horovod.torch as hvd
 import pytest
 import torch
+from horovod.torch.optimizer import _DistributedOptimizer
 from torch import nn
 
 hvd.init()
@@ -34,7 +35,7 @@ def check_training(passes=1, clip=False, tolerance=1e-5, **options):
     optimizer = hvd.DistributedOptimizer(
         plain, model.named_parameters(), backward_passes_per_step=passes, **options
     )
-    assert isinstance(optimizer, torch.optim.SGD)
+    assert isinstance(optimizer, torch.optim.SGD) and isinstance(optimizer, _DistributedOptimizer)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
     twin = copy.deepcopy(model)

@@ -9,10 +9,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from horovod.tensorflow import functions, mpi_ops
 from numpy.testing import assert_allclose
 
 hvd.init()
 rank = hvd.rank()
+assert functions.allgather_object(mpi_ops.rank()) == list(range(mpi_ops.size()))
 INPUTS = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("float32")
 
 
@@ -48,6 +50,41 @@ def check_the_tape(wrap):
     assert (tf.convert_to_tensor(sparse).numpy().tolist(), absent) == ([0.5, 0.5], None)
 
 
+def check_a_grouped_gather(wrap):
+    @wrap
+    def gather(own):
+        with tf.GradientTape() as tape:
+            tape.watch(own)
+            rows, ranks = hvd.grouped_allgather([own, tf.constant([rank])])
+            loss = tf.reduce_sum(rows * [1.0, 2.0, 3.0])
+        return ranks, tape.gradient(loss, own)
+
+    results = [result.numpy().tolist() for result in gather(tf.ones(1 + rank))]
+    assert results == [[0, 1], [[1], [2, 3]][rank]]
+
+
+def check_batch_norm(wrap):
+    def outcome(layer, inputs, weights):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            result = layer(inputs, training=True)
+            loss = tf.reduce_sum(result * weights)
+        return result, tape.gradient(loss, inputs)
+
+    ours, theirs = hvd.SyncBatchNormalization(), keras.layers.BatchNormalization()
+    whole, mine = tf.constant(INPUTS[0]), slice(3, None) if rank else slice(3)
+    expected = outcome(theirs, whole, INPUTS[1])
+    ours.build(whole.shape)
+    results = wrap(lambda: outcome(ours, whole[mine], INPUTS[1][mine]))()
+    assert_allclose(results, [each[mine] for each in expected], atol=1e-5)
+    assert_allclose(ours.get_weights(), theirs.get_weights(), atol=1e-5)
+
+
+def check_a_deadlock(wrap):
+    with pytest.raises((RuntimeError, tf.errors.OpError), match="'a0' has waited for rank 1 "):
+        wrap(lambda: hvd.allreduce(1.0, name=f"a{rank}"))()
+
+
 def new_model(seed, wrap=hvd_keras.DistributedOptimizer):
     keras.utils.set_random_seed(seed)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
@@ -78,6 +115,29 @@ def check_keras():
     assert hvd_keras.load_model(f"model-{rank}.keras").optimizer.iterations == 3
 
 
+def check_an_overflow_on_one_rank(wrap):
+    """Both ranks skip that step, and then take one that is reduced exactly once."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(wrap(keras.optimizers.SGD(1.0)), lambda _, outputs: outputs)
+    scale = model.optimizer.initial_scale
+    model.train_on_batch(np.full((1, 1), 1000.0 if rank else 1.0), np.zeros(1))
+    assert (model.get_weights()[0].item(), model.optimizer.dynamic_scale) == (0, scale / 2)
+    model.train_on_batch(np.full((1, 1), 1.0 + rank), np.zeros(1))
+    assert model.get_weights()[0].item() == -3
+
+
+def check_loss_scaling():
+    def summing(optimizer):
+        return hvd_keras.DistributedOptimizer(optimizer, op=hvd.Sum)
+
+    scaler = keras.optimizers.LossScaleOptimizer
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    check_an_overflow_on_one_rank(summing)
+    check_an_overflow_on_one_rank(lambda optimizer: summing(scaler(optimizer)))
+    check_an_overflow_on_one_rank(lambda optimizer: summing(scaler(summing(optimizer))))
+    keras.mixed_precision.set_global_policy("float32")
+
+
 def check_elastic_keras():
     class Crash(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
@@ -97,7 +157,11 @@ def check_elastic_keras():
 for wrap in (lambda function: function, lambda function: tf.function(function, autograph=False)):
     check_collectives(wrap)
     check_the_tape(wrap)
+    check_a_grouped_gather(wrap)
+    check_batch_norm(wrap)
+    check_a_deadlock(wrap)
 check_keras()
+check_loss_scaling()
 with pytest.raises(ValueError, match="TensorFlow 1"):
     hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer())
 check_elastic_keras()

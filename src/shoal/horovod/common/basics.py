@@ -132,6 +132,14 @@ def stop_timeline() -> None:
 gloo_enabled = gloo_built
 mpi_built = mpi_enabled = mpi_threads_supported = ddl_built = ccl_built = _absent
 
+
+class HorovodBasics:
+    """This module's functions, as methods."""
+
+    def __init__(self, *library_path: str) -> None:
+        vars(self).update({name: globals()[name] for name in __all__})
+
+
 __all__ = [
     "ccl_built",
     "cross_rank",

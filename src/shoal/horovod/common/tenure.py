@@ -25,6 +25,10 @@ from shoal.training.endings import describe_failure
 from shoal.training.link import AgentLink
 
 RESET_LIMIT_VARIABLE = "HOROVOD_RESET_LIMIT"
+_STATE_IS_LOST = (
+    "warning: Horovod's commits are in memory, and are lost now; when the job is resumed, the "
+    "program runs from its start, with only what it has saved itself"
+)
 
 T = TypeVar("T")
 
@@ -147,6 +151,8 @@ class Tenure:
             assignment = link.wait_for(
                 lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None)
             )
+            if assignment.mode is Mode.STOP and self._holds_state and self._world.ranks.rank == 0:
+                link.note(_STATE_IS_LOST)
             if assignment.dismissed or assignment.mode is Mode.STOP:
                 self._depart(0 if assignment.dismissed else EXIT_DEPARTED)
             self._generation = assignment.generation

@@ -21,6 +21,7 @@ from shoal.horovod.tensorflow.mpi_ops import (
     alltoall,
     broadcast,
     broadcast_variables,
+    grouped_allgather,
     grouped_allreduce,
     local_rank_op,
     local_size_op,
@@ -28,3 +29,4 @@ from shoal.horovod.tensorflow.mpi_ops import (
     reducescatter,
     size_op,
 )
+from shoal.horovod.tensorflow.sync_batch_norm import SyncBatchNormalization

@@ -17,6 +17,10 @@ class Compressor:
         return tensor
 
 
+class NoneCompressor(Compressor):
+    pass
+
+
 class FP16Compressor(Compressor):
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
@@ -28,5 +32,5 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
-    none = Compressor
+    none = NoneCompressor
     fp16 = FP16Compressor

@@ -3,6 +3,7 @@
 In a `tf.function` each is a stateful call into Python, so they run in the order of the program.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from shoal.collectives.protocol import Kind, Op
 from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
+from shoal.horovod.common.api import *  # noqa: F403 (Horovod has these names here too)
 from shoal.horovod.common.calls import Average, Sum
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set
 from shoal.horovod.tensorflow import graphs
@@ -81,29 +83,36 @@ def allreduce(
     )[0]
 
 
-def allgather(
-    tensor: Tensor,
+def grouped_allgather(
+    tensors: Sequence[Tensor],
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
-) -> Tensor:
-    values = tf.convert_to_tensor(tensor)
+) -> list[Tensor]:
+    values = list(map(tf.convert_to_tensor, tensors))
 
     def gather(inputs: Sequence[Tensor]) -> list[Tensor]:
         return _run(
             lambda own: calls.allgather(own, name, process_set).wait()[0], inputs, any_rows=True
         )
 
+    def own_parts(given: list[torch.Tensor]) -> list[torch.Tensor]:
+        inputs, means = given[: len(values)], given[len(values) :]
+        rows = calls.allgather_object([len(torch.atleast_1d(t)) for t in inputs], name, process_set)
+        return [
+            mean.split(counts)[process_set.rank() or 0].reshape(own.shape)
+            for own, mean, counts in zip(inputs, means, zip(*rows, strict=True), strict=True)
+        ]
+
     def backward(gradients: Sequence[Tensor]) -> list[Tensor]:
-        def own_part(given: list[torch.Tensor]) -> list[torch.Tensor]:
-            own, mean = given
-            rows = calls.allgather_object(len(torch.atleast_1d(own)), name, process_set)
-            return [mean.split(rows)[process_set.rank() or 0].reshape(own.shape)]
+        means = grouped_allreduce(gradients, name=f"gradient of {name}", process_set=process_set)
+        return _run(own_parts, [*values, *means], like=values)
 
-        mean = allreduce(gradients[0], name=f"gradient of {name}", process_set=process_set)
-        return _run(own_part, [values, mean], like=[values])
+    return _differentiable(values, gather, backward)
 
-    return _differentiable([values], gather, backward)[0]
+
+def allgather(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return grouped_allgather([tensor], *args, **kwargs)[0]
 
 
 def broadcast(
@@ -214,13 +223,23 @@ def _differentiable(
     forward: Callable[[Sequence[Tensor]], list[Tensor]],
     backward: Callable[[Sequence[Tensor]], list[Tensor]],
 ) -> list[Tensor]:
-    if not tensors or not all(tensor.dtype.is_floating for tensor in tensors):
+    if not any(tensor.dtype.is_floating for tensor in tensors):
         return forward(tensors)
 
     def with_gradient(*inputs: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]]]:
-        return forward(inputs), lambda *gradients: backward(
-            list(map(tf.convert_to_tensor, gradients))
-        )
+        results = forward(inputs)
+
+        def gradient(*gradients: Tensor) -> list[Tensor]:
+            # A group may hold whole numbers too, which have none.
+            pairs = zip(gradients, results, strict=True)
+            return backward(
+                [
+                    tf.convert_to_tensor(g) if r.dtype.is_floating else tf.zeros_like(r)
+                    for g, r in pairs
+                ]
+            )
+
+        return results, gradient
 
     return list(tf.nest.flatten(tf.custom_gradient(with_gradient)(*tensors)))
 
@@ -238,8 +257,10 @@ def _run(
     models = tensors if like is None else like
     if not tensors:
         return []
+    caller = threading.current_thread()  # A graph runs on TensorFlow's threads, on its behalf.
 
     def on_arrays(*arrays: Any) -> list[Any]:
+        basics.world().engine.expect_calls_from(caller)
         return list(map(_to_numpy, work(list(map(_to_torch, arrays)))))
 
     if tf.executing_eagerly():

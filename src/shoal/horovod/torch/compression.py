@@ -19,6 +19,10 @@ class Compressor:
         return tensor
 
 
+class NoneCompressor(Compressor):
+    pass
+
+
 class FP16Compressor(Compressor):
     @staticmethod
     def compress(tensor: Tensor) -> tuple[Tensor, Any]:
@@ -30,5 +34,5 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
-    none = Compressor
+    none = NoneCompressor
     fp16 = FP16Compressor

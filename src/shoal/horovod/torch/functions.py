@@ -13,6 +13,8 @@ from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set
 
+allgather_object, broadcast_object = calls.allgather_object, calls.broadcast_object
+
 
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[tuple[str, Tensor] | Tensor],

@@ -13,6 +13,7 @@ from torch import Tensor
 from shoal.collectives.protocol import Kind, Op
 from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
+from shoal.horovod.common.api import *  # noqa: F403 (Horovod has these names here too)
 from shoal.horovod.common.calls import Adasum, Average, Handle, Sum
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set
 from shoal.horovod.torch.compression import Compression, Compressor

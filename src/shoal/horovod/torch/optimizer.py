@@ -22,8 +22,8 @@ from shoal.horovod.torch.compression import Compression, Compressor
 O = TypeVar("O", bound=Optimizer)  # noqa: E741
 
 
-class _Averaging(Optimizer):
-    """Stands in front of the wrapped optimizer's class."""
+class _DistributedOptimizer(Optimizer):
+    """Stands in front of the wrapped optimizer's class. Programs import it by this name."""
 
     _reducer: Reducer
     _is_synchronized = _skips = False
@@ -129,7 +129,9 @@ def DistributedOptimizer(
 
     Gradients are always reduced in fixed buckets, so `groups` and `num_groups` change nothing.
     """
-    if isinstance(optimizer, _Averaging | _Adasumming) or not isinstance(optimizer, Optimizer):
+    if isinstance(optimizer, _DistributedOptimizer | _Adasumming) or not isinstance(
+        optimizer, Optimizer
+    ):
         raise UsageError("DistributedOptimizer takes a torch optimizer that is not wrapped yet")
     if gradient_predivide_factor != 1 and (op is not Average or gradient_predivide_factor <= 0):
         raise UsageError("gradient_predivide_factor must be above 0, and needs op=Average")
@@ -137,7 +139,7 @@ def DistributedOptimizer(
         raise UsageError(
             f"backward_passes_per_step must be at least 1, not {backward_passes_per_step}"
         )
-    front = _Adasumming if calls.choose_op(op, None) is Adasum else _Averaging
+    front = _Adasumming if calls.choose_op(op, None) is Adasum else _DistributedOptimizer
     own = type(optimizer)
     wrapped: Any = object.__new__(type(own.__name__, (front, own), {"__module__": own.__module__}))
     # A scheduler that was made earlier has put a `step` of its own on the instance.
@@ -189,5 +191,5 @@ def _name(
 
 
 # The wrapped class's own `step` runs the hooks. Loading a state would wrap these in them too.
-for _front in (_Averaging, _Adasumming):
+for _front in (_DistributedOptimizer, _Adasumming):
     vars(_front.step)["hooked"] = True
