@@ -1,12 +1,19 @@
 """Programs on Horovod's API, in real processes."""
 
 import json
+import os
 
 import pytest
 
+from shoal import linux
+from shoal.collectives import engine
+from shoal.control.connection import wait_at_most
+from shoal.control.messages import Exit, Failure
+from shoal.exchange import errand
 from shoal.job.spec import Habits
 from shoal.job.status import State
-from tests.harness import python, shoal
+from shoal.membership.failures import Death
+from tests.harness import python, shoal, wait_until
 
 ELASTIC = python("horovod_elastic.py")
 START = "import sys, time, torch, horovod.torch as hvd\nhvd.init()\n"
@@ -30,11 +37,11 @@ def test_the_optimizer_trains_as_one_process_would(lab):
     ("absence", "flags", "cause", "status"),
     [
         ("sys.exit(0)", (), "allreduce 'loss' cannot complete: rank 1 has ended", 1),
-        ("sys.exit(7)", (), "exited with status 7", 7),
+        ("sys.exit(7)", (), "no restart is allowed: worker-0 (rank 1) exited with status 7", 7),
         (
             "time.sleep(1000)",
             ("--stall-check-shutdown-time-seconds=1",),
-            "allreduce 'loss' has waited for 1 s for rank 1 to call it",
+            "PeerLostError: allreduce 'loss' has waited for 1 s for rank 1 to call it",
             1,
         ),
     ],
@@ -43,6 +50,57 @@ def test_a_rank_that_never_calls_is_named(lab, absence, flags, cause, status):
     script = f"{START}hvd.rank() == 1 and {absence}\nhvd.allreduce(torch.ones(1), name='loss')"
     result = shoal("horovodrun", "-np", 2, *flags, *lab.script(script))
     assert (cause in result.stderr, result.returncode) == (True, status), result.stderr
+
+
+GRAPH_ERROR = """Traceback (most recent call last):
+  File "train.py", line 9, in <module>
+errors_impl.UnknownError: Graph execution error:
+
+Detected at node cond/PyFunc defined at (most recent call last):
+  File "train.py", line 5, in step
+KeyError: 'cause'
+
+
+\t [[{{node cond/PyFunc}}]] [Op:__inference_step_9]"""
+
+
+@pytest.mark.parametrize(
+    ("output", "gist"),
+    [
+        (GRAPH_ERROR, "KeyError: 'cause'"),
+        ("a.Error: Graph:\nout of range\n\t [[{{node x}}]]", "a.Error: Graph: ... out of range"),
+        ("[rank1]: OSError: cause\n[rank1]:   detail\nadvice", "OSError: cause ... advice"),
+        ("first\nlast\n", "last"),
+        ("  indented", "indented"),
+        ("OSError: handled\nAssertionError", "AssertionError"),
+    ],
+)
+def test_a_death_is_told_with_its_cause(output, gist):
+    assert Death("w", Exit(1, output)).cause == f"exited with status 1 ({gist})"
+
+
+def test_an_exception_that_only_announces_its_cause():
+    failure = Failure("UnknownError: Graph execution error:", "", GRAPH_ERROR, fatal=False)
+    assert Death("w", Exit(1), failure).cause == f"raised {failure.message} KeyError: 'cause'"
+
+
+@pytest.mark.parametrize(
+    ("module", "make"),
+    [
+        (linux, lambda: linux.Segment(1)),
+        (errand, lambda: errand.Errand(lambda: None)),
+        (engine, engine._Alarm),
+    ],
+)
+def test_a_descriptor_is_closed_without_its_modules_names(monkeypatch, module, make):
+    """As when the interpreter exits."""
+    owner = make()
+    fd = owner.name.fd if module is linux else owner._bell
+    if module is errand:
+        owner.result(wait_at_most(None))
+    monkeypatch.setattr(module, "os", None)
+    del owner
+    wait_until(lambda: not os.path.lexists(f"/proc/self/fd/{fd}"), "it to be closed")
 
 
 def test_horovodrun_marks_each_line_with_its_rank(lab):

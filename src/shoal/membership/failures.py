@@ -1,5 +1,6 @@
 """When deaths add up to a failed job, and what to tell its owner."""
 
+import re
 import signal
 from collections import Counter
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from shoal.membership.actions import Finish
 from shoal.units import plural
 
 _OWN_EXIT_CODES = (2, EXIT_DEPARTED)
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?:: |$)")
+_RANK_MARK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+"""torch.distributed puts it before each line of a traceback."""
+_LONGEST_LINE = 300
 
 
 @dataclass(frozen=True)
@@ -26,15 +31,18 @@ class Death:
     @property
     def cause(self) -> str:
         if self.failure:
-            return f"raised {self.failure.message}"
+            message = self.failure.message
+            # As with TensorFlow's "Graph execution error:", which only announces the cause.
+            rest = _gist(self.failure.traceback)[-1:] if message.endswith(":") else []
+            return " ".join(["raised", message, *(r for r in rest if not r.endswith(message))])
         if self.exit is None:
             return self.explanation or "died: its agent was killed or crashed"
         if self.exit.stuck:
             return f"made no progress for --step-timeout while {self.exit.stuck}"
         if self.exit.code < 0:
             return f"was killed by {_signal_name(-self.exit.code)}"
-        last_line = self.exit.last_words.rpartition("\n")[2][:200]
-        return f"exited with status {self.exit.code}" + (f" ({last_line})" if last_line else "")
+        said = " ... ".join(_gist(self.exit.last_words))
+        return f"exited with status {self.exit.code}" + (f" ({said})" if said else "")
 
 
 class Failures:
@@ -66,7 +74,7 @@ class Failures:
         if self._recoveries > max_restarts:
             restarts = plural(max_restarts, "restart")
             reason = f"gave up after {restarts} without progress (--max-restarts)"
-            return self.finish(reason if max_restarts else "--max-restarts is 0")
+            return self.finish(reason if max_restarts else "no restart is allowed")
         origins = {death.failure and death.failure.origin for death in self._deaths}
         workers = {death.worker for death in self._deaths}
         if not state_survives and len(workers) > 1 and len(origins) == 1 and None not in origins:
@@ -98,6 +106,14 @@ class Failures:
 def job_exit_code(code: int) -> int:
     """A failed process's own, unless that would be taken for one of Shoal's."""
     return code if code > 0 and code not in _OWN_EXIT_CODES else 1
+
+
+def _gist(output: str) -> list[str]:
+    """The last exception's first line, and the last line that is no mere continuation."""
+    lines = [line for line in _RANK_MARK.sub("", output).split("\n") if line.strip()]
+    heads = [line for line in lines if not line[0].isspace()] or lines
+    chosen = [*filter(_EXCEPTION.match, heads)][-1:] + heads[-1:]
+    return [line.strip()[:_LONGEST_LINE] for line in dict.fromkeys(chosen)]
 
 
 def _signal_name(number: int) -> str:
