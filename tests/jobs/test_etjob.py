@@ -61,6 +61,8 @@ def test_arenas_walk_through(lab, monkeypatch):
     iterations = list(map(int, re.findall(r"Iter #(\d+)", trial.log())))
     assert iterations == list(range(len(iterations)))
     assert "<stderr>" not in trial.log()
+    ok("suspend", "job")
+    assert trial.events().count("commits are in memory, and are lost now") == 1
 
 
 def test_each_launcher_uses_the_jobs_own_workers(lab):
@@ -102,6 +104,18 @@ def test_suspending_does_not_run_the_rest_of_the_command(lab, line):
     ok("resume", "job")
     trial.wait()
     assert (lab.folder / "published").exists()
+
+
+def test_a_job_that_has_shrunk_can_be_resumed(lab):
+    trial = submit(lab, f"horovodrun -np $workers --min-np $minWorkers {WAIT}", "--workers=2")
+    trial.wait_for(lambda: "up 1" in trial.log())
+    ok("scalein", "etjob", "--name=job", "--count=1", "--timeout=1m")
+    ok("suspend", "job")
+    wait_until(lambda: not lab.processes(), "all its processes to end")
+    (lab.folder / "stop").touch()
+    ok("resume", "job")
+    trial.wait()
+    assert trial.log().count("up 1") == 1
 
 
 def test_the_command_outlives_a_coordinator(lab):

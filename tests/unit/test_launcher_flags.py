@@ -1,14 +1,21 @@
 """The command lines of horovodrun and ddlrun, on their own and within an etjob."""
 
 import shlex
+import socket
+from pathlib import Path
 
 import pytest
 
+from shoal.agent.environment import Surroundings
+from shoal.control.messages import AgentConfig, Placement, ReplicaOrder
 from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
 from shoal.launchers import ddlrun, horovodrun
 from shoal.launchers.etjob import commands
 from shoal.launchers.program import as_a_job, on_the_workers_of
+from shoal.linux import SegmentName
+
+MASTER = "a", 1
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +60,7 @@ def test_the_shape_of_a_job(line, backend, sizes, hosts):
             {"gpus": 2},
             (2, 3, 9, 2),
         ),
+        ("horovodrun -np 8 --min-np 2 --max-np 18 t", {"gpus": 2}, (1, 3, 9, 2)),
         ("horovodrun -np 4 t", {"gpus": 2}, (2, 2, 2, 2)),
         ("horovodrun -np 3 t", {"gpus": 2}, (3, 3, 3, 1)),
         ("horovodrun -np 6 t", {}, (3, 3, 3, 2)),
@@ -63,6 +71,32 @@ def test_the_shape_of_a_program_within_a_job(line, slots, sizes):
     job = JobSpec(name="j", command=("sh",), working_dir="/", workers=3, max_workers=9, **slots)
     asked = program(line, in_a_job=True)
     assert (shape(on_the_workers_of(job, asked, 3)), asked.notes) == (sizes, [])
+
+
+def test_an_elastic_program_needs_room_for_its_minimum():
+    job = JobSpec(name="j", command=("sh",), working_dir="/", workers=3)
+    with pytest.raises(UsageError, match=r"^2 processes do not fit"):
+        on_the_workers_of(job, program("horovodrun -np 3 --min-np 2 t", in_a_job=True), 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "seat", "placement", "expected"),
+    [
+        ("-np 3", 0, Placement(0, 3, MASTER), ("3", "0", "1")),
+        ("-np 3 -H a:2,b:1", 1, Placement(1, 3, MASTER), ("2", "0", "1")),
+        ("-np 3 -H a:2,b:1", 0, Placement(2, 3, MASTER), ("1", "1", "2")),
+        ("-np 3 --host-disc d", 0, Placement(2, 3, MASTER), (None, None, None)),
+        ("-np 2 --min-np 1", 2, Placement(2, 3), (None, None, None)),
+    ],
+)
+def test_a_rank_is_told_only_what_is_known_of_the_hosts(line, seat, placement, expected):
+    config = AgentConfig(as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), seat=seat)
+    env = Surroundings(config, 0, "", "", Path("out")).environment(
+        0, ReplicaOrder(placement=placement), SegmentName(0, 0, "")
+    )
+    names = "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"
+    assert tuple(env.get(f"HOROVOD_{name}") for name in names) == expected
+    assert env["HOROVOD_HOSTNAME"] == socket.gethostname()
 
 
 @pytest.mark.parametrize("launcher", ["horovodrun -np 1", "horovodrun -np 1 --", "ddlrun"])
@@ -88,7 +122,8 @@ def test_variables(monkeypatch):
         ("horovodrun -np two t", "not a whole number"),
         ("horovodrun -np 2", "no command given"),
         ("horovodrun -np 5 -H a:2,b:2 t", "more than the 4 slots"),
-        ("horovodrun -np 2 --min-np 3 t", "from --min-np 3"),
+        ("horovodrun -np 2 --min-np 3 t", "^-np 2 is below --min-np 3$"),
+        ("horovodrun -np 4 --min-np 2 --max-np 3 t", "^-np 4 is above --max-np 3$"),
         ("horovodrun -np 2 -H a:1 --hostfile f t", "not allowed with"),
         ("horovodrun -np 2 --m 1 t", "--m is ambiguous"),
         ("horovodrun -np 2 --blacklist-cooldown-range 9 1 t", "shorter time first"),

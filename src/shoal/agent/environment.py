@@ -1,5 +1,7 @@
 """The variables that a replica is started with."""
 
+import bisect
+import itertools
 import os
 import socket
 from dataclasses import dataclass
@@ -64,10 +66,12 @@ class Surroundings:
         if config.devices is not None and spec.habits.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices
             env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
-        ranks = {"RANK": placement.rank, "SIZE": placement.world_size, "LOCAL_RANK": local_rank}
-        if prefix := _RANK_PREFIXES.get(spec.habits.tool):
-            env |= {f"{prefix}_{name}": str(value) for name, value in ranks.items()}
-        return env | interfaces | self._as_torchrun(slot, placement)
+        return (
+            env
+            | interfaces
+            | self._as_the_tool(local_rank, placement)
+            | self._as_torchrun(slot, placement)
+        )
 
     @property
     def _is_alone(self) -> bool:
@@ -83,6 +87,38 @@ class Surroundings:
         if config.devices or config.seat is None:
             return f"{self.index}:", slot
         return socket.gethostname(), config.seat * config.spec.replicas_per_worker + slot
+
+    def _as_the_tool(self, local_rank: int, placement: Placement) -> dict[str, str]:
+        tool = self.config.spec.habits.tool
+        if tool not in _RANK_PREFIXES:
+            return {}
+        values: dict[str, object] = {
+            "RANK": placement.rank,
+            "SIZE": placement.world_size,
+            "LOCAL_RANK": local_rank,
+        }
+        if sizes := self._node_sizes(placement):
+            own = bisect.bisect(list(itertools.accumulate(sizes)), placement.rank)
+            across = [node for node, size in enumerate(sizes) if size > local_rank]
+            if placement.rank - sum(sizes[:own]) == local_rank:  # The ranks lie as expected.
+                values["LOCAL_SIZE"] = sizes[own]
+                if tool == "horovodrun":
+                    values |= {"CROSS_RANK": across.index(own), "CROSS_SIZE": len(across)}
+        if tool == "horovodrun":
+            values["HOSTNAME"] = socket.gethostname()
+        return {f"{_RANK_PREFIXES[tool]}_{name}": str(value) for name, value in values.items()}
+
+    def _node_sizes(self, placement: Placement) -> list[int]:
+        """The ranks on each node, in order. Empty where that is only known once they have met."""
+        config, spec = self.config, self.config.spec
+        if placement.master is None:
+            return []
+        if config.devices or config.seat is None:
+            return [spec.replicas_per_worker] * placement.nodes
+        if not spec.spans_hosts:
+            return [placement.world_size]
+        slots = [host.slots for host in spec.hosts]
+        return slots if sum(slots) == placement.world_size and not placement.restarts else []
 
     def _as_torchrun(self, slot: int, placement: Placement) -> dict[str, str]:
         spec = self.config.spec

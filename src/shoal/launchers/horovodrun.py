@@ -59,8 +59,12 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
     elif options.hosts or options.hostfile or script not in (None, *_WELL_KNOWN_SCRIPTS):
         notes.append("the hosts are this job's own workers, and not those that the command names")
     least, most = options.min_np or size or 0, options.max_np or None
-    if (most and least > most) or (size and not least <= size <= (most or size)):
-        raise UsageError(f"-np {size} must be from --min-np {least} to --max-np {most or 'any'}")
+    if size and size < least:
+        raise UsageError(f"-np {size} is below --min-np {least}")
+    if most and (size or least) > most:
+        raise UsageError(
+            f"{'-np' if size else '--min-np'} {size or least} is above --max-np {most}"
+        )
     if (cool_down := options.blacklist_cooldown_range) and cool_down[0] > cool_down[1]:
         raise UsageError("--blacklist-cooldown-range takes the shorter time first")
     ssh = {"-p": options.ssh_port, "-i": options.ssh_identity_file}

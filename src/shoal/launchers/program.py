@@ -86,9 +86,12 @@ def on_the_workers_of(job: JobSpec, program: Program, workers: int) -> JobSpec:
             f"{per_worker} processes on each worker are more than its --gpus {job.gpus}"
         )
     needed = math.ceil((program.size or 0) / per_worker) or workers
+    if program.bounds and program.bounds[0] <= workers * per_worker:
+        needed = min(needed, workers)  # `$workers` is as submitted, and the job may have shrunk.
     if needed > workers or (not program.bounds and (program.size or 0) % per_worker):
+        asked = program.bounds[0] if program.bounds else program.size
         raise UsageError(
-            f"{program.size} processes do not fit job {job.name}, which has "
+            f"{asked} processes do not fit job {job.name}, which has "
             f"{plural(workers, 'worker')} of {plural(per_worker, 'slot')}"
         )
     least = most = needed
