@@ -15,7 +15,12 @@ import pytest
 import safetensors.torch
 import torch
 
+from shoal.checkpoint import layout
+from shoal.checkpoint.archive import Archive
+from shoal.checkpoint.saver import Saver
 from shoal.job.status import State
+from shoal.state.tracked import TrackedState
+from shoal.training.custody import Custody
 from tests.acts import gate, kill, send, suspend
 from tests.harness import python, shoal, wait_until
 
@@ -137,6 +142,23 @@ def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
     assert trial.events().count("resuming from the checkpoint of step 11") == 2
     assert saved_steps(suspended) == [15, 18, 20]
     assert sorted(Path(suspended, "checkpoints").iterdir()) == checkpoints(suspended)
+
+
+def test_another_replicas_draft_is_no_reason_not_to_save(out):
+    def save_as_a_new_replica():
+        saver = Saver(Archive(out), pytest.fail)
+        custody = Custody(TrackedState(torch.device("cpu")), saver, None, "", pytest.fail)
+        custody.progress.step = 5
+        custody.save_unless_another_has()
+        return saver.saved == (5, 0)
+
+    draft = Path(out, layout.FOLDER, layout.new_name((5, 0)))
+    draft.mkdir(parents=True)
+    (draft / layout.DRAFT).touch()
+    assert not Archive(out).holds((5, 0))
+    assert [save_as_a_new_replica(), save_as_a_new_replica()] == [True, False]
+    assert saved_steps(out) == [5]
+    assert (Archive(out).holds((5, 0)), Archive(out).holds((5, 1))) == (True, False)
 
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(lab, calm, suspended):
