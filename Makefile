@@ -4,14 +4,14 @@ BIN := .venv/bin
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters chaos demo lint bench
+.PHONY: test test-clusters chaos demo lint bench crds
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit tests/jobs
 
 # These two need root, and Debian or Ubuntu.
 test-clusters: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal tests/clusters
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist loadgroup tests/clusters
 
 chaos: .venv/.dev .tools/.debian
 	$(BIN)/python -m tests.clusters.chaos $(CHAOS)
@@ -24,6 +24,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A test compares the chart with `shoal operator manifests`.
+crds: .venv/.dev
+	$(BIN)/shoal operator manifests --mpijob >deploy/chart/crds/definitions.yaml
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(MEASURES)
@@ -45,7 +49,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[demo,dev,etcd,s3]'
+	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,s3]'
 	touch $@
 
 .venv/.bench: .venv/.dev benchmarks/requirements.txt

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from shoal.backends.local import TEMPLATE_VARIABLE
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.job.store import JobFolder
 from shoal.spawn.client import Template
 from tests.harness import PROGRAMS, Lab, wait_until
@@ -29,7 +29,7 @@ def lab(tmp_path, monkeypatch, template):
     lab = Lab(Path(tmp_path))
     yield lab
     for folder in list(JobFolder.all()):
-        Job(folder).delete()
+        FolderJob(folder).delete()
     wait_until(lambda: not lab.processes(), "the jobs' processes to end")
 
 

@@ -129,7 +129,7 @@ class Lab:
         spec = JobSpec(
             name=name, command=tuple(command), working_dir=str(self.folder), env=env, **options
         )
-        return Trial(submission.submit(spec), scratch)
+        return Trial(submission.submit_here(spec), scratch)
 
     def script(self, text, name="train.py"):
         path = self.folder / name

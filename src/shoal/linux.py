@@ -5,6 +5,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import re
 import secrets
 import signal
 import weakref
@@ -96,3 +97,17 @@ def map_segment(name: SegmentName) -> mmap.mmap:
 
 def wait_for_bell(eventfd: int) -> None:
     os.read(eventfd, 8)  # os.eventfd_read would raise when a signal's handler has run.
+
+
+def count_oom_kills() -> int:
+    """In this process's cgroup, of either version. In a container that is mounted as the root."""
+    with contextlib.suppress(OSError):
+        own = re.search(
+            r"^\d+:(memory|):(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE
+        )
+        root, file = ("memory", "memory.oom_control") if own and own[1] else ("", "memory.events")
+        for inner in (own[2].lstrip("/") if own else "", ""):
+            if (path := Path("/sys/fs/cgroup", root, inner, file)).exists():
+                found = re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE)
+                return int(found[1]) if found else 0
+    return 0

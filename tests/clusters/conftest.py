@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from tests.clusters.kubernetes import Cluster, Namespace
 from tests.clusters.site import Site
 from tests.clusters.testbed import Testbed
 
@@ -23,6 +24,27 @@ def bed(testbed):
 @pytest.fixture
 def site(bed):
     return Site(bed, f"site-{next(_numbers)}")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def space(cluster, tmp_path):
+    namespace = Namespace(cluster, f"space-{next(_numbers)}", tmp_path)
+    yield namespace
+    print(namespace.describe())
+    namespace.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:  # There is one, so one process has all its tests.
+            item.add_marker(pytest.mark.xdist_group("kubernetes"))
 
 
 @pytest.hookimpl(wrapper=True)

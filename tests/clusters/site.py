@@ -6,7 +6,7 @@ import subprocess
 
 import msgspec
 
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.job.status import JobStatus
 from shoal.job.store import JobFolder
 from tests.harness import PATIENCE, Trial, wait_until
@@ -14,7 +14,7 @@ from tests.harness import PATIENCE, Trial, wait_until
 LIVENESS = "--liveness-timeout=5s"
 
 
-class RemoteJob(Job):
+class RemoteJob(FolderJob):
     """This process has no route to the test bed, so it reads files, or asks on the login node."""
 
     def __init__(self, folder, site):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.job.status import State
 from tests.harness import EXAMPLES, Trial, shoal, wait_until
 
@@ -24,7 +24,7 @@ def ok(*arguments):
 
 def submit(lab, line, *options):
     ok("submit", "etjob", "--name=job", "--liveness-timeout=60", *options, line)
-    return Trial(Job.find("job"), lab.folder)
+    return Trial(FolderJob.find("job"), lab.folder)
 
 
 def test_arenas_walk_through(lab, monkeypatch):
@@ -41,7 +41,7 @@ def test_arenas_walk_through(lab, monkeypatch):
     sizes = "--gpus=1", "--workers=3", "--max-workers=9", "--min-workers=1"
     place = "--image=horovod:0.20", f"--working-dir={EXAMPLES}", "--liveness-timeout=60"
     assert "--image: ignored" in ok("submit", "etjob", "--name=job", *sizes, *place, command).stderr
-    trial = Trial(Job.find("job"), lab.folder)
+    trial = Trial(FolderJob.find("job"), lab.folder)
 
     def expect(size):
         line = rf"\[0\]<stdout>:Iter #\d+: [\d.]+ img/sec on each of {size}\n$"

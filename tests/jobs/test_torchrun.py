@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.job.store import JobFolder
 from tests.acts import expect_size, gate, kill
 from tests.harness import PATIENCE, Trial, python, shoal, wait_until
@@ -158,7 +158,7 @@ def test_a_program_on_the_loop_is_resized_in_place(lab, node, port, calm):
     first = node(*arguments, **env)
     first.says("training with 1 replica")
     second = node(*arguments, **env)
-    trial = Trial(Job(next(JobFolder.all())), lab.folder)
+    trial = Trial(FolderJob(next(JobFolder.all())), lab.folder)
     trial.wait_for_act("gate")
     os.kill(trial.status().instances[0].pid, signal.SIGKILL)
     second.says("a new one took over")

@@ -13,7 +13,7 @@ from pathlib import Path
 import horovod.torch as hvd
 import torch
 
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 
 SCRATCH, ACTS = Path(os.environ["SCRATCH"]), json.loads(os.environ.get("PLAN", "{}"))
 SAMPLES, BATCH = 240, 2
@@ -46,7 +46,7 @@ def resize(state):
     size = ACTS.get(str(state.step))
     if isinstance(size, int):
         if hvd.rank() == 0 and is_first_time(state.step):
-            Job.find(os.environ["SHOAL_JOB"]).scale(size, relative=False, timeout=0)
+            FolderJob.find(os.environ["SHOAL_JOB"]).scale(size, relative=False, timeout=0)
         while hvd.size() != size:
             state.check_host_updates()
             time.sleep(0.01)

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import shoal
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.exchange.group import Group
 from shoal.exchange.reduce import _Reduction
 
@@ -118,7 +118,7 @@ def _await_size():
 def _perform(act):
     match act["do"]:
         case "scale":
-            job = Job.find(os.environ["SHOAL_JOB"])
+            job = FolderJob.find(os.environ["SHOAL_JOB"])
             options = {"relative": False, "timeout": 120}
             threading.Thread(
                 target=job.scale, args=(act["workers"],), kwargs=options, daemon=True
@@ -133,7 +133,7 @@ def _perform(act):
             elif act["signal"] != signal.SIGSTOP:
                 wait_for_orders()
         case "suspend":
-            Job.find(os.environ["SHOAL_JOB"]).request_suspension()
+            FolderJob.find(os.environ["SHOAL_JOB"]).request_suspension()
             wait_for_orders()
         case "raise":
             raise ValueError("this was planned")

@@ -11,9 +11,9 @@ from shoal.control.messages import AgentConfig, Placement, ReplicaOrder
 from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
 from shoal.launchers import ddlrun, horovodrun
-from shoal.launchers.etjob import commands
 from shoal.launchers.program import as_a_job, on_the_workers_of
 from shoal.linux import SegmentName
+from shoal.request import etjob
 
 MASTER = "a", 1
 
@@ -154,4 +154,4 @@ def test_bad_usage_is_named(line, cause):
     ],
 )
 def test_which_commands_run_once(words, is_etjob, line):
-    assert commands.read(words, is_etjob=is_etjob) == (line and ("sh", "-c", line))
+    assert etjob.read(words, is_etjob=is_etjob) == (line and ("sh", "-c", line))

@@ -47,7 +47,7 @@ def test_the_tail_of_a_log(tmp_path, count):
     with path.open("a") as file:
         file.write("worker-1 out half a li")
     for instance in (None, "worker-1"):
-        reader = log.LogReader(path, instance)
+        reader = log.LogReader(lambda: path.open("rb"), instance)
         reader.keep_last(count)
         wanted = [line for line in lines if instance in (None, line.instance)]
         assert list(reader.read()) == wanted[max(len(wanted) - count, 0) :]

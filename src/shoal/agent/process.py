@@ -24,7 +24,7 @@ from shoal.control.messages import (
 )
 from shoal.control.stream import Stream
 from shoal.job import log
-from shoal.linux import Segment
+from shoal.linux import Segment, count_oom_kills
 from shoal.spawn.client import Spawner
 
 _TIME_TO_EXIT = 10.0
@@ -52,6 +52,7 @@ class ReplicaProcess:
         self._spawner = spawner
         self._watchdog = watchdog
         self._stuck = ""
+        self._oom_kills = count_oom_kills()
         self._on_change = on_change
         self._forward = forward
         self._standing: Standing | None = None
@@ -136,7 +137,9 @@ class ReplicaProcess:
         # may keep the pipes open for ever.
         await asyncio.wait(self._readers, timeout=_DRAIN_TIMEOUT)
         last_words = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
-        self._exit = Exit(code, last_words, self._stuck)
+        was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        is_out_of_memory = was_killed and count_oom_kills() > self._oom_kills
+        self._exit = Exit(code, last_words, self._stuck, is_out_of_memory)
         self._on_change()
 
     async def _listen(self, link: Stream) -> None:

@@ -76,6 +76,8 @@ class Backend:
         self._addresses = addresses
         self._workers = {worker.attempt: worker for worker in inherited}
         self._news: list[News] = []
+        self._departing: set[int] = set()
+        """The attempts that are known to be leaving on a signal."""
 
     @classmethod
     def check(cls, record: JobRecord, workers: int) -> None:
@@ -161,6 +163,14 @@ class Backend:
             self._addresses,
             seat=worker.seat,
         )
+
+    def _has_its_minimum(self) -> bool:
+        """In workers that are there to stay, so that a further one may be preemptible."""
+        lasting = sum(
+            not (w.is_preemptible or w.is_expiring or w.attempt in self._departing)
+            for w in self._workers.values()
+        )
+        return lasting >= self._spec.min_workers
 
     def _free_seat(self, node: str) -> int:
         taken = {worker.seat for worker in self._workers.values() if worker.node == node}

@@ -1,17 +1,18 @@
 """The backend for each value of --on."""
 
 from shoal.backends.base import Backend
+from shoal.backends.kubernetes import PodBackend
 from shoal.backends.local import LocalBackend
 from shoal.backends.slurm.allocation import AllocationBackend
 from shoal.backends.slurm.queue import QueueBackend
 from shoal.backends.ssh import SshBackend
-from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
 
 _BACKENDS: dict[str, type[Backend]] = {
     "local": LocalBackend,
     "ssh": SshBackend,
     "slurm": QueueBackend,
+    "kubernetes": PodBackend,
 }
 
 
@@ -20,8 +21,4 @@ def backend_for(spec: JobSpec) -> type[Backend]:
         return Backend
     if spec.allocation:
         return AllocationBackend
-    if spec.backend not in _BACKENDS:
-        raise UsageError(
-            f"--on {spec.backend} is not available; choose from {', '.join(_BACKENDS)}"
-        )
     return _BACKENDS[spec.backend]

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import click
 
-from shoal.cli.options import HOST_OPTIONS, read_hosts
+from shoal.cli.options import HOST_OPTIONS, with_options
 from shoal.errors import UsageError
 
 
 @click.command
 @click.option("--gpus", default=0, type=click.IntRange(0), help="GPUs to test on each host.")
+@with_options(HOST_OPTIONS)
 def doctor(
     gpus: int, hosts: str | None, hostfile: str | None, host_discovery_script: str | None
 ) -> int:
@@ -19,9 +20,9 @@ def doctor(
     Example: shoal doctor --hosts node1,node2 --gpus 4
     """
     from shoal.doctor.checks import examine
-    from shoal.job.hosts import discover
+    from shoal.job.hosts import discover, read_choice
 
-    listed, script = read_hosts(hosts, hostfile, host_discovery_script, 1)
+    listed, script = read_choice(hosts, hostfile, host_discovery_script, 1)
     if script and not (listed := discover(script, 1, os.environ, str(Path.cwd()))):
         raise UsageError(f"{script} prints no host")
     has_failed = False
@@ -30,8 +31,5 @@ def doctor(
         has_failed |= finding.verdict == "FAILED"
     return int(has_failed)
 
-
-for _option in reversed(HOST_OPTIONS):
-    _option(doctor)
 
 COMMANDS = (doctor,)

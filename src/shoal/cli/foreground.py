@@ -11,7 +11,8 @@ from pathlib import Path
 from shoal.cli.relay import Relay
 from shoal.cli.tables import describe_progress, say
 from shoal.client import submission
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
+from shoal.client.handle import Handle, Lines
 from shoal.errors import ShoalError
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
@@ -25,12 +26,15 @@ _PLAIN_PROGRESS_EVERY = 10.0
 
 def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     signals = _collect_signals()
-    relay = Relay(JobFolder.named(spec.name), rank_folder, is_verbatim=bool(spec.habits.tool))
+    lines = _from_now_on(FolderJob(JobFolder.named(spec.name)))  # A rerun has an old log.
+    relay = Relay(spec.name, lines, rank_folder, is_verbatim=bool(spec.habits.tool))
     job = submission.submit(spec)
+    if spec.pods:
+        relay = Relay(job.name, job.log(), None, is_verbatim=False)
     status = job.stored_status()
     where = (
         f"this is job {job.name}"
-        if spec.habits.tool
+        if spec.habits.tool or spec.pods
         else f"job {job.name} writes to {status.output_dir}"
     )
     for note in [*submission.notes(spec), where]:
@@ -48,7 +52,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
             if len(signals) > handled:
                 _stop(job, is_by_hand=signals[handled] == signal.SIGINT, is_repeated=handled > 0)
                 handled += 1
-            time.sleep(_REFRESH)
+            time.sleep(max(_REFRESH, job.poll_interval))
     job.wait()
     relay.pass_on()
     if status.traceback:
@@ -61,10 +65,11 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
 
 def run_within_a_job(program: Program) -> int:
     """Its output is in the job's log in any case, so it is passed on only to somewhere else."""
-    signals, job = _collect_signals(), Job(JobFolder(Path(os.environ[FOLDER_VARIABLE])))
+    signals, job = _collect_signals(), FolderJob(JobFolder(Path(os.environ[FOLDER_VARIABLE])))
     is_logged = str(os.fstat(sys.stdout.fileno()).st_ino) == os.environ.get(LOG_VARIABLE)
     relay = Relay(
-        job.folder,
+        job.name,
+        _from_now_on(job),
         program.output_folder,
         is_verbatim=True,
         streams=() if is_logged else ("out",),
@@ -84,6 +89,12 @@ def run_within_a_job(program: Program) -> int:
     return 128 + signals[0] if signals else result.exit_code
 
 
+def _from_now_on(job: Handle) -> Lines:
+    lines = job.log()
+    lines.keep_last(0)
+    return lines
+
+
 def _collect_signals() -> list[int]:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -91,7 +102,7 @@ def _collect_signals() -> list[int]:
     return signals
 
 
-def _stop(job: Job, *, is_by_hand: bool, is_repeated: bool) -> None:
+def _stop(job: Handle, *, is_by_hand: bool, is_repeated: bool) -> None:
     if is_by_hand and is_repeated:  # Schedulers repeat their signals, and do not mean "now".
         job.abort("it was interrupted")
         return

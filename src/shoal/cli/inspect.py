@@ -7,25 +7,28 @@ import click
 import msgspec
 
 from shoal.cli import tables
-from shoal.cli.options import KIND, NAME, duration
-from shoal.client.job import Job, all_statuses
+from shoal.cli.options import KIND, NAME, duration, with_scope
+from shoal.client import directory
+from shoal.client.directory import Scope
 from shoal.job.status import State
 
-_FOLLOW_POLL = 0.1
 _FORMAT = click.option(
     "--output", "-o", "form", type=click.Choice(["json", "yaml", "wide"], case_sensitive=False)
 )
 
 
 @click.command("list")
+@click.option("--all-namespaces", "-A", is_flag=True, help="On Kubernetes, in every namespace.")
 @_FORMAT
 @KIND
-def list_jobs(form: str | None) -> None:
+@with_scope
+def list_jobs(scope: Scope, form: str | None, all_namespaces: bool) -> None:
     """List jobs, newest first. Ended jobs stay until they are deleted.
 
     Example: shoal list -o wide
     """
-    statuses = all_statuses()
+    scope = scope._replace(on="kubernetes") if all_namespaces else scope
+    statuses = directory.statuses(scope, tables.say, in_all_namespaces=all_namespaces)
     print(_as_data(statuses, form) or tables.job_list(statuses, wide=form == "wide"))
 
 
@@ -33,12 +36,13 @@ def list_jobs(form: str | None) -> None:
 @NAME
 @_FORMAT
 @KIND
-def get(name: str, form: str | None) -> None:
+@with_scope
+def get(scope: Scope, name: str, form: str | None) -> None:
     """Show a job's instances, progress and recent events.
 
     Example: shoal get mnist -o json
     """
-    status = Job.find(name).status()
+    status = directory.find(name, scope).status()
     print(_as_data(status, form) or tables.job_details(status, wide=form == "wide"))
 
 
@@ -48,12 +52,13 @@ def get(name: str, form: str | None) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @click.option("--instance", "-i", help="One instance, by name or index.")
 @KIND
-def logs(name: str, tail: int, follow: bool, instance: str | None) -> None:
+@with_scope
+def logs(scope: Scope, name: str, tail: int, follow: bool, instance: str | None) -> None:
     """Print what a job's instances printed.
 
     Example: shoal logs mnist --tail 10 -f
     """
-    job = Job.find(name)
+    job = directory.find(name, scope)
     reader = job.log(instance)
     if tail >= 0:
         reader.keep_last(tail)
@@ -64,18 +69,19 @@ def logs(name: str, tail: int, follow: bool, instance: str | None) -> None:
         sys.stdout.flush()
         if not more:
             return
-        time.sleep(_FOLLOW_POLL)
+        time.sleep(job.poll_interval)
 
 
 @click.command
 @NAME
 @duration("--timeout", default=None, help="Give up after this long.")
-def wait(name: str, timeout: float | None) -> int:
+@with_scope
+def wait(scope: Scope, name: str, timeout: float | None) -> int:
     """Wait for a job to end, and exit with its status.
 
     Example: shoal wait mnist --timeout 1h
     """
-    status = Job.find(name).wait(timeout)
+    status = directory.find(name, scope).wait(timeout)
     if status.status is State.SUCCEEDED:
         print(status.epitaph())
     else:

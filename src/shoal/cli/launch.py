@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-from shoal.cli.options import duration
-from shoal.cli.placement import PLACEMENT_OPTIONS, place
+from shoal.cli.options import duration, with_options
+from shoal.cli.placement import PLACEMENT_OPTIONS, POD_OPTIONS
 from shoal.cli.tables import say
 from shoal.errors import UsageError
-from shoal.job import output
 from shoal.job.spec import JobSpec
+from shoal.request.options import Options, parse_pairs
 
 _option = functools.partial(click.option, show_default=True)
 _JOB_OPTIONS = (
@@ -25,16 +24,19 @@ _JOB_OPTIONS = (
     _option("--gpus", type=int, help="GPUs per worker, with one replica on each.  [default: 0]"),
     _option("--procs", type=int, help="CPU replicas per worker.  [default: 1]"),
     _option("--env", "-e", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
-    _option("--working-dir", default=".", metavar="DIR", help="Where COMMAND runs."),
+    _option("--working-dir", metavar="DIR", help="Where COMMAND runs.  [default: here]"),
     _option("--output-dir", metavar="DIR|URL", help="For results. A rerun resumes from it."),
     _option("--max-restarts", default=3, help="Recoveries in a row with no step between them."),
     duration("--liveness-timeout", default="3s", help="A worker silent for longer is dropped."),
     duration("--step-timeout", default="20m", help="A replica stuck for longer is replaced."),
     _option("--cpu", help="Cores per worker, where a scheduler grants them."),
     _option("--memory", help="Memory per worker, where a scheduler grants it."),
-    _option("--image", help="A container image; ignored."),
+    _option("--image", help="For Kubernetes: one with Shoal installed."),
     *PLACEMENT_OPTIONS,
-    _option("--dry-run", is_flag=True, help="Print the job, or its sbatch scripts, and stop."),
+    *POD_OPTIONS,
+    _option("--tensorboard", is_flag=True, hidden=True),
+    _option("--logdir", hidden=True),
+    _option("--dry-run", is_flag=True, help="Print what would be submitted, and stop."),
     click.argument("command", nargs=-1, metavar="-- COMMAND..."),
 )
 
@@ -47,66 +49,41 @@ class _JobCommand(click.Command):
         # As in Arena, options may follow a quoted command.
         ctx.allow_interspersed_args = is_etjob and "--" not in args
         rest = super().parse_args(ctx, args[is_etjob:])
-        ctx.params["is_etjob"] = is_etjob
+        ctx.params["etjob"] = is_etjob
         return rest
 
 
 def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]], click.Command]:
     def decorate(start: Callable[[JobSpec], int]) -> click.Command:
         @functools.wraps(start)
-        def command(dry_run: bool, **options: Any) -> int:
+        def command(dry_run: bool, tensorboard: bool, logdir: str | None, **given: Any) -> int:
             from shoal.client import submission
+            from shoal.request.resolve import resolve
 
-            given_gpus = options["gpus"]
-            fields = place(options, in_foreground=in_foreground)
-            spec = _make_spec(given_gpus, **options, **fields)
+            spec, notes = resolve(_as_options(**given), in_foreground=in_foreground)
+            if tensorboard or logdir:
+                notes.append("--tensorboard, --logdir: ignored; point TensorBoard at the output")
+            for note in notes:
+                say(note)
             if not dry_run:
                 return start(spec)
             print(submission.describe(spec), end="")
             return 0
 
-        for option in reversed(_JOB_OPTIONS):
-            option(command)
-        return click.command(cls=_JobCommand, options_metavar="[etjob] [OPTIONS]")(command)
+        as_a_command = click.command(cls=_JobCommand, options_metavar="[etjob] [OPTIONS]")
+        made: click.Command = as_a_command(with_options(_JOB_OPTIONS)(command))
+        return made
 
     return decorate
 
 
-def _make_spec(
-    given_gpus: int | None,
-    command: tuple[str, ...],
-    is_etjob: bool,
-    name: str | None,
-    env: tuple[str, ...],
-    working_dir: str,
-    output_dir: str | None,
-    **as_given: Any,
-) -> JobSpec:
-    from shoal.job.command import parse_command, suggest_name
-    from shoal.launchers.etjob import commands
-
+def _as_options(command: tuple[str, ...], env: tuple[str, ...], **rest: Any) -> Options:
     if command[:1] in (("etjob",), ("et",)):
         raise UsageError(
             f"`{command[0]}` goes before the options, as in: shoal submit etjob --name"
         )
-    once = commands.read(command, is_etjob=is_etjob)
-    spec = JobSpec(
-        name=suggest_name(command) if name is None else name,
-        command=parse_command(command) if once is None else once,
-        is_etjob=once is not None,
-        env=dict(map(_parse_variable, env)),
-        working_dir=str(Path(working_dir).expanduser().absolute()),
-        output_dir=output.normalize(output_dir) if output_dir else None,
-        **as_given,
-    )
-    return commands.with_variables(spec, given_gpus) if spec.is_etjob else spec
-
-
-def _parse_variable(assignment: str) -> tuple[str, str]:
-    name, equals, value = assignment.partition("=")
-    if not name or not equals:
-        raise UsageError(f"--env {assignment!r} is not of the form NAME=VALUE")
-    return name, value
+    words = (" ".join(command),) if rest["etjob"] else command  # As Arena joins them.
+    return Options(command=words, env=parse_pairs("--env", env), **rest)
 
 
 @_job_command(in_foreground=True)

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from shoal.cli.options import KIND, NAME, duration
+from shoal.cli.options import KIND, NAME, duration, with_scope
 from shoal.cli.tables import say
-from shoal.client.job import Job
+from shoal.client import directory
+from shoal.client.directory import Scope
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import MAX_WORKERS
 from shoal.job.status import State
@@ -37,12 +38,13 @@ _TIMEOUT = duration(
 @click.option("--name", required=True, help="The job.")
 @click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
 @_TIMEOUT
-def scaleout(name: str, count: int, timeout: float) -> None:
+@with_scope
+def scaleout(scope: Scope, name: str, count: int, timeout: float) -> None:
     """Add workers, and return once they train. Any that are late are withdrawn.
 
     Example: shoal scaleout --name mnist --count 2
     """
-    _resize(name, count, timeout, relative=True)
+    _resize(scope, name, count, timeout, relative=True)
 
 
 @click.command
@@ -50,28 +52,30 @@ def scaleout(name: str, count: int, timeout: float) -> None:
 @click.option("--name", required=True, help="The job.")
 @click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
 @_TIMEOUT
-def scalein(name: str, count: int, timeout: float) -> None:
+@with_scope
+def scalein(scope: Scope, name: str, count: int, timeout: float) -> None:
     """Remove the workers with the highest indices, between two steps.
 
     Example: shoal scalein --name mnist --count 1
     """
-    _resize(name, -count, timeout, relative=True)
+    _resize(scope, name, -count, timeout, relative=True)
 
 
 @click.command
 @NAME
 @click.option("--workers", type=_COUNT, required=True)
 @_TIMEOUT
-def scale(name: str, workers: int, timeout: float) -> None:
+@with_scope
+def scale(scope: Scope, name: str, workers: int, timeout: float) -> None:
     """Set the number of workers.
 
     Example: shoal scale mnist --workers 4
     """
-    _resize(name, workers, timeout, relative=False)
+    _resize(scope, name, workers, timeout, relative=False)
 
 
-def _resize(name: str, count: int, timeout: float, *, relative: bool) -> None:
-    job = Job.find(name)
+def _resize(scope: Scope, name: str, count: int, timeout: float, *, relative: bool) -> None:
+    job = directory.find(name, scope)
     is_in_effect = job.scale(count, relative=relative, timeout=timeout)
     workers = plural(job.stored_status().workers, "worker")
     print(f"Job {name} now has {workers}." if is_in_effect else f"Job {name} is being resized.")
@@ -80,12 +84,13 @@ def _resize(name: str, count: int, timeout: float, *, relative: bool) -> None:
 @click.command
 @NAME
 @duration("--timeout", "-t", default=None, help="Stop waiting after this long.")
-def suspend(name: str, timeout: float | None) -> None:
+@with_scope
+def suspend(scope: Scope, name: str, timeout: float | None) -> None:
     """Stop a job between two steps, with a checkpoint, and free its workers.
 
     Example: shoal suspend mnist
     """
-    job = Job.find(name)
+    job = directory.find(name, scope)
     job.request_suspension()
     status = job.wait(timeout)
     if status.status is State.FAILED:
@@ -96,39 +101,40 @@ def suspend(name: str, timeout: float | None) -> None:
 @click.command
 @NAME
 @click.option("--workers", type=_COUNT, help="[default: as many as it had]")
-def resume(name: str, workers: int | None) -> None:
+@with_scope
+def resume(scope: Scope, name: str, workers: int | None) -> None:
     """Continue a suspended or failed job from its newest checkpoint.
 
     Example: shoal resume mnist --workers 4
     """
-    from shoal.client import submission
-
-    submission.resume(Job.find(name), workers)
+    directory.find(name, scope).resume(workers)
     print(f"Job {name} is resuming.")
 
 
 @click.command
 @NAME
 @click.option("--out-dir", default=".", metavar="DIR", help="Gets a folder named after the job.")
-def download(name: str, out_dir: str) -> None:
+@with_scope
+def download(scope: Scope, name: str, out_dir: str) -> None:
     """Copy a job's weights, output, checkpoints, metrics and log.
 
     Example: shoal download mnist --out-dir results
     """
     from shoal.client.download import download
 
-    print(download(Job.find(name), Path(out_dir), say))
+    print(download(directory.find(name, scope), Path(out_dir), say))
 
 
 @click.command
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @KIND
-def delete(names: tuple[str, ...]) -> None:
+@with_scope
+def delete(scope: Scope, names: tuple[str, ...]) -> None:
     """Stop jobs at once and forget them. An --output-dir is kept; the default one is not.
 
     Example: shoal delete mnist
     """
-    for job in [Job.find(name) for name in dict.fromkeys(names)]:
+    for job in [directory.find(name, scope) for name in dict.fromkeys(names)]:
         job.delete()
         print(f"Job {job.name} has been deleted.")
 

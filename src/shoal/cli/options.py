@@ -1,14 +1,16 @@
 """Arguments and options that several commands share."""
 
-from collections.abc import Callable
-from pathlib import Path
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-from shoal.errors import UsageError
-from shoal.job.spec import Host
+from shoal.client.directory import Scope
+from shoal.request.settings import PLACES
 from shoal.units import parse_duration
+
+Decorator = Callable[[Any], Any]
 
 
 def _set_debug(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -34,24 +36,30 @@ HOST_OPTIONS = (
         "--host-discovery-script", metavar="SCRIPT", help="Prints them; is run every second."
     ),
 )
+ON = click.option(
+    "--on", metavar="|".join(PLACES), type=click.Choice(PLACES), help="Where the job is."
+)
+CLUSTER_OPTIONS = (
+    click.option("--context", help="For Kubernetes: the kubeconfig's context."),
+    click.option("--namespace", "-n", help="For Kubernetes."),
+)
 
 
-def read_hosts(
-    text: str | None, file: str | None, script: str | None, default_slots: int
-) -> tuple[tuple[Host, ...], str | None]:
-    """The values of HOST_OPTIONS, as a job's hosts and discovery script."""
-    from shoal.job import hosts
-
-    if sum(given is not None for given in (text, file, script)) > 1:
-        raise UsageError("give only one of --hosts, --hostfile and --host-discovery-script")
-    if text is not None:
-        return hosts.parse_list(text, default_slots), None
-    if file is not None:
-        return hosts.read_hostfile(Path(file), default_slots), None
-    return (), script and hosts.locate_script(script)
+def with_options(options: Sequence[Decorator]) -> Decorator:
+    return lambda command: functools.reduce(lambda c, option: option(c), options[::-1], command)
 
 
-def duration(*flags: str, default: str | None, help: str) -> Callable[[Any], Any]:
+def with_scope(command: Callable[..., Any]) -> Any:
+    """The command gets the options that say where to look for jobs as one `scope`."""
+
+    @functools.wraps(command)
+    def scoped(on: str | None, context: str | None, namespace: str | None, **rest: Any) -> Any:
+        return command(scope=Scope(on, context, namespace), **rest)
+
+    return with_options((ON, *CLUSTER_OPTIONS))(scoped)
+
+
+def duration(*flags: str, default: str | None, help: str) -> Decorator:
     """An option that reaches its command as seconds."""
     return click.option(
         *flags,

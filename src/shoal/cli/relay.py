@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from shoal.cli.tables import say
+from shoal.client.handle import Lines
 from shoal.errors import UsageError
 from shoal.job import log
 from shoal.job.status import State
-from shoal.job.store import JobFolder
 
 
 class Relay:
@@ -15,15 +15,15 @@ class Relay:
 
     def __init__(
         self,
-        folder: JobFolder,
+        job: str,
+        reader: Lines,
         rank_folder: str | None,
         *,
         is_verbatim: bool,
         streams: tuple[log.Stream, ...] = ("out", "err"),
         shows_launcher: bool = True,
     ) -> None:
-        self._reader = log.LogReader(folder.log)
-        self._reader.keep_last(0)
+        self._reader = reader
         self._is_verbatim, self._streams, self._shows_launcher = (
             is_verbatim,
             streams,
@@ -32,7 +32,7 @@ class Relay:
         self._rank_folder = Path(rank_folder) if rank_folder else None
         self._written: set[Path] = set()
         # The epitaph is said last, after the traceback.
-        self._epitaphs = tuple(f"job {folder.name} {s.lower()}" for s in State if not s.is_active)
+        self._epitaphs = tuple(f"job {job} {s.lower()}" for s in State if not s.is_active)
         self._is_over = False
         try:
             if self._rank_folder:

@@ -40,7 +40,11 @@ def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
                 status.output_dir,
             ]
         )
-    return _table([row if wide else row[:6] for row in rows])
+    rows = [row if wide else row[:6] for row in rows]
+    if any(status.namespace for status in statuses):
+        namespaces = ["NAMESPACE", *(status.namespace or "-" for status in statuses)]
+        rows = [[*row, namespace] for row, namespace in zip(rows, namespaces, strict=True)]
+    return _table(rows)
 
 
 def job_details(status: JobStatus, *, wide: bool) -> str:
@@ -48,6 +52,7 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
     facts = {
         "STATUS": status.status,
         "MESSAGE": status.message,
+        "NAMESPACE": status.namespace,
         "TRAINING DURATION": format_duration((status.ended_at or time.time()) - status.created_at),
         "STEP": _step(status),
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",

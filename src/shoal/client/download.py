@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 
 from shoal.checkpoint import layout, manifest
-from shoal.client.job import Job
+from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
 
 
-def download(job: Job, out_dir: Path, warn: Callable[[str], None]) -> Path:
+def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
     """Returns a folder, named after the job, with its output, checkpoints, log and status."""
     status = job.status()
     target = out_dir.resolve() / job.name
@@ -22,7 +22,7 @@ def download(job: Job, out_dir: Path, warn: Callable[[str], None]) -> Path:
         raise UsageError(f"{target} is the job's own output; choose another --out-dir")
     if target.exists() and any(target.iterdir()) and not (target / "status.json").exists():
         raise UsageError(f"{target} holds other files; choose another --out-dir")
-    filesystem, root = output.open_filesystem(status.output_dir)
+    filesystem, root = job.open_output()
     target.mkdir(parents=True, exist_ok=True)
     (target / "status.json").write_bytes(msgspec.json.format(msgspec.json.encode(status)))
     with (target / "job.log").open("w") as file:
@@ -38,7 +38,8 @@ def download(job: Job, out_dir: Path, warn: Callable[[str], None]) -> Path:
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
     is_empty = all(name.startswith(".") for name in names)
-    if is_empty and status.leader_node not in ("", socket.gethostname()):
+    is_a_folder = not (status.namespace or output.is_url(status.output_dir))
+    if is_empty and is_a_folder and status.leader_node not in ("", socket.gethostname()):
         warn(
             f"{status.output_dir} is empty here; if the hosts do not share it, the results are in "
             f"that folder on {status.leader_node}"

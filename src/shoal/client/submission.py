@@ -8,46 +8,52 @@ import msgspec
 
 from shoal.backends.choice import backend_for
 from shoal.backends.slurm import desk
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
+from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
 from shoal.job.launch import first_term, start_launcher
 from shoal.job.lease import FolderLease
 from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus, State
+from shoal.job.status import JobStatus
 from shoal.job.store import FORMAT, JobFolder, JobRecord
 from shoal.job.term import Term
+from shoal.kubernetes import bundle, elastic_job
 
 _TIME_TO_DIE = 2.0
 
 
-def submit(spec: JobSpec) -> Job:
+def submit(spec: JobSpec, *, may_update: bool = False) -> Handle:
+    """With `may_update`, an ElasticJob of that name takes the new spec, as far as it can."""
+    if spec.pods is None:
+        return submit_here(spec)
+    from shoal.client import clusters  # It needs an extra.
+
+    return clusters.submit(spec, may_update=may_update)
+
+
+def submit_here(spec: JobSpec) -> FolderJob:
     folder = JobFolder.named(spec.name)
     record = JobRecord(FORMAT, spec, secrets.token_hex(32), dict(os.environb))
     _check(record, spec.workers)
     if folder.exists():
-        return _run_again(Job(folder), record)
+        return _run_again(FolderJob(folder), record)
     status, term = JobStatus.first(spec, str(folder.output)), first_term(spec.name, 0, spec.workers)
     with contextlib.ExitStack() as held:
         locks = _claim(held, spec.output_dir, spec) if spec.output_dir else []
         if not folder.create(record, status, term):
             raise _name_is_taken(spec.name)
         try:
-            _start(folder, record, term, locks)
+            start(folder, record, term, locks)
         except UsageError:  # It was rejected, and never was a job.
             folder.remove()
             raise
-    return Job(folder)
+    return FolderJob(folder)
 
 
-def resume(job: Job, workers: int | None = None) -> None:
-    """Start an ended job again; it continues from its newest checkpoint."""
+def resume(job: FolderJob, workers: int | None = None) -> None:
     status, record = job.stored_status(), job.folder.read_record().as_submitted()
     spec = record.spec
-    if status.status.is_active or status.status is State.SUCCEEDED:
-        raise UsageError(
-            f"job {job.name} is {status.status}; only a suspended or failed job can be resumed"
-        )
     if spec.rendezvous:
         raise UsageError(
             f"job {job.name} cannot start its own workers; run its command on each node again, "
@@ -62,6 +68,9 @@ def resume(job: Job, workers: int | None = None) -> None:
 
 def describe(spec: JobSpec) -> str:
     """What submitting the job would ask of a scheduler."""
+    if spec.pods:
+        parts = bundle.part_names(spec.name, bundle.pack(spec.pods.files))
+        return msgspec.yaml.encode(elastic_job.to_resource(spec, parts)).decode()
     if spec.slurm is None:
         return msgspec.yaml.encode(spec).decode()
     jobs = desk.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
@@ -73,7 +82,7 @@ def notes(spec: JobSpec) -> list[str]:
     return backend_for(spec).notes(spec)
 
 
-def _run_again(job: Job, record: JobRecord) -> Job:
+def _run_again(job: FolderJob, record: JobRecord) -> FolderJob:
     """An ended job's name passes to a new run on the same --output-dir, which continues it."""
     spec = record.spec
     if spec.output_dir is None or job.folder.read_record().spec.output_dir != spec.output_dir:
@@ -86,7 +95,7 @@ def _run_again(job: Job, record: JobRecord) -> Job:
     return job
 
 
-def _restart(job: Job, record: JobRecord, workers: int) -> None:
+def _restart(job: FolderJob, record: JobRecord, workers: int) -> None:
     folder = job.folder
     term = first_term(job.name, (folder.last_term_number() or 0) + 1, workers)
     old = job.wait(_TIME_TO_DIE)
@@ -98,10 +107,10 @@ def _restart(job: Job, record: JobRecord, workers: int) -> None:
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
         folder.write_status(status)
-        _start(folder, record, term, locks)
+        start(folder, record, term, locks)
 
 
-def _start(folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
+def start(folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
     try:
         if not record.spec.is_etjob:
             backend_for(record.spec).begin(folder, record, term, locks)
@@ -109,7 +118,7 @@ def _start(folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -
             raise ShoalError(f"the launcher did not start; see {folder.daemon_log}")
     except BaseException as error:
         with contextlib.suppress(ShoalError):
-            Job(folder).abort(str(error) or "its submission was interrupted")
+            FolderJob(folder).abort(str(error) or "its submission was interrupted")
         raise
 
 

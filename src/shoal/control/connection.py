@@ -49,17 +49,20 @@ class Connection:
                 code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code:
                 raise OSError(code, os.strerror(code))
-            challenge = wire.nonce()
-            self.write(challenge)
-            self.write(wire.proof(token, "client", bytes(self._read(wire.NONCE_SIZE))))
-            wire.verify(token, "server", challenge, bytes(self._read(wire.PROOF_SIZE)))
+            self.introduce(token)
         except BaseException:
             self.close()
             raise
         return self
 
+    def introduce(self, token: str) -> None:
+        challenge = wire.nonce()
+        self.write(challenge)
+        self.write(wire.proof(token, "client", bytes(self._read(wire.NONCE_SIZE))))
+        wire.verify(token, "server", challenge, bytes(self._read(wire.PROOF_SIZE)))
+
     def admit(self, token: str) -> None:
-        """The listening side of `dial`."""
+        """The listening side of `introduce`."""
         theirs, challenge = bytes(self._read(wire.NONCE_SIZE)), wire.nonce()
         self.write(challenge)
         wire.verify(token, "client", challenge, bytes(self._read(wire.PROOF_SIZE)))

@@ -9,6 +9,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from shoal.errors import ShoalError, UsageError
 from shoal.job.log import Stream
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus
@@ -164,6 +165,7 @@ class Exit(Struct, frozen=True):
     last_words: str = ""
     stuck: str = ""
     """Where it was, if its agent killed it for making no progress."""
+    is_out_of_memory: bool = False
 
 
 class ReplicaReport(Struct, frozen=True):
@@ -370,5 +372,26 @@ class Reply(Message, frozen=True):
     usage: bool = False
     """Whether the request itself was at fault."""
 
+    @classmethod
+    def refusing(cls, error: ShoalError) -> "Reply":
+        return cls(str(error), isinstance(error, UsageError))
+
+    def check(self) -> None:
+        if self.error:
+            raise (UsageError if self.usage else ShoalError)(self.error)
+
 
 Request = GetStatus | Scale | Suspend | Abort
+
+
+# To a job's launcher pod, which also takes `Scale` and `Abort`.
+
+
+class Resume(Message, frozen=True):
+    pass
+
+
+class Summon(Message, frozen=True):
+    """From a worker's pod. The answer is the spec of what it is to run, or None if too late."""
+
+    attempt: int

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 
+TOKEN_VARIABLE = "SHOAL_TOKEN"
 NONCE_SIZE = 16
 PROOF_SIZE = 32
 HANDSHAKE_TIMEOUT = 10.0

@@ -44,7 +44,7 @@ class Office:
         interim = self._lease.read()
         if interim is None or interim.number != previous:
             return None
-        self.listener = listener or _listen(spec, interim.port)
+        self.listener = listener or _listen(spec, spec.port or interim.port)
         host, port = self.listener.getsockname()
         hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else []
         self.term = replace(

@@ -306,7 +306,7 @@ class Coordinator:
                 try:
                     await self._scale(request)
                 except ShoalError as error:
-                    reply = Reply(str(error), isinstance(error, UsageError))
+                    reply = Reply.refusing(error)
                 finally:
                     self._resizes.discard(asyncio.current_task())
                     self._news.set()

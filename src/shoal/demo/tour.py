@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shoal.client import submission
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.errors import ShoalError, missing_extra
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
@@ -44,20 +44,20 @@ def run_demo() -> int:
 
 
 @contextlib.contextmanager
-def _job(label: str) -> Iterator[Job]:
+def _job(label: str) -> Iterator[FolderJob]:
     spec = JobSpec(
         name=f"demo-{label}-{secrets.token_hex(3)}",
         command=(sys.executable, str(_EXAMPLE)),
         working_dir=str(Path.cwd()),
     )
-    job = submission.submit(spec)
+    job = submission.submit_here(spec)
     try:
         yield job
     finally:
         job.delete()
 
 
-def _disturb(job: Job) -> None:
+def _disturb(job: FolderJob) -> None:
     for size in (3, 2):
         _let_it_train(job)
         job.scale(size, relative=False, timeout=_TIMEOUT)
@@ -67,12 +67,12 @@ def _disturb(job: Job) -> None:
     os.kill(leader.pid, signal.SIGKILL)
 
 
-def _let_it_train(job: Job) -> JobStatus:
+def _let_it_train(job: FolderJob) -> JobStatus:
     start = job.status().step
     return _await(job, lambda status: status.step >= start + _STEPS_BETWEEN_ACTS)
 
 
-def _await(job: Job, condition: Callable[[JobStatus], bool]) -> JobStatus:
+def _await(job: FolderJob, condition: Callable[[JobStatus], bool]) -> JobStatus:
     while not condition(status := job.status()):
         if not status.status.is_active:
             raise ShoalError(f"the demo was cut short: {status.epitaph()}\n{status.traceback}")
@@ -80,7 +80,7 @@ def _await(job: Job, condition: Callable[[JobStatus], bool]) -> JobStatus:
     return status
 
 
-def _result(job: Job) -> tuple[str, float]:
+def _result(job: FolderJob) -> tuple[str, float]:
     status = _await(job, lambda status: status.status is State.SUCCEEDED)
     for event in status.events:
         print(f"  {event.time - status.created_at:5.1f} s  {event.message}", flush=True)

@@ -1,23 +1,21 @@
 """Ranks that the real torchrun, mpirun or srun started, and how they find rank 0."""
 
 import contextlib
-import hashlib
 import os
 import secrets
-import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
-from torch.distributed.rendezvous import rendezvous
 
 from shoal import network
 from shoal.control.connection import Connection, wait_at_most
+from shoal.control.wire import TOKEN_VARIABLE
 from shoal.errors import ShoalError
+from shoal.exchange.boards import Board, FileBoard, PodBoard, StoreBoard
 from shoal.exchange.group import Doorway
-from shoal.job.store import home
 from shoal.network import Address
 
 TIMEOUT = 300.0
@@ -32,10 +30,6 @@ _LAUNCHERS = {
     "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 }
-_RUN_IDENTITY = (
-    *("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
-    *("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
-)
 
 
 @dataclass(frozen=True)
@@ -74,13 +68,20 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place | None:
 
 
 def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
-    """Rank 0 pins an invitation where all can read it: to torchrun's store, or in SHOAL_HOME."""
+    """Rank 0 pins an invitation where all can read it."""
     is_one_host = place.local_size == place.size
     listen_host = network.LOOPBACK if is_one_host else network.EVERY_INTERFACE
-    board = _StoreBoard(place) if place.launcher == "torchrun" else _FileBoard(place, cleanup)
-    own_token = os.environ.get("SHOAL_TOKEN", "")
+    board: Board
+    if place.launcher == "torchrun":
+        board = StoreBoard(place.rank, place.size)
+    else:
+        pods = None if is_one_host else PodBoard.if_in_a_pod(cleanup)
+        board = pods or FileBoard(place.launcher, place.size, cleanup)
+    own_token = os.environ.get(TOKEN_VARIABLE) or (
+        board.token if isinstance(board, PodBoard) else ""
+    )
     if place.rank:
-        invitation, hub = _accept(board.read, own_token, place)
+        invitation, hub = _accept(board, own_token, place)
         return Meeting(Doorway(listen_host, own_token or invitation.token), hub, invitation.message)
     doorway = Doorway(listen_host, own_token or secrets.token_hex(32))
     hosts = [] if is_one_host else network.outside_addresses()
@@ -92,13 +93,13 @@ def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
     return Meeting(doorway, (invitation.hosts[0], doorway.port), message)
 
 
-def _accept(read: Callable[[], bytes], token: str, place: Place) -> tuple[Invitation, Address]:
+def _accept(board: Board, token: str, place: Place) -> tuple[Invitation, Address]:
     """An invitation may be left over from an earlier run, so only one that is answered counts."""
     deadline = time.monotonic() + TIMEOUT
-    trouble = f"it left no word in {home()}; set SHOAL_HOME to a folder that all hosts share"
+    trouble = board.cure
     while time.monotonic() < deadline:
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-            invitation = msgspec.json.decode(read(), type=Invitation)
+            invitation = msgspec.json.decode(board.read(), type=Invitation)
             for address in ((host, invitation.port) for host in invitation.hosts):
                 try:
                     wait = wait_at_most(_DIAL_TIMEOUT)
@@ -109,34 +110,3 @@ def _accept(read: Callable[[], bytes], token: str, place: Place) -> tuple[Invita
                     return invitation, address
         time.sleep(_POLL)
     raise ShoalError(f"rank {place.rank} of {place.launcher} cannot find rank 0: {trouble}")
-
-
-class _StoreBoard:
-    _KEY = "shoal/invitation"
-
-    def __init__(self, place: Place) -> None:
-        self._store = next(rendezvous("env://", place.rank, place.size))[0]
-
-    def write(self, invitation: bytes) -> None:
-        self._store.set(self._KEY, invitation.decode())
-
-    def read(self) -> bytes:
-        return bytes(self._store.get(self._KEY))
-
-
-class _FileBoard:
-    def __init__(self, place: Place, cleanup: contextlib.ExitStack) -> None:
-        step = os.environ.get("SLURM_STEP_ID") if place.launcher == "srun" else None
-        identity = (*map(os.environ.get, _RUN_IDENTITY), step, place.size, sys.argv)
-        self._path = home() / "meetings" / hashlib.sha256(ascii(identity).encode()).hexdigest()
-        self._cleanup = cleanup
-
-    def write(self, invitation: bytes) -> None:
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._path.write_bytes(invitation)
-        self._cleanup.callback(self._path.unlink, missing_ok=True)
-
-    def read(self) -> bytes:
-        # Listing the folder makes a network file system forget that the file was absent.
-        found = [path for path in self._path.parent.iterdir() if path == self._path]
-        return found[0].read_bytes() if found else b""

@@ -22,6 +22,19 @@ _ENTRY = re.compile(
 _FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
 
 
+def read_choice(
+    text: str | None, file: str | None, script: str | None, default_slots: int
+) -> tuple[tuple[Host, ...], str | None]:
+    """--hosts, --hostfile and --host-discovery-script, as a job's hosts and discovery script."""
+    if sum(given is not None for given in (text, file, script)) > 1:
+        raise UsageError("give only one of --hosts, --hostfile and --host-discovery-script")
+    if text is not None:
+        return parse_list(text, default_slots), None
+    if file is not None:
+        return read_hostfile(Path(file), default_slots), None
+    return (), script and locate_script(script)
+
+
 def parse_list(text: str, default_slots: int, flag: str = "--hosts") -> tuple[Host, ...]:
     """As in --hosts a:4,b:4."""
     entries = [(flag, entry) for entry in text.split(",")]

@@ -1,9 +1,10 @@
 """A job's log: one file for all instances, each line tagged with its source."""
 
+import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -44,16 +45,14 @@ def split_rank(line: str) -> tuple[int, str] | None:
 class LogReader:
     """Reads on from where it stopped, so that it can follow a growing log."""
 
-    def __init__(self, path: Path, instance: str | None = None) -> None:
-        self._path = path
+    def __init__(self, open_log: Callable[[], BinaryIO], instance: str | None = None) -> None:
+        self._open = open_log
         self._prefix = f"{instance} ".encode() if instance else b""
         self._offset = 0
 
     def keep_last(self, count: int) -> None:
         """Skip all but the last `count` lines, reading no more of the file than they take."""
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), self._open() as file:
             for start, raw in _lines_backwards(file):
                 if count == 0:
                     self._offset = start + len(raw) + 1
@@ -62,10 +61,12 @@ class LogReader:
 
     def read(self) -> Iterator[Line]:
         try:
-            file = self._path.open("rb")
+            file = self._open()
         except FileNotFoundError:
             return
         with file:
+            if file.seek(0, os.SEEK_END) < self._offset:  # It was lost, and has begun again.
+                self._offset = 0
             file.seek(self._offset)
             for raw in file:
                 if not raw.endswith(b"\n"):  # Still being written.

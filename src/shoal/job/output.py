@@ -71,6 +71,7 @@ def open_filesystem(output_dir: str) -> tuple[Any, str]:
     """The fsspec file system that holds the folder, and the folder's path in it."""
     import fsspec  # Slow to import, and most commands do without.
 
+    fsspec.register_implementation("shoal", "shoal.depot.filesystem.DepotFileSystem", clobber=True)
     try:
         # Listings are not cached, since other processes write here too.
         filesystem, root = fsspec.url_to_fs(output_dir, use_listings_cache=False)

@@ -1,7 +1,7 @@
 """The one description of a job, whatever launched it and wherever it runs."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -11,7 +11,8 @@ from shoal.network import EVERY_INTERFACE, LOOPBACK, Address
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
 MAX_PROCS = 256
-_QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
+POD_PORT = 7462
+QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
 
 
 class Host(Struct, frozen=True):
@@ -49,6 +50,24 @@ class Slurm(Struct, frozen=True):
     """Added for the workers above the minimum."""
     setup: str = ""
     """Shell commands that run before each worker."""
+
+
+class Pods(Struct, frozen=True, omit_defaults=True):
+    """How a job asks Kubernetes for its launcher and its workers."""
+
+    context: str | None = None
+    namespace: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    template: dict[str, Any] = {}
+    launcher_template: dict[str, Any] = {}
+    gpu_resource: str | None = None
+    preemptible_priority: str | None = None
+    storage: str | None = None
+    ttl: int | None = None
+    is_suspended: bool = False
+    files: dict[str, str] = {}
+    """Local files and folders that travel with the job, by their place in its working folder."""
 
 
 class Habits(Struct, frozen=True, omit_defaults=True):
@@ -94,6 +113,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     discovery_script: str | None = None
     rendezvous: Rendezvous | None = None
     slurm: Slurm | None = None
+    pods: Pods | None = None
+    """Only on its way to a cluster. Within its launcher pod, the job has a folder like any."""
     allocation: str | None = None
     """The Slurm job whose nodes are `hosts`."""
     is_etjob: bool = False
@@ -127,7 +148,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
                     "a worker runs one replica per GPU, so leave --procs out"
                 )
         for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
-            if quantity is not None and not re.fullmatch(_QUANTITY, quantity):
+            if quantity is not None and not re.fullmatch(QUANTITY, quantity):
                 raise UsageError(f"{flag} {quantity!r} is not a quantity such as 2, 500m or 8Gi")
 
     @property
@@ -144,6 +165,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def listen_host(self) -> str:
         return EVERY_INTERFACE if self.spans_hosts else LOOPBACK
+
+    @property
+    def port(self) -> int:
+        """The coordinator's, or 0 for any. A Service leads to a launcher pod's."""
+        return POD_PORT if self.backend == "kubernetes" else 0
 
     @property
     def lock_owner(self) -> str:
@@ -166,10 +192,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         if self.rendezvous and not self.min_workers <= workers <= self.max_workers:
             bounds = f"{self.min_workers}:{self.max_workers}"
             raise UsageError(f"a size of {workers} is outside --nnodes {bounds}")
-        if workers < self.min_workers:
-            raise UsageError(f"a size of {workers} is below --min-workers {self.min_workers}")
-        if workers > self.max_workers:
-            raise UsageError(f"a size of {workers} is above --max-workers {self.max_workers}")
+        check_size(workers, self.min_workers, self.max_workers)
 
     def worker_name(self, index: int) -> str:
         return f"{self.name}-worker-{index}"
@@ -185,6 +208,13 @@ def check_name(name: str) -> None:
             f"the job name {name!r} is not a DNS label: use up to {MAX_NAME_LENGTH} lower-case "
             "letters, digits and hyphens, with no hyphen first or last"
         )
+
+
+def check_size(workers: int, least: int, most: int) -> None:
+    if workers < least:
+        raise UsageError(f"a size of {workers} is below --min-workers {least}")
+    if workers > most:
+        raise UsageError(f"a size of {workers} is above --max-workers {most}")
 
 
 def _check_range(flag: str, value: float, low: int, high: int) -> None:

@@ -28,7 +28,7 @@ class Instance(Struct, frozen=True):
     role: str
     status: str
     node: str
-    pid: int | None
+    pid: int | None = None
     note: str = ""
     allocation: str = ""
     """The scheduler's id for it."""
@@ -56,6 +56,7 @@ class JobStatus(Struct, kw_only=True):
     samples_per_second: float | None = None
     samples_per_second_by_size: dict[int, float] = {}
     node: str = ""
+    namespace: str = ""
     output_dir: str = ""
     leader_node: str = ""
     """Where the latest leader ran, and so whose `output_dir` it wrote to."""

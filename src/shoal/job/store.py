@@ -6,6 +6,8 @@ terms/<n>     the lease: the highest says where the coordinator listens
 log           every line that the job printed
 daemon.log    what Shoal's own processes printed, which should be nothing
 slurm/        what each Slurm job printed before its worker started
+pods.json     in a launcher pod, what Kubernetes says of the workers' pods
+drafts/       there too: files that workers are sending
 bin/          an etjob's horovodrun, ddlrun and torchrun
 output/       the default output folder
 """
@@ -138,22 +140,22 @@ class JobFolder:
         return self.path / "output"
 
     def read_record(self) -> JobRecord:
-        found = self._read("job.json", _Versioned).format
+        found = self.read("job.json", _Versioned).format
         if found > FORMAT:
             raise ShoalError(
                 f"job {self.name!r} is stored in format {found}, and this Shoal reads up to "
                 f"{FORMAT}; upgrade Shoal"
             )
-        return self._read("job.json", JobRecord)
+        return self.read("job.json", JobRecord)
 
     def write_record(self, record: JobRecord) -> None:
-        self._write("job.json", record, durable=True)
+        self.write("job.json", record, durable=True)
 
     def read_status(self) -> JobStatus:
-        return self._read("status.json", JobStatus)
+        return self.read("status.json", JobStatus)
 
     def write_status(self, status: JobStatus) -> None:
-        self._write("status.json", status, durable=not status.status.is_active)
+        self.write("status.json", status, durable=not status.status.is_active)
 
     def last_term_number(self) -> int | None:
         try:
@@ -168,7 +170,7 @@ class JobFolder:
         if number is None:
             return None
         try:
-            return self._read(f"terms/{number}", Term)
+            return self.read(f"terms/{number}", Term)
         except ShoalError:  # Just claimed, or lost; a job that loses it starts its workers anew.
             return Term(number, self.name)
 
@@ -181,7 +183,7 @@ class JobFolder:
         return True
 
     def write_term(self, term: Term) -> None:
-        self._write(f"terms/{term.number}", term)
+        self.write(f"terms/{term.number}", term)
 
     def age_of_term(self, number: int) -> float:
         """Seconds since it was written, by the file system's clock, which need not be this one."""
@@ -192,7 +194,7 @@ class JobFolder:
         except OSError:  # A full disk.
             return time.time() - written_at
 
-    def _read(self, file: str, kind: type[T]) -> T:
+    def read(self, file: str, kind: type[T]) -> T:
         try:
             return msgspec.json.decode((self.path / file).read_bytes(), type=kind)
         except (OSError, msgspec.DecodeError) as error:
@@ -200,7 +202,7 @@ class JobFolder:
                 raise UsageError(f"job {self.name!r} was deleted") from None
             raise UnreadableError(f"cannot read {self.path / file}: {error}") from error
 
-    def _write(self, file: str, value: Struct, *, durable: bool = False) -> None:
+    def write(self, file: str, value: object, *, durable: bool = False) -> None:
         draft = self.path / f".draft-{_WRITER}-{file.replace('/', '-')}"
         with draft.open("wb") as out:
             out.write(msgspec.json.encode(value))

@@ -9,9 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shoal import network
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.control import wire
 from shoal.control.messages import AgentConfig, Farewell, Note, Output, Pulse, Welcome
+from shoal.control.wire import TOKEN_VARIABLE
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
 from shoal.job.launch import Succession, first_term, start_coordinator
@@ -20,7 +21,7 @@ from shoal.job.status import JobStatus, State
 from shoal.job.store import FORMAT, JobFolder, JobRecord
 from shoal.job.term import Term
 from shoal.launchers.mirror import Mirror
-from shoal.launchers.secret import TOKEN_VARIABLE, secret_file
+from shoal.launchers.secret import secret_file
 from shoal.network import Address, format_address
 
 _QUIET_FOR = 2.0
@@ -170,7 +171,7 @@ class RendezvousSeeker:
                     return False
                 is_rerun = (theirs.command, theirs.output_dir) == (ours.command, ours.output_dir)
                 return theirs.rendezvous.endpoint == self._rendezvous.endpoint and (
-                    is_rerun or Job(folder).stored_status().status.is_active
+                    is_rerun or FolderJob(folder).stored_status().status.is_active
                 )
         return False
 

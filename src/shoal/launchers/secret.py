@@ -7,10 +7,10 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from shoal.control.wire import TOKEN_VARIABLE
 from shoal.errors import UsageError
 from shoal.job.store import home
 
-TOKEN_VARIABLE = "SHOAL_TOKEN"
 _SHORTEST = 16
 
 

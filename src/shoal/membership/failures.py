@@ -33,15 +33,17 @@ class Death:
         if self.failure:
             message = self.failure.message
             # As with TensorFlow's "Graph execution error:", which only announces the cause.
-            rest = _gist(self.failure.traceback)[-1:] if message.endswith(":") else []
+            rest = gist(self.failure.traceback)[-1:] if message.endswith(":") else []
             return " ".join(["raised", message, *(r for r in rest if not r.endswith(message))])
         if self.exit is None:
             return self.explanation or "died: its agent was killed or crashed"
         if self.exit.stuck:
             return f"made no progress for --step-timeout while {self.exit.stuck}"
+        if self.exit.is_out_of_memory:
+            return "ran out of memory (OOMKilled)"
         if self.exit.code < 0:
             return f"was killed by {_signal_name(-self.exit.code)}"
-        said = " ... ".join(_gist(self.exit.last_words))
+        said = " ... ".join(gist(self.exit.last_words))
         return f"exited with status {self.exit.code}" + (f" ({said})" if said else "")
 
 
@@ -108,7 +110,7 @@ def job_exit_code(code: int) -> int:
     return code if code > 0 and code not in _OWN_EXIT_CODES else 1
 
 
-def _gist(output: str) -> list[str]:
+def gist(output: str) -> list[str]:
     """The last exception's first line, and the last line that is no mere continuation."""
     lines = [line for line in _RANK_MARK.sub("", output).split("\n") if line.strip()]
     heads = [line for line in lines if not line[0].isspace()] or lines

@@ -39,7 +39,6 @@ class QueueBackend(Backend):
         self._signalled: list[WorkerRecord] = []
         self._interrupted: Counter[str] = Counter()
         """How many workers seemed cancelled with each job that has yet to show how it ended."""
-        self._heard_of: set[int] = set()
         self._seen: set[str] = set()
         self._strays: set[str] = set()
         self._in_doubt: list[WorkerRecord] = []
@@ -74,11 +73,7 @@ class QueueBackend(Backend):
         return self._is_working or self._has_work.is_set() or bool(self._news or self._unqueued())
 
     def start(self, index: int, attempt: int) -> None:
-        lasting = sum(
-            not (w.is_preemptible or w.is_expiring or w.attempt in self._heard_of)
-            for w in self._workers.values()
-        )
-        is_extra = lasting >= self._spec.min_workers
+        is_extra = self._has_its_minimum()
         self._workers[attempt] = WorkerRecord(index, attempt, is_preemptible=is_extra)
         self._has_work.set()
 
@@ -92,8 +87,8 @@ class QueueBackend(Backend):
 
     def on_signal(self, attempt: int) -> None:
         worker = self._workers.get(attempt)
-        if worker and attempt not in self._heard_of:
-            self._heard_of.add(attempt)
+        if worker and attempt not in self._departing:
+            self._departing.add(attempt)
             self._signalled.append(worker)
             self._has_work.set()
 
@@ -156,7 +151,9 @@ class QueueBackend(Backend):
             else:
                 self._news.append(Refill())
         for worker in known:
-            is_counted_on = worker.attempt in self._workers and worker.attempt not in self._heard_of
+            is_counted_on = (
+                worker.attempt in self._workers and worker.attempt not in self._departing
+            )
             if worker.allocation and is_counted_on:
                 self._follow(worker)
         await self._cancel_strays()

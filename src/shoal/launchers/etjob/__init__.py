@@ -8,4 +8,3 @@ FOLDER_VARIABLE = "SHOAL_LAUNCHER"
 """Tells those commands that they run within a job, and where its folder is."""
 LOG_VARIABLE = "SHOAL_LAUNCHER_LOG"
 """The inode of the pipe that leads to the job's log."""
-TOOLS = ("horovodrun", "ddlrun", "torchrun")

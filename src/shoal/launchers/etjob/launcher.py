@@ -7,12 +7,13 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from typing import IO
 
 from msgspec.structs import replace
 
 from shoal import linux
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.coordinator.journal import Journal
 from shoal.errors import EXIT_DEPARTED
 from shoal.job import aliases, log, processes
@@ -20,15 +21,17 @@ from shoal.job.launch import module_command, report_ready
 from shoal.job.lease import FolderLease
 from shoal.job.status import State
 from shoal.job.store import JobFolder
-from shoal.launchers.etjob import FOLDER_VARIABLE, LOG_VARIABLE, TOOLS
+from shoal.launchers.etjob import FOLDER_VARIABLE, LOG_VARIABLE
 from shoal.launchers.etjob.programs import stop_program
 from shoal.membership.actions import Finish
-from shoal.membership.failures import job_exit_code
+from shoal.membership.failures import gist, job_exit_code
 from shoal.membership.summary import PLAIN_AFTER
+from shoal.request.etjob import TOOLS
 
 _POLL = 0.05
 _GRACE = 10.0
 _DRAIN_TIMEOUT = 1.0
+_LAST_LINES = 40
 _LONGEST_LINE = 1 << 16
 
 
@@ -37,7 +40,7 @@ class Launcher:
         self._folder, self._spec = folder, folder.read_record().spec
         self._me = processes.identify(os.getpid())
         self._stopped_at: float | None = None
-        self._last_words = ""
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def run(self, previous: int) -> None:
         lease = FolderLease(self._folder)
@@ -52,7 +55,9 @@ class Launcher:
         report_ready()
         code = self._run_the_command(term.number)
         is_stopped = self._stopped_at is not None
-        stop_program(Job(self._folder), "" if is_stopped else "the job's command ended before it")
+        stop_program(
+            FolderJob(self._folder), "" if is_stopped else "the job's command ended before it"
+        )
         self._conclude(code)
 
     def _on_signal(self, *_: object) -> None:
@@ -113,7 +118,8 @@ class Launcher:
     def _ship(self, stream: str, pipe: IO[bytes]) -> None:
         while line := pipe.readline(_LONGEST_LINE):
             text = line.rstrip(b"\r\n").decode(errors="replace")
-            self._last_words = text if stream == "err" and text else self._last_words
+            if stream == "err":
+                self._last_lines.append(text.removeprefix("shoal: "))
             with contextlib.suppress(OSError):
                 log.append(self._folder.log, [log.Line(log.LAUNCHER, stream, text)])
 
@@ -127,7 +133,8 @@ class Launcher:
         elif last and last.state is State.FAILED and last.exit_code == code:
             finish = Finish(State.FAILED, code, last.message, journal.status.traceback)
         else:
-            said = f" ({self._last_words.removeprefix('shoal: ')[:300]})" * bool(self._last_words)
+            said = " ... ".join(gist("\n".join(self._last_lines.copy())))
+            said = f" ({said})" * bool(said)
             how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
             finish = Finish(State.FAILED, job_exit_code(code), f"its command {how}{said}")
         journal.close(finish)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shoal.backends.choice import backend_for
 from shoal.client import vitals
-from shoal.client.job import Job
+from shoal.client.folder_job import FolderJob
 from shoal.control.messages import Abort, Suspend
 from shoal.errors import ShoalError, UsageError
 from shoal.job import processes
@@ -21,7 +21,7 @@ from shoal.launchers.program import Program, on_the_workers_of
 _POLL = 0.05
 
 
-def start_program(job: Job, program: Program) -> None:
+def start_program(job: FolderJob, program: Program) -> None:
     folder = job.folder
     record, last = folder.read_record().as_submitted(), folder.read_term()
     if last is None or last.launcher is None:
@@ -55,7 +55,7 @@ def start_program(job: Job, program: Program) -> None:
         raise
 
 
-def result_of_program(job: Job) -> Result | None:
+def result_of_program(job: FolderJob) -> Result | None:
     """None while it runs."""
     if vitals.has_a_live_program(job.folder):
         return None
@@ -65,7 +65,7 @@ def result_of_program(job: Job) -> Result | None:
     return (term and term.result) or Result(State.FAILED, 1, "all the program's processes died")
 
 
-def stop_program(job: Job, failure: str = "") -> None:
+def stop_program(job: FolderJob, failure: str = "") -> None:
     """Between steps; or at once, with a reason. Returns when it has ended."""
     is_told = False
     while result_of_program(job) is None:

@@ -8,14 +8,17 @@ from msgspec.structs import replace
 
 from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
-from shoal.launchers.etjob import TOOLS
+
+TOOLS = ("horovodrun", "ddlrun", "torchrun")
 
 _FIRST_WORD = r"(?:^|[;&|(\n])\s*(?:\w+=\S*\s+|exec\s+|time\s+|shoal\s+)*({})(?:\s|$)"
 
 
 def read(words: Sequence[str], *, is_etjob: bool) -> tuple[str, ...] | None:
     """None for a command that is to run once per replica. One that calls a launcher never is."""
-    is_a_line = is_etjob or len(words) == 1
+    if is_etjob and len(words) > 1:
+        return tuple(words)
+    is_a_line = len(words) == 1
     line = " ".join(words) if is_a_line else shlex.join(words)
     if is_etjob:  # As Arena reads it, where a newline is a space.
         line = re.sub(r"[ \t]*\\?\r?\n\s*", " ", line).strip()

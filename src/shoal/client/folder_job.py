@@ -1,4 +1,4 @@
-"""A handle on a submitted job."""
+"""A job whose folder this host sees."""
 
 import contextlib
 import time
@@ -7,29 +7,30 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.client import vitals
+from shoal.client.handle import Handle
 from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
-from shoal.errors import ShoalError, UsageError
-from shoal.job import log, processes
+from shoal.errors import ShoalError
+from shoal.job import log, output, processes
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder
 
-_POLL = 0.05
 _ANSWER_TIMEOUT = 2.0
 _REACH_TIMEOUT = 30.0
 
 
-class Job:
+class FolderJob(Handle):
+    poll_interval = 0.05
+
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
         self.name = folder.name
 
     @classmethod
-    def find(cls, name: str) -> "Job":
+    def find(cls, name: str) -> "FolderJob":
         return cls(JobFolder.find(name))
 
     def stored_status(self) -> JobStatus:
-        """At most a second old, and cheap."""
         return vitals.true_status(self.folder)
 
     def status(self) -> JobStatus:
@@ -44,34 +45,13 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns when the job has ended and nothing of it is running."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while (status := self.stored_status()).status.is_active:
-            if deadline is not None and time.monotonic() > deadline:
-                raise ShoalError(f"job {self.name} is still {status.status} after {timeout:g} s")
-            time.sleep(_POLL)
+        status = super().wait(timeout)
         term = self.folder.read_term()
         if term and term.hosts and term.holder and (coordinator := processes.find(term.holder)):
             processes.wait_until_gone([coordinator], _ANSWER_TIMEOUT)
         return status
 
-    def log(self, instance: str | None = None) -> log.LogReader:
-        """`instance` is a full name, or one without the job's, or a worker's index."""
-        if instance is None:
-            return log.LogReader(self.folder.log)
-        short = instance.removeprefix(f"{self.name}-")
-        short = f"worker-{short}" if short.isdigit() else short
-        known = [found.name for found in self.status().instances]
-        reader = log.LogReader(self.folder.log, short)
-        is_known = short == log.LAUNCHER or f"{self.name}-{short}" in known
-        if not is_known and not any(log.LogReader(self.folder.log, short).read()):
-            raise UsageError(
-                f"job {self.name} has no instance {instance!r}; it has {', '.join(known)}"
-            )
-        return reader
-
     def scale(self, count: int, *, relative: bool, timeout: float) -> bool:
-        """Returns whether the size is in effect. It is only asked for if the timeout is 0, or the
-        whole job is waiting in a queue."""
         if term := vitals.take_from_the_queue(self.folder):
             size = count + (term.wanted if relative else 0)
             try:
@@ -94,8 +74,14 @@ class Job:
         else:
             self._ask(Suspend(), "suspended", _REACH_TIMEOUT)
 
+    def resume(self, workers: int | None = None) -> None:
+        from shoal.client import submission  # It imports every backend.
+
+        self._require_resumable()
+        submission.resume(self, workers)
+
     def abort(self, reason: str) -> None:
-        """End the job now, with no checkpoint, whatever state its coordinator is in."""
+        """It works whatever state the coordinator is in."""
         if (term := self.folder.read_term()) and term.launcher:
             processes.wait_until_gone(processes.kill_trees([term.launcher]), _ANSWER_TIMEOUT)
         with contextlib.suppress(OSError, ShoalError):
@@ -110,9 +96,14 @@ class Job:
             coordinator.receive(Reply)
 
     def delete(self) -> None:
-        """Stop the job and forget it. An --output-dir of the user's own stays."""
         self.abort("it was deleted")
         self.folder.remove()
+
+    def open_output(self) -> tuple[Any, str]:
+        return output.open_filesystem(self.stored_status().output_dir)
+
+    def _lines(self, instance: str | None) -> log.LogReader:
+        return log.LogReader(lambda: self.folder.log.open("rb"), instance)
 
     def _dial(self) -> Connection:
         term, token = self.folder.read_term(), self.folder.read_record().token
@@ -130,19 +121,19 @@ class Job:
             coordinator.notice_a_dead_host()
             try:
                 coordinator.send(request)
-                reply: Any = coordinator.receive(Reply)
+                reply: Reply = coordinator.receive(Reply)
             except OSError as error:
                 raise ShoalError(
                     f"the coordinator of job {self.name} did not answer ({error}); "
                     f"`shoal get {self.name}` shows where the job stands"
                 ) from error
-        if reply.error:
-            raise (UsageError if reply.usage else ShoalError)(reply.error)
+        reply.check()
 
     def _reach(self, verb: str) -> Connection:
         """Waits out a coordinator that is starting, or being replaced."""
         deadline = time.monotonic() + _REACH_TIMEOUT
-        while (status := self.stored_status()).status.is_active:
+        while True:
+            status = self._require_running(verb)
             try:
                 return self._dial()
             except OSError as error:
@@ -150,21 +141,4 @@ class Job:
                     raise ShoalError(
                         f"cannot reach job {self.name}: {status.message or error}"
                     ) from error
-                time.sleep(_POLL)
-        raise UsageError(
-            f"job {self.name} is {status.status}, and only a running job can be {verb}"
-        )
-
-
-def all_statuses() -> list[JobStatus]:
-    """Newest first. One unreadable job does not hide the others."""
-    statuses = []
-    for folder in JobFolder.all():
-        try:
-            statuses.append(Job(folder).stored_status())
-        except (ShoalError, OSError) as error:
-            if folder.exists():
-                statuses.append(
-                    JobStatus(name=folder.name, status=State.FAILED, message=str(error))
-                )
-    return sorted(statuses, key=lambda status: -status.created_at)
+                time.sleep(self.poll_interval)

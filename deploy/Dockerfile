@@ -1,0 +1,22 @@
+# From the root of a clone:
+#   docker build -f deploy/Dockerfile --target operator -t IMAGE .
+#   docker build -f deploy/Dockerfile -t IMAGE .      a base for training images
+
+ARG BASE=python:3.12-slim
+
+# The operator never imports torch, so its image does without.
+FROM ${BASE} AS operator
+COPY pyproject.toml README.md /tmp/shoal/
+COPY src /tmp/shoal/src
+RUN pip install --no-cache-dir click cryptography kubernetes msgspec psutil pyyaml \
+    && pip install --no-cache-dir --no-deps /tmp/shoal
+USER 65532
+CMD ["shoal", "operator", "run"]
+
+FROM ${BASE} AS training
+COPY pyproject.toml README.md /tmp/shoal/
+COPY src /tmp/shoal/src
+RUN pip install --no-cache-dir '/tmp/shoal[kubernetes]' \
+    && useradd --uid 65532 --create-home trainer
+USER 65532
+WORKDIR /home/trainer

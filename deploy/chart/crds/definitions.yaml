@@ -1,0 +1,348 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: elasticjobs.shoal.dev
+spec:
+  group: shoal.dev
+  scope: Namespaced
+  names:
+    kind: ElasticJob
+    plural: elasticjobs
+    categories:
+    - shoal
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z0-9-]{1,49}$
+          spec:
+            type: object
+            properties:
+              command:
+                type: array
+                items:
+                  type: string
+                  maxLength: 16384
+                minItems: 1
+                maxItems: 256
+                description: An argument list, or one line for sh.
+              etjob:
+                type: boolean
+                description: The command runs once, and calls horovodrun or torchrun.
+              image:
+                type: string
+                description: It must hold Shoal, with the kubernetes extra.
+              workers:
+                type: integer
+                minimum: 1
+                maximum: 10000
+                description: How many there are to be.
+                default: 1
+              minWorkers:
+                type: integer
+                minimum: 1
+                maximum: 10000
+                description: With fewer, the job waits.
+                default: 1
+              maxWorkers:
+                type: integer
+                minimum: 1
+                maximum: 10000
+                description: The limit for scaling out.
+                default: 1000
+              gpus:
+                type: integer
+                minimum: 0
+                maximum: 256
+                description: Devices per worker, with one replica on each.
+              gpuResource:
+                type: string
+                description: What the cluster calls them. By default nvidia.com/gpu.
+              procs:
+                type: integer
+                minimum: 1
+                maximum: 256
+                description: CPU replicas per worker.
+              cpu:
+                x-kubernetes-int-or-string: true
+                description: Cores per worker.
+              memory:
+                x-kubernetes-int-or-string: true
+                description: Memory per worker.
+              env:
+                type: object
+                additionalProperties:
+                  type: string
+                description: Variables for the command.
+              workingDir:
+                type: string
+                description: Where the command runs. By default the image's own.
+              outputDir:
+                type: string
+                description: A folder on a shared volume, or a URL. By default in
+                  the launcher.
+              maxRestarts:
+                type: integer
+                minimum: 0
+                description: Recoveries in a row with no step between them.
+              livenessTimeout:
+                x-kubernetes-int-or-string: true
+                pattern: ^(\d+(\.\d+)?(ms|[smhd])?)+$
+                description: A worker that is silent for longer is dropped.
+              stepTimeout:
+                x-kubernetes-int-or-string: true
+                pattern: ^(\d+(\.\d+)?(ms|[smhd])?)+$
+                description: A replica that is stuck for longer is replaced.
+              suspend:
+                type: boolean
+                description: Stop between steps with a checkpoint, and free the workers.
+              ttlSecondsAfterFinished:
+                type: integer
+                minimum: 0
+                description: Delete the job, and its files, this long after.
+              storage:
+                x-kubernetes-int-or-string: true
+                description: The size of the launcher's volume; 0 for none.
+              preemptiblePriorityClassName:
+                type: string
+                description: For the workers above the minimum.
+              template:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                title: PodTemplateSpec
+                description: A worker's pod. Shoal runs in its first container.
+              launcherTemplate:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                title: PodTemplateSpec
+                description: By default a worker's, without its resources.
+              bundle:
+                type: array
+                items:
+                  type: string
+                description: ConfigMaps with the files that `shoal submit --sync`
+                  sent.
+            required:
+            - command
+            x-kubernetes-validations:
+            - rule: self.minWorkers <= self.workers && self.workers <= self.maxWorkers
+              message: workers must be from minWorkers to maxWorkers
+            - rule: has(self.image) || has(self.template)
+              message: an image is needed
+            - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command
+                : !has(oldSelf.command)'
+              message: command cannot be changed; delete the job, and submit it again
+            - rule: 'has(self.etjob) ? has(oldSelf.etjob) && self.etjob == oldSelf.etjob
+                : !has(oldSelf.etjob)'
+              message: etjob cannot be changed; delete the job, and submit it again
+            - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
+                : !has(oldSelf.image)'
+              message: image cannot be changed; delete the job, and submit it again
+            - rule: 'has(self.minWorkers) ? has(oldSelf.minWorkers) && self.minWorkers
+                == oldSelf.minWorkers : !has(oldSelf.minWorkers)'
+              message: minWorkers cannot be changed; delete the job, and submit it
+                again
+            - rule: 'has(self.maxWorkers) ? has(oldSelf.maxWorkers) && self.maxWorkers
+                == oldSelf.maxWorkers : !has(oldSelf.maxWorkers)'
+              message: maxWorkers cannot be changed; delete the job, and submit it
+                again
+            - rule: 'has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
+                : !has(oldSelf.gpus)'
+              message: gpus cannot be changed; delete the job, and submit it again
+            - rule: 'has(self.procs) ? has(oldSelf.procs) && self.procs == oldSelf.procs
+                : !has(oldSelf.procs)'
+              message: procs cannot be changed; delete the job, and submit it again
+            - rule: 'has(self.outputDir) ? has(oldSelf.outputDir) && self.outputDir
+                == oldSelf.outputDir : !has(oldSelf.outputDir)'
+              message: outputDir cannot be changed; delete the job, and submit it
+                again
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+            properties:
+              phase:
+                type: string
+              replicas:
+                type: integer
+                minimum: 0
+              selector:
+                type: string
+        required:
+        - spec
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.workers
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.phase
+    - name: Workers
+      type: integer
+      jsonPath: .spec.workers
+    - name: Running
+      type: integer
+      jsonPath: .status.replicas
+    - name: Step
+      type: integer
+      jsonPath: .status.job.step
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: mpijobs.kubeflow.org
+spec:
+  group: kubeflow.org
+  scope: Namespaced
+  names:
+    kind: MPIJob
+    plural: mpijobs
+    categories:
+    - shoal
+  versions:
+  - name: v2beta1
+    served: true
+    storage: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                pattern: ^[a-z][a-z0-9-]{0,50}$
+          spec:
+            type: object
+            properties:
+              slotsPerWorker:
+                type: integer
+                minimum: 0
+              sshAuthMountPath:
+                type: string
+              mpiImplementation:
+                type: string
+                enum:
+                - OpenMPI
+                - Intel
+                - MPICH
+              launcherCreationPolicy:
+                type: string
+                enum:
+                - AtStartup
+                - WaitForWorkersReady
+              runLauncherAsWorker:
+                type: boolean
+              runPolicy:
+                type: object
+                properties:
+                  cleanPodPolicy:
+                    type: string
+                    enum:
+                    - None
+                    - Running
+                    - All
+                  backoffLimit:
+                    type: integer
+                    minimum: 0
+                  activeDeadlineSeconds:
+                    type: integer
+                    minimum: 0
+                  ttlSecondsAfterFinished:
+                    type: integer
+                    minimum: 0
+                  suspend:
+                    type: boolean
+                  managedBy:
+                    type: string
+                  schedulingPolicy:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+              mpiReplicaSpecs:
+                type: object
+                properties:
+                  Launcher:
+                    type: object
+                    properties:
+                      replicas:
+                        type: integer
+                        minimum: 1
+                        maximum: 1
+                      restartPolicy:
+                        type: string
+                        enum:
+                        - Never
+                        - OnFailure
+                      template:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        title: PodTemplateSpec
+                    required:
+                    - template
+                  Worker:
+                    type: object
+                    properties:
+                      replicas:
+                        type: integer
+                        minimum: 1
+                        maximum: 10000
+                      restartPolicy:
+                        type: string
+                        enum:
+                        - Never
+                        - OnFailure
+                      template:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        title: PodTemplateSpec
+                    required:
+                    - template
+                    - replicas
+                required:
+                - Launcher
+            required:
+            - mpiReplicaSpecs
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+            properties:
+              phase:
+                type: string
+              replicas:
+                type: integer
+                minimum: 0
+              selector:
+                type: string
+        required:
+        - spec
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.mpiReplicaSpecs.Worker.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Status
+      type: string
+      jsonPath: .status.phase
+    - name: Workers
+      type: integer
+      jsonPath: .spec.mpiReplicaSpecs.Worker.replicas
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp

@@ -1,0 +1,130 @@
+"""`shoal operator`, and the command that a job's pods run."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+
+import click
+import msgspec
+
+from shoal.cli.options import DEBUG
+from shoal.cli.tables import say
+from shoal.errors import ShoalError, UsageError
+
+
+@click.group
+def operator() -> None:
+    """Install or run the Kubernetes operator for ElasticJob and MPIJob.
+
+    Example: shoal operator manifests --image IMAGE | kubectl apply -f -
+    """
+
+
+@operator.command
+@click.option("--image", help="One with Shoal and its kubernetes extra.")
+@click.option("--namespace", "-n", help="Run in this one, and serve no other.")
+@click.option("--crds/--no-crds", default=True, help="Whether to print the resource definitions.")
+@click.option(
+    "--mpijob/--no-mpijob",
+    default=None,
+    help="Whether to define MPIJob.  [default: unless the current cluster has Kubeflow's]",
+)
+@DEBUG
+def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool | None) -> None:
+    """Print the manifests that install the operator. Without --image, only the definitions.
+
+    Example: shoal operator manifests --image IMAGE | kubectl apply -f -
+    """
+    from shoal.kubernetes.names import Kind
+    from shoal.operator import install
+    from shoal.request.pods import IMAGE
+
+    if image is not None and not IMAGE.fullmatch(image):
+        raise UsageError(f"--image {image!r} is not an image's name")
+    objects = []
+    if crds:
+        objects += install.definitions(with_mpi_job=_is_free() if mpijob is None else mpijob)
+    if image is None:
+        say("without --image, this holds the resource definitions and no operator")
+    else:
+        home = namespace or install.USUAL_NAMESPACE
+        objects += [] if namespace else [Kind("v1", "Namespace", "").make({"name": home})]
+        objects += install.deployment(image, home, is_cluster_wide=not namespace)
+    print("---\n".join(msgspec.yaml.encode(item).decode() for item in objects), end="")
+
+
+def _is_free() -> bool:
+    """Applying Shoal's definition of MPIJob would replace another operator's."""
+    with contextlib.suppress(UsageError):  # There is no cluster to ask.
+        from shoal.kubernetes import schemas
+        from shoal.kubernetes.api import Api
+
+        try:
+            api = Api()
+            versions = [api.resources(f"kubeflow.org/{version}") for version in ("v2beta1", "v1")]
+        except UsageError:
+            raise
+        except ShoalError as error:
+            raise ShoalError(f"{error}; give --mpijob or --no-mpijob") from error
+        is_defined = any(known["name"] == "mpijobs" for found in versions for known in found)
+        if is_defined and not schemas.is_shoals(versions[0]):
+            say("the cluster has Kubeflow's MPIJob, so those jobs are left to its operator")
+            return False
+    return True
+
+
+@operator.command
+@click.option("--namespace", "-n", help="Serve this one only.")
+@DEBUG
+def run(namespace: str | None) -> None:
+    """Run the operator: in its pod, or here with your kubeconfig.
+
+    Example: shoal operator run --namespace research
+    """
+    from shoal.kubernetes.api import Api
+    from shoal.operator.loop import Operator
+
+    _as_a_first_process()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    Operator(Api(), namespace).run()
+
+
+@click.group(hidden=True)
+def pod() -> None:
+    """What the operator runs in a job's pods."""
+
+
+@pod.command
+@click.argument("job")
+def launcher(job: str) -> None:
+    from shoal.pod import steward
+
+    _as_a_first_process()
+    steward.run(job)
+
+
+@pod.command
+@click.argument("host")
+@click.argument("index", type=int)
+@click.argument("attempt", type=int)
+def worker(host: str, index: int, attempt: int) -> None:
+    from shoal.pod import worker
+
+    worker.run(host, index, attempt)
+
+
+def _as_a_first_process() -> None:
+    """Kubernetes restarts a process that has ended, and not one that has lost a thread."""
+
+    def end(failure: threading.ExceptHookArgs) -> None:
+        threading.__excepthook__(failure)
+        os._exit(1)
+
+    threading.excepthook = end
+    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+
+
+COMMANDS = (operator, pod)

@@ -1,0 +1,92 @@
+"""What can be done to a submitted job, wherever it is kept."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from shoal.errors import ShoalError, UsageError
+from shoal.job import log
+from shoal.job.status import JobStatus, State
+
+
+class Lines(Protocol):
+    def keep_last(self, count: int) -> None: ...
+
+    def read(self) -> Iterator[log.Line]:
+        """Those that have come since the last call."""
+
+
+class Handle(ABC):
+    name: str
+    poll_interval: float
+    """How often it is reasonable to ask for news."""
+
+    @abstractmethod
+    def stored_status(self) -> JobStatus:
+        """At most a few seconds old, and cheap."""
+
+    def status(self) -> JobStatus:
+        return self.stored_status()
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while (status := self.stored_status()).status.is_active:
+            if deadline is not None and time.monotonic() > deadline:
+                raise ShoalError(f"job {self.name} is still {status.status} after {timeout:g} s")
+            time.sleep(self.poll_interval)
+        return status
+
+    def log(self, instance: str | None = None) -> Lines:
+        """`instance` is a full name, or one without the job's, or a worker's index."""
+        if instance is None:
+            return self._lines(None)
+        short = instance.removeprefix(f"{self.name}-")
+        short = f"worker-{short}" if short.isdigit() else short
+        known = [found.name for found in self.status().instances]
+        is_known = short == log.LAUNCHER or f"{self.name}-{short}" in known
+        if not is_known and not any(self._lines(short).read()):
+            raise UsageError(
+                f"job {self.name} has no instance {instance!r}; it has {', '.join(known)}"
+            )
+        return self._lines(short)
+
+    @abstractmethod
+    def scale(self, count: int, *, relative: bool, timeout: float) -> bool:
+        """Returns whether the size is in effect. It is only asked for if the timeout is 0, or the
+        whole job is waiting in a queue."""
+
+    @abstractmethod
+    def request_suspension(self) -> None: ...
+
+    @abstractmethod
+    def resume(self, workers: int | None = None) -> None:
+        """Start an ended job again; it continues from its newest checkpoint."""
+
+    @abstractmethod
+    def abort(self, reason: str) -> None:
+        """End the job now, with no checkpoint."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Stop the job and forget it. An --output-dir of the user's own stays."""
+
+    @abstractmethod
+    def open_output(self) -> tuple[Any, str]:
+        """The fsspec file system that holds its output, and the folder's path in it."""
+
+    @abstractmethod
+    def _lines(self, instance: str | None) -> Lines: ...
+
+    def _require_running(self, verb: str) -> JobStatus:
+        if not (status := self.stored_status()).status.is_active:
+            raise UsageError(
+                f"job {self.name} is {status.status}, and only a running job can be {verb}"
+            )
+        return status
+
+    def _require_resumable(self) -> None:
+        if (state := self.stored_status().status) not in (State.SUSPENDED, State.FAILED):
+            raise UsageError(
+                f"job {self.name} is {state}; only a suspended or failed job can be resumed"
+            )

@@ -1,0 +1,1 @@
+"""YAML that users write, checked against a schema, with errors that name the line."""

@@ -1,0 +1,100 @@
+"""A job as an ElasticJob: its spec, and the status that its launcher and the operator write."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal.job.spec import JobSpec
+from shoal.job.status import Instance, JobStatus, State
+from shoal.job.term import WorkerRecord
+from shoal.kubernetes.names import ELASTIC_JOB, Object
+from shoal.kubernetes.pods import PodReport
+
+DEFAULT_GPU = "nvidia.com/gpu"
+_NO_OPERATOR = "no operator has taken it up yet; see `shoal operator --help`"
+
+
+class Standing(Struct, frozen=True):
+    """An ElasticJob's status. Each writer has fields of its own, so they never conflict."""
+
+    # By the launcher.
+    job: JobStatus | None = None
+    roster: list[WorkerRecord] = []
+    """The workers that should have a pod. With `term`, all that a new launcher needs."""
+    term: int = 0
+    incumbent: str = ""
+    """The pod that may write these."""
+
+    # By the operator.
+    launcher: PodReport | None = None
+    pods: list[PodReport] = []
+    failure: str = ""
+    """Why no launcher will ever run."""
+
+    @classmethod
+    def of(cls, resource: Object) -> "Standing":
+        return msgspec.convert(resource.get("status", {}), cls, str_keys=True)
+
+
+def to_resource(spec: JobSpec, bundle: list[str]) -> Object:
+    pods = spec.pods
+    assert pods is not None
+    fields = {
+        "command": list(spec.command),
+        "etjob": spec.is_etjob or None,
+        "image": spec.image,
+        "workers": spec.workers,
+        "minWorkers": spec.min_workers,
+        "maxWorkers": spec.max_workers,
+        "gpus": spec.gpus or None,
+        "gpuResource": pods.gpu_resource,
+        "procs": spec.procs,
+        "cpu": spec.cpu,
+        "memory": spec.memory,
+        "env": spec.env or None,
+        "workingDir": spec.working_dir or None,
+        "outputDir": spec.output_dir,
+        "maxRestarts": spec.max_restarts,
+        "livenessTimeout": f"{spec.liveness_timeout:.10g}s",
+        "stepTimeout": f"{spec.step_timeout:.10g}s",
+        "suspend": pods.is_suspended or None,
+        "ttlSecondsAfterFinished": pods.ttl,
+        "storage": pods.storage,
+        "preemptiblePriorityClassName": pods.preemptible_priority,
+        "template": pods.template or None,
+        "launcherTemplate": pods.launcher_template or None,
+        "bundle": bundle or None,
+    }
+    metadata = {"namespace": pods.namespace, "labels": pods.labels, "annotations": pods.annotations}
+    return ELASTIC_JOB.make(
+        {"name": spec.name} | {key: value for key, value in metadata.items() if value},
+        spec={key: value for key, value in fields.items() if value is not None},
+    )
+
+
+def status_of(resource: Object) -> JobStatus:
+    """The launcher's last word, corrected by what has become of its pod."""
+    name, standing = resource["metadata"]["name"], Standing.of(resource)
+    status = standing.job or JobStatus(name=name, workers=resource["spec"]["workers"])
+    status.created_at = seconds(resource["metadata"]["creationTimestamp"])
+    status.namespace, pod = resource["metadata"]["namespace"], standing.launcher
+    if standing.failure:
+        status.end(State.FAILED, 1, standing.failure, status.created_at)
+    elif pod is None:
+        status.message = _NO_OPERATOR
+    elif status.status.is_active and (pod.state != "running" or standing.job is None):
+        status.message = ": ".join(filter(None, ("its launcher pod is starting", pod.reason)))
+        waiting = Instance(pod.name, "launcher", "PENDING", pod.node, None, pod.reason)
+        status.instances = [waiting, *(i for i in status.instances if i.role != "launcher")]
+    elif pod.node:
+        status.node = pod.node
+        status.instances = [
+            replace(i, node=pod.node) if i.role == "launcher" else i for i in status.instances
+        ]
+    return status
+
+
+def seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()

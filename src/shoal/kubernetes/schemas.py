@@ -1,0 +1,171 @@
+"""The fields of ElasticJob and MPIJob. The API server and `shoal apply` both check against them."""
+
+from shoal.documents.schema import (
+    ANYTHING,
+    FLAG,
+    QUANTITY,
+    TEXT,
+    WHOLE,
+    choice,
+    number,
+    record,
+    several,
+    table,
+)
+from shoal.job.spec import MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
+from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object
+
+MARK = "shoal"
+"""A category of Shoal's own definitions, which tells its MPIJob from Kubeflow's."""
+
+
+def _about(schema: Object, description: str, **more: object) -> Object:
+    return schema | {"description": description, **more}
+
+
+def _rules(*rules: tuple[str, str]) -> Object:
+    return {"x-kubernetes-validations": [{"rule": r, "message": message} for r, message in rules]}
+
+
+POD_TEMPLATE = ANYTHING | {"title": "PodTemplateSpec"}
+_DURATION = QUANTITY | {"pattern": r"^(\d+(\.\d+)?(ms|[smhd])?)+$"}
+_SIZE = number(1, MAX_WORKERS)
+_FIXED = ("command", "etjob", "image", "minWorkers", "maxWorkers", "gpus", "procs", "outputDir")
+
+ELASTIC_SPEC = record(
+    "command",
+    command=_about(
+        several(TEXT | {"maxLength": 1 << 14}, minItems=1, maxItems=256),
+        "An argument list, or one line for sh.",
+    ),
+    etjob=_about(FLAG, "The command runs once, and calls horovodrun or torchrun."),
+    image=_about(TEXT, "It must hold Shoal, with the kubernetes extra."),
+    workers=_about(_SIZE, "How many there are to be.", default=1),
+    minWorkers=_about(_SIZE, "With fewer, the job waits.", default=1),
+    maxWorkers=_about(_SIZE, "The limit for scaling out.", default=1000),
+    gpus=_about(number(0, MAX_PROCS), "Devices per worker, with one replica on each."),
+    gpuResource=_about(TEXT, "What the cluster calls them. By default nvidia.com/gpu."),
+    procs=_about(number(1, MAX_PROCS), "CPU replicas per worker."),
+    cpu=_about(QUANTITY, "Cores per worker."),
+    memory=_about(QUANTITY, "Memory per worker."),
+    env=_about(table(TEXT), "Variables for the command."),
+    workingDir=_about(TEXT, "Where the command runs. By default the image's own."),
+    outputDir=_about(TEXT, "A folder on a shared volume, or a URL. By default in the launcher."),
+    maxRestarts=_about(WHOLE, "Recoveries in a row with no step between them."),
+    livenessTimeout=_about(_DURATION, "A worker that is silent for longer is dropped."),
+    stepTimeout=_about(_DURATION, "A replica that is stuck for longer is replaced."),
+    suspend=_about(FLAG, "Stop between steps with a checkpoint, and free the workers."),
+    ttlSecondsAfterFinished=_about(WHOLE, "Delete the job, and its files, this long after."),
+    storage=_about(QUANTITY, "The size of the launcher's volume; 0 for none."),
+    preemptiblePriorityClassName=_about(TEXT, "For the workers above the minimum."),
+    template=_about(POD_TEMPLATE, "A worker's pod. Shoal runs in its first container."),
+    launcherTemplate=_about(POD_TEMPLATE, "By default a worker's, without its resources."),
+    bundle=_about(several(TEXT), "ConfigMaps with the files that `shoal submit --sync` sent."),
+) | _rules(
+    (
+        "self.minWorkers <= self.workers && self.workers <= self.maxWorkers",
+        "workers must be from minWorkers to maxWorkers",
+    ),
+    ("has(self.image) || has(self.template)", "an image is needed"),
+    *(
+        (
+            f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} "
+            f": !has(oldSelf.{name})",
+            f"{name} cannot be changed; delete the job, and submit it again",
+        )
+        for name in _FIXED
+    ),
+)
+
+
+def mpi_replicas(replicas: Object) -> Object:
+    restarts = choice("Never", "OnFailure")
+    return record("template", replicas=replicas, restartPolicy=restarts, template=POD_TEMPLATE)
+
+
+RUN_POLICY = record(
+    cleanPodPolicy=choice("None", "Running", "All"),
+    backoffLimit=WHOLE,
+    activeDeadlineSeconds=WHOLE,
+    ttlSecondsAfterFinished=WHOLE,
+    suspend=FLAG,
+    managedBy=TEXT,
+    schedulingPolicy=ANYTHING,
+)
+MPI_SPEC = record(
+    "mpiReplicaSpecs",
+    slotsPerWorker=WHOLE,
+    sshAuthMountPath=TEXT,
+    mpiImplementation=choice("OpenMPI", "Intel", "MPICH"),
+    launcherCreationPolicy=choice("AtStartup", "WaitForWorkersReady"),
+    runLauncherAsWorker=FLAG,
+    runPolicy=RUN_POLICY,
+    mpiReplicaSpecs=record(
+        "Launcher",
+        Launcher=mpi_replicas(number(1, 1)),
+        Worker=mpi_replicas(_SIZE) | {"required": ["template", "replicas"]},
+    ),
+)
+MPI_NAME_LENGTH = 63 - len(f"-worker-{MAX_WORKERS - 1}")
+
+
+def elastic_job_definition() -> Object:
+    columns = {
+        "Status": ("string", ".status.phase"),
+        "Workers": ("integer", ".spec.workers"),
+        "Running": ("integer", ".status.replicas"),
+        "Step": ("integer", ".status.job.step"),
+    }
+    name = rf"[a-z0-9-]{{1,{MAX_NAME_LENGTH}}}"
+    return _definition(ELASTIC_JOB, ELASTIC_SPEC, name, columns, ".spec.workers")
+
+
+def mpi_job_definition() -> Object:
+    workers = ".spec.mpiReplicaSpecs.Worker.replicas"
+    columns = {"Status": ("string", ".status.phase"), "Workers": ("integer", workers)}
+    name = rf"[a-z][a-z0-9-]{{0,{MPI_NAME_LENGTH - 1}}}"
+    return _definition(MPI_JOB, MPI_SPEC, name, columns, workers)
+
+
+def _definition(
+    kind: Kind, spec: Object, name: str, columns: dict[str, tuple[str, str]], size: str
+) -> Object:
+    status = ANYTHING | record(phase=TEXT, replicas=WHOLE, selector=TEXT)
+    metadata = record(name=TEXT | {"pattern": f"^{name}$"})
+    version = {
+        "name": kind.api_version.rpartition("/")[2],
+        "served": True,
+        "storage": True,
+        "schema": {"openAPIV3Schema": record("spec", metadata=metadata, spec=spec, status=status)},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": size,
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
+        "additionalPrinterColumns": [
+            {"name": title, "type": type_, "jsonPath": path}
+            for title, (type_, path) in (
+                columns | {"Age": ("date", ".metadata.creationTimestamp")}
+            ).items()
+        ],
+    }
+    return Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "").make(
+        {"name": f"{kind.plural}.{kind.group}"},
+        spec={
+            "group": kind.group,
+            "scope": "Namespaced",
+            "names": {"kind": kind.name, "plural": kind.plural, "categories": [MARK]},
+            "versions": [version],
+        },
+    )
+
+
+def is_shoals(resources: tuple[Object, ...]) -> bool:
+    """Whether the MPIJob among a cluster's resources is Shoal's. Applying Kubeflow's definition
+    over it may leave the category, but replaces the subresources."""
+    known = {resource["name"]: resource for resource in resources}
+    categories = known.get(MPI_JOB.plural, {}).get("categories", ())
+    return MARK in categories and f"{MPI_JOB.plural}/scale" in known

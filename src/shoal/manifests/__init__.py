@@ -1,0 +1,1 @@
+"""Job files and other operators' manifests, translated into what Shoal does for each."""

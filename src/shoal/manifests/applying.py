@@ -1,0 +1,106 @@
+"""Carrying out what a file asks for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from shoal.client import directory, submission
+from shoal.client.directory import Cluster, Scope
+from shoal.errors import UsageError
+from shoal.job.spec import JobSpec
+from shoal.kubernetes.names import MPI_JOB, Object
+from shoal.manifests import reading
+from shoal.manifests.actions import Create, Resize, Submit
+from shoal.request.options import Options
+from shoal.request.placement import choose_place
+from shoal.request.resolve import resolve
+from shoal.request.settings import read_settings
+from shoal.units import plural
+
+
+@dataclass(frozen=True)
+class Step:
+    describe: Callable[[], str]
+    take: Callable[[], str]
+    """Returns what was done."""
+
+
+def plan(path: str, flags: Options, warn: Callable[[str], None]) -> list[Step]:
+    """`flags` are those of the command line, which outrank the file."""
+    on, steps = choose_place(flags, read_settings().on), []
+    manifests = reading.read(path, on)
+    has_a_cluster = on == "kubernetes" or (on is None and any(map(_is_for_a_cluster, manifests)))
+    given = {
+        name: value for name, value in asdict(flags).items() if value != getattr(Options(), name)
+    }
+    for manifest in manifests:
+        document, action, namespace = manifest.document, manifest.action, flags.namespace
+        if namespace and manifest.namespace not in (None, namespace):
+            text = f"the namespace is {manifest.namespace}, and --namespace says {namespace}"
+            raise document.error(("metadata", "namespace"), text)
+        namespace = (namespace or manifest.namespace) if on in (None, "kubernetes") else None
+        scope = Scope(on, flags.context, namespace)
+        if isinstance(action, Resize):
+            steps.append(Step(partial(_as_a_command, action), partial(_resize, action, scope)))
+        elif isinstance(action, Submit):
+            options = replace(action.options, **given)
+            try:
+                spec, notes = resolve(
+                    replace(options, namespace=namespace if options.on == "kubernetes" else None)
+                )
+            except UsageError as error:
+                raise document.error(("spec",), str(error)) from error
+            document.warnings += [*notes, *submission.notes(spec)]
+            steps.append(Step(partial(submission.describe, spec), partial(_submit, spec)))
+        elif has_a_cluster:
+            (cluster,) = scope._replace(on="kubernetes").clusters()
+            steps.append(
+                Step(partial(_as_yaml, action.body), partial(_create, action.body, cluster))
+            )
+        else:
+            document.warnings.append(
+                document.at((), f"the {action.body['kind']} is for Kubernetes, and is skipped")
+            )
+        for warning in document.warnings:
+            warn(warning)
+    return steps
+
+
+def _is_for_a_cluster(manifest: reading.Manifest) -> bool:
+    action = manifest.action
+    if isinstance(action, Create):
+        return bool(action.body["kind"] == MPI_JOB.name)
+    return isinstance(action, Submit) and action.options.on == "kubernetes"
+
+
+def _submit(spec: JobSpec) -> str:
+    submission.submit(spec, may_update=True)
+    return f"Job {spec.name} has been submitted."
+
+
+def _as_yaml(body: Object) -> str:
+    return msgspec.yaml.encode(body).decode()
+
+
+def _create(body: Object, cluster: Cluster) -> str:
+    from shoal.client import clusters  # It needs an extra.
+
+    return f"{body['kind']} {clusters.apply(body, cluster)} has been applied."
+
+
+def _as_a_command(resize: Resize) -> str:
+    verb = "scaleout" if resize.change > 0 else "scalein"
+    return f"# shoal {verb} --name {resize.job} --count {abs(resize.change)}\n"
+
+
+def _resize(resize: Resize, scope: Scope) -> str:
+    job = directory.find(resize.job, scope)
+    workers = [instance.name for instance in job.status().instances if instance.role == "worker"]
+    if resize.leavers and set(resize.leavers) != set(last := workers[resize.change :]):
+        raise UsageError(f"podNames must be the workers that came last: {', '.join(last)}")
+    if not job.scale(resize.change, relative=True, timeout=resize.timeout):
+        return f"Job {job.name} is being resized."
+    return f"Job {job.name} now has {plural(job.stored_status().workers, 'worker')}."

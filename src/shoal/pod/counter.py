@@ -1,0 +1,59 @@
+"""The launcher's port for workers and clients: files, a worker's orders, and users' requests."""
+
+import contextlib
+import socket
+import threading
+
+from shoal.client.folder_job import FolderJob
+from shoal.control import wire
+from shoal.control.connection import Connection, wait_at_most
+from shoal.control.messages import Abort, Reply, Resume, Scale, Summon
+from shoal.depot.protocol import FileRequest
+from shoal.depot.shelves import Shelves
+from shoal.errors import ShoalError
+from shoal.job.spec import JobSpec
+from shoal.job.store import JobFolder
+from shoal.kubernetes.names import DEPOT_PORT
+from shoal.network import EVERY_INTERFACE
+from shoal.pod.wishes import Wishes
+
+_Request = FileRequest | Summon | Scale | Resume | Abort
+
+
+def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
+    """In threads of its own."""
+    listener = socket.create_server((EVERY_INTERFACE, DEPOT_PORT), backlog=socket.SOMAXCONN)
+    token = job.folder.read_record().token
+
+    def answer(request: _Request) -> object:
+        if isinstance(request, Summon):
+            return _spec_for(job.folder, request.attempt)
+        if not isinstance(request, Scale | Resume | Abort):
+            return shelves.answer(request)
+        try:
+            wishes.grant(request)
+        except ShoalError as error:
+            return Reply.refusing(error)
+        return Reply()
+
+    def converse(sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError):
+            caller = Connection(sock, wait_at_most(wire.HANDSHAKE_TIMEOUT))
+            caller.admit(token)
+            caller.wait = wait_at_most(None)
+            caller.notice_a_dead_host()
+            while True:
+                caller.send(answer(caller.receive(_Request)))
+
+    def accept() -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=converse, args=listener.accept()[:1], daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def _spec_for(folder: JobFolder, attempt: int) -> JobSpec | None:
+    term = folder.read_term()
+    is_awaited = term and any(w.attempt == attempt and not w.process for w in term.workers)
+    return folder.read_record().spec if is_awaited else None

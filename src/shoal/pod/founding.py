@@ -1,0 +1,104 @@
+"""How a launcher comes by its job's folder: afresh, from its volume, or from the ElasticJob."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shoal.client import submission
+from shoal.client.folder_job import FolderJob
+from shoal.control.wire import TOKEN_VARIABLE
+from shoal.coordinator.journal import Journal
+from shoal.depot.protocol import OUTPUT, SCHEME
+from shoal.errors import EXIT_DEPARTED, ShoalError
+from shoal.job.command import check_command
+from shoal.job.launch import first_term
+from shoal.job.lease import FolderLease
+from shoal.job.spec import JobSpec
+from shoal.job.status import JobStatus, State
+from shoal.job.store import FORMAT, JobFolder, JobRecord, home
+from shoal.job.term import Term
+from shoal.kubernetes import names
+from shoal.kubernetes.elastic_job import Standing
+from shoal.kubernetes.names import Object
+from shoal.membership.actions import Finish
+from shoal.pod.mirror import Mirror
+from shoal.pod.workplace import WORKING_DIR, unpack_files
+from shoal.request.elastic import options_of
+from shoal.request.resolve import resolve
+
+_TERMS_PER_LAUNCHER = 100
+"""More than the last launcher can have begun without publishing them."""
+_NO_VOLUME = "the launcher pod has no volume, so the log and any files in it go if that pod does"
+_LOST = "the log and any files in the launcher were lost with its last pod"
+
+
+def set_up(mirror: Mirror) -> FolderJob:
+    resource, trouble = mirror.resource, _choose_a_home()
+    standing, spec = Standing.of(resource), _spec_of(resource)
+    if standing.job is None and "launcherTemplate" not in resource["spec"]:
+        check_command(spec.command, spec.working_dir, os.environ)  # Before a GPU is waited for.
+    folder = JobFolder.named(spec.name)
+    record = JobRecord(FORMAT, spec, os.environ[TOKEN_VARIABLE], dict(os.environb))
+    if folder.exists():
+        folder.write_record(record)
+        return FolderJob(folder)
+    term = Term(standing.term, spec.name, workers=tuple(standing.roster), ended=not standing.roster)
+    folder.create(record, standing.job or JobStatus.first(spec, ""), term)
+    journal = Journal(folder)
+    if standing.job is None and trouble:
+        journal.announce(f"warning: {trouble}")
+    elif standing.job:
+        journal.announce(f"warning: {_LOST}")
+        keeps_output = "outputDir" not in resource["spec"]
+        if keeps_output and standing.job.step and standing.job.status is State.SUSPENDED:
+            journal.close(Finish(State.FAILED, 1, f"{_LOST}; resuming it would start afresh"))
+    journal.save()
+    return FolderJob(folder)
+
+
+def begin(job: FolderJob, resource: Object) -> None:
+    """Set an active job going, with the workers that it has. An etjob's command starts anew."""
+    folder, wanted = job.folder, resource["spec"]
+    record, last = folder.read_record(), folder.read_term()
+    assert last is not None
+    number = max(last.number, Standing.of(resource).term) + _TERMS_PER_LAUNCHER
+    workers = () if last.ended or record.spec.is_etjob else last.workers
+    term = replace(
+        first_term(job.name, number, wanted["workers"]),
+        workers=workers,
+        follows_a_loss=bool(workers),
+    )
+    if (status := folder.read_status()).status.is_active and wanted.get("suspend") and not workers:
+        status.end(State.SUSPENDED, EXIT_DEPARTED, record.spec.how_to_continue, time.time())
+        folder.write_status(status)
+    if not status.status.is_active:
+        FolderLease(folder).claim(Term(number, job.name, ended=True))
+        return
+    FolderLease(folder).claim(term)
+    with contextlib.suppress(ShoalError):  # The job has failed, and says why.
+        submission.start(folder, record, term, [])
+
+
+def _spec_of(resource: Object) -> JobSpec:
+    metadata, has_files = resource["metadata"], unpack_files()
+    spec, _ = resolve(replace(options_of(metadata, resource["spec"]), on="kubernetes"))
+    launcher = names.launcher_host(spec.name, metadata["namespace"])
+    return replace(
+        spec,
+        pods=None,
+        working_dir=str(WORKING_DIR if has_files else Path(spec.working_dir).absolute()),
+        output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.DEPOT_PORT}/{OUTPUT}",
+    )
+
+
+def _choose_a_home() -> str:
+    """Returns why the job's folder will not outlast this pod."""
+    if not home().is_relative_to(names.STORAGE_PATH):
+        return _NO_VOLUME
+    if os.access(names.STORAGE_PATH, os.W_OK):
+        return ""
+    os.environ["SHOAL_HOME"] = f"{names.SCRATCH_PATH}/home"
+    return f"user {os.getuid()} cannot write to the launcher's volume; set fsGroup in the template"

@@ -1,0 +1,46 @@
+"""A worker's pod: asks the launcher what to run, and becomes its agent."""
+
+import asyncio
+import os
+import signal
+import sys
+
+from shoal.agent.agent import Agent
+from shoal.agent.seeker import FolderSeeker
+from shoal.backends.gpus import visible_gpus
+from shoal.control.messages import AgentConfig, Summon
+from shoal.control.wire import TOKEN_VARIABLE
+from shoal.depot.caller import call_at
+from shoal.errors import ShoalError
+from shoal.job.command import check_command
+from shoal.job.spec import JobSpec
+from shoal.job.store import JobFolder
+from shoal.kubernetes.names import DEPOT_PORT
+from shoal.pod.workplace import unpack_files
+
+
+def run(launcher: str, index: int, attempt: int) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # A first process would ignore it.
+    unpack_files()
+    try:
+        spec: JobSpec | None = call_at(launcher, DEPOT_PORT).call(Summon(attempt), JobSpec | None)
+    except OSError as error:
+        cure = "a NetworkPolicy must let a job's pods reach each other"
+        raise ShoalError(f"cannot reach the launcher at {launcher} ({error}); {cure}") from error
+    if spec is None:
+        return
+    os.environ.update({name: text for name, text in spec.env.items() if name != "SHOAL_HOME"})
+    check_command(spec.command, spec.working_dir, os.environ)
+    # A pod sees its own devices only. A replica that cannot use the one it is given says so.
+    devices = visible_gpus()[: spec.gpus]
+    config = AgentConfig(
+        spec,
+        str(JobFolder.named(spec.name).path),
+        os.environ[TOKEN_VARIABLE],
+        index,
+        attempt,
+        tuple(devices if len(devices) == spec.gpus else map(str, range(spec.gpus))),
+        ((launcher, spec.port),),
+    )
+    if reason := asyncio.run(Agent(FolderSeeker(config)).run()).reason:
+        print(f"shoal: worker-{index} {reason}", file=sys.stderr)

@@ -1,0 +1,30 @@
+"""A user's defaults, in SHOAL_HOME/config.yaml."""
+
+from msgspec import Struct
+
+from shoal.documents.schema import TEXT, choice, record
+from shoal.errors import UsageError
+from shoal.job.store import home
+
+PLACES = ("local", "ssh", "slurm", "kubernetes")
+_SCHEMA = record(on=choice(*PLACES), context=TEXT, namespace=TEXT, image=TEXT)
+
+
+class Settings(Struct, frozen=True):
+    on: str | None = None
+    context: str | None = None
+    namespace: str | None = None
+    image: str | None = None
+
+
+def read_settings() -> Settings:
+    path = home() / "config.yaml"
+    if not path.exists():
+        return Settings()
+    from shoal.documents.document import Document  # Importing YAML would slow every command.
+    from shoal.documents.reading import read_nodes
+
+    nodes = read_nodes(str(path))
+    if len(nodes) > 1:
+        raise UsageError(f"{path} holds several documents; remove the lines with ---")
+    return Settings(**Document(str(path), nodes[0]).read(_SCHEMA)) if nodes else Settings()

@@ -1,0 +1,118 @@
+"""A one-node cluster with the operator in a pod, and a user's namespace in it."""
+
+import compileall
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.harness import PATIENCE, wait_until
+
+ROOT = Path(__file__).parents[2]
+SHOAL_IMAGE, PLAIN_IMAGE, BUSYBOX = (
+    f"testbed.invalid/{name}:1" for name in ("shoal", "host", "busybox")
+)
+_SCRIPT = Path(__file__).with_name("kubernetes-testbed.sh")
+_BIN = Path(sys.executable).parent
+
+
+class Cluster:
+    folder = (ROOT / ".tools/kubernetes").resolve()
+
+    def __enter__(self):
+        compileall.compile_dir(ROOT / "src", quiet=1)  # Pods cannot write there.
+        shared = ROOT, Path(sys.prefix).resolve(), sys.base_prefix
+        env = os.environ | {"SHOAL_BIN": str(_BIN)}
+        subprocess.run([_SCRIPT, "down", self.folder], check=True)
+        subprocess.run([_SCRIPT, "up", self.folder, *shared], check=True, env=env)
+        try:
+            self.install()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run([_SCRIPT, "down", self.folder], check=True)
+
+    def install(self):
+        manifests = self.run(_BIN / "shoal", "operator", "manifests", f"--image={SHOAL_IMAGE}")
+        self.run("kubectl", "apply", "-f", "-", input=manifests.stdout)
+        self.run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
+
+    def command(self, *words):
+        return [_SCRIPT, "run", self.folder, *map(str, words)]
+
+    def run(self, *words, status=0, **options):
+        result = subprocess.run(
+            self.command(*words), capture_output=True, text=True, timeout=PATIENCE, **options
+        )
+        assert status is None or result.returncode == status, result.stdout + result.stderr
+        return result
+
+
+class Namespace:
+    """Kubernetes is this user's configured default."""
+
+    def __init__(self, cluster, name, folder):
+        self.cluster, self.name, self.folder = cluster, name, folder
+        cluster.run("kubectl", "create", "namespace", name)
+        (folder / "cluster-home").mkdir()
+        (folder / "cluster-home/config.yaml").write_text(f"on: kubernetes\nnamespace: {name}\n")
+        self.env = os.environ | {"SHOAL_HOME": str(folder / "cluster-home")}
+        wait_until(lambda: self.objects("serviceaccounts"), "the default account")
+
+    def run(self, *words, **options):
+        return self.cluster.run(*words, cwd=self.folder, env=self.env, **options)
+
+    def shoal(self, *words, **options):
+        return self.run(_BIN / "shoal", *words, **options)
+
+    def kubectl(self, *words, **options):
+        return self.run("kubectl", f"--namespace={self.name}", *words, **options)
+
+    def apply(self, *bodies):
+        self.kubectl("apply", "-f", "-", input="\n---\n".join(map(json.dumps, bodies)))
+
+    def objects(self, kinds, *more):
+        items = json.loads(self.kubectl("get", kinds, *more, "-o", "json").stdout)["items"]
+        return {item["metadata"]["name"]: item for item in items}
+
+    def submit(self, *arguments, name="job"):
+        # A busy test machine must not pass for a frozen worker.
+        usual = f"--name={name}", f"--image={SHOAL_IMAGE}", "--liveness-timeout=20s"
+        return self.shoal("submit", *usual, *arguments)
+
+    def status(self, name="job"):
+        return json.loads(self.shoal("get", name, "-o", "json").stdout)
+
+    def log(self, name="job"):
+        return self.shoal("logs", name).stdout
+
+    def wait_for(self, condition, name="job"):
+        """`condition` gets the job's status."""
+        return wait_until(lambda: condition(self.status(name)), "the job's status")
+
+    def wait_for_workers(self, count, name="job", without=()):
+        def running(status):
+            assert status["status"] not in ("FAILED", "SUCCEEDED"), status
+            workers = [i for i in status["instances"] if i["role"] == "worker"]
+            found = [i["name"] for i in workers if i["status"] == "RUNNING"]
+            is_so = len(found) == len(workers) == count and not set(found) & set(without)
+            return is_so and status["status"] == "RUNNING" and found
+
+        return self.wait_for(running, name)
+
+    def describe(self):
+        """For a test that has failed."""
+        everything = self.kubectl("get", "elasticjobs,mpijobs,pods", "-o", "wide", status=None)
+        logs = self.kubectl("logs", "-l", "shoal.dev/owner", "--prefix", "--tail=40", status=None)
+        operator = self.cluster.run(
+            "kubectl", "logs", "-n", "shoal-system", "deploy/shoal-operator"
+        )
+        return everything.stdout + logs.stdout + operator.stdout
+
+    def close(self):
+        self.kubectl("delete", "elasticjobs,mpijobs", "--all", "--wait=false", status=None)
+        self.kubectl("delete", "namespace", self.name, "--wait=false")

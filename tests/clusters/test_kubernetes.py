@@ -1,0 +1,308 @@
+"""ElasticJobs on a real cluster, with the operator in a pod under its own role."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import yaml
+
+from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE
+from tests.harness import EXAMPLES, wait_until
+
+IDLE = "--", "sh", "-c", "echo up $RANK; while sleep 0.2; do :; done"
+COUNTER = """
+import os, time, torch, shoal
+run = shoal.join()
+model = torch.nn.Linear(1, 1)
+run.track(model=model)
+for step in run.steps(torch.zeros(8, 1), batch_size=1, global_batch_size=2, max_steps=10**6):
+    for batch in step:
+        step.backward(model(batch).mean())
+    time.sleep(0.05)
+"""
+
+
+def events(status):
+    return "\n".join(event["message"] for event in status["events"])
+
+
+def test_arenas_walk_through(space):
+    command = f"""horovodrun
+        --verbose --log-level=DEBUG
+        -np $((${{workers}}*${{gpus}}))
+        --min-np $((${{minWorkers}}*${{gpus}}))
+        --max-np $((${{maxWorkers}}*${{gpus}}))
+        --start-timeout 100 --elastic-timeout 1000
+        --host-discovery-script /usr/local/bin/discover_hosts.sh
+        python {EXAMPLES}/horovod_benchmark.py
+        --num-iters=10000 --num-warmup-batches=0 --batch-size=2"""
+    sizes = "--gpus=1", "--workers=3", "--max-workers=9", "--min-workers=1"
+    place = f"--image={SHOAL_IMAGE}", f"--working-dir={EXAMPLES}"
+    space.shoal("submit", "etjob", "--name=job", *sizes, *place, command)
+
+    def expect(size):
+        line = rf"\[0\]<stdout>:Iter #\d+: [\d.]+ img/sec on each of {size}\n$"
+        wait_until(lambda: re.search(line, space.shoal("logs", "job", "--tail", 10).stdout))
+        assert space.wait_for_workers(size) == [f"job-worker-{index}" for index in range(size)]
+
+    expect(3)
+    assert re.search(r"job +RUNNING +3", space.shoal("list").stdout)
+    assert re.search(r"job-launcher +RUNNING +node1", space.shoal("get", "job").stdout)
+    limits = space.objects("pods")["job-worker-0"]["spec"]["containers"][0]["resources"]["limits"]
+    assert limits == {"nvidia.com/gpu": "1"}
+    space.shoal("scaleout", "etjob", "--name=job", "--count=1", "--timeout=1m")
+    assert space.status()["workers"] == space.objects("elasticjobs")["job"]["spec"]["workers"] == 4
+    expect(4)
+    space.shoal("scalein", "etjob", "--name=job", "--count=1", "--timeout=1m")
+    expect(3)
+    space.shoal("delete", "job")
+    kinds = "elasticjobs,pods,services,secrets,roles,rolebindings,serviceaccounts"
+    assert list(space.objects(kinds)) == ["default"]
+
+
+@pytest.mark.timeout(420)
+def test_mnist_ends_as_a_calm_run_whatever_the_cluster_does(space, lab):
+    """The example runs as it is, but holds at the end of a step until the test is through."""
+    shutil.copy(EXAMPLES / "mnist.py", space.folder)
+    (space.folder / "paced.py").write_text(
+        "import os, runpy, time\n"
+        "from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step\n"
+        "after_each_step(lambda *_: os.path.exists('/signals/hurry') or time.sleep(1))\n"
+        "runpy.run_path('mnist.py', run_name='__main__')\n"
+    )
+    space.apply(
+        *(
+            {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+            | {"metadata": {"name": name}, "value": value}
+            for name, value in (("low", -10), ("urgent", 10))
+        )
+    )
+    space.submit(
+        *("--sync=paced.py", "--sync=mnist.py", f"--data-dir={space.folder}:/signals"),
+        *("--device=habana.ai/gaudi=2", "--preemptible-priority=low", "--", "python", "paced.py"),
+    )
+    space.wait_for_workers(1)
+    first = space.objects("pods")["job-worker-0"]["metadata"]["uid"]
+    space.kubectl("scale", "elasticjob/job", "--replicas=2")
+    space.wait_for_workers(2)
+    assert re.search(r"job +RUNNING +2 +2 +\d+", space.kubectl("get", "elasticjobs").stdout)
+
+    space.kubectl("delete", "pod", "job-worker-1")
+    space.wait_for_workers(2, without=["job-worker-1"])
+    assert re.search("worker-1 left", events(space.status()))
+
+    space.kubectl("delete", "pod", "job-launcher")
+    space.wait_for(lambda status: "a new one took over" in events(status))
+    (_, extra) = space.wait_for_workers(2)
+
+    hungry = {"name": "main", "image": BUSYBOX, "command": ["sleep", "999"]}
+    hungry["resources"] = {"limits": {"habana.ai/gaudi": 6}}
+    spec = {"priorityClassName": "urgent", "terminationGracePeriodSeconds": 0}
+    space.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "intruder"}}
+        | {"spec": spec | {"containers": [hungry]}}
+    )
+    space.wait_for(lambda status: f"pod {extra}: PreemptionByScheduler" in events(status))
+    space.wait_for(lambda status: any("Unschedulable" in i["note"] for i in status["instances"]))
+
+    space.cluster.run("kubectl", "delete", "pods", "--all", "-n", "shoal-system")
+    space.kubectl("delete", "pod", "intruder")
+    space.wait_for_workers(2, without=[extra])
+    assert space.objects("pods")["job-worker-0"]["metadata"]["uid"] == first
+    (space.folder / "hurry").touch()
+    space.kubectl("wait", "elasticjob/job", "--for=condition=Succeeded", "--timeout=140s")
+
+    told = events(space.status())
+    assert not re.search("died|killed|resuming|ended", told), told
+    assert "a new one took over" in space.kubectl("get", "events").stdout
+    local = lab.start([sys.executable, str(EXAMPLES / "mnist.py")])
+    local.wait()
+    (weights,) = re.findall(r"weights \w+", local.log())
+    assert weights in space.log()
+    assert weights in space.kubectl("logs", "job-launcher").stdout
+    space.shoal("download", "job", "--out-dir=results")
+    for name in ("model.pt", "model.safetensors"):
+        assert (space.folder / "results/job" / name).stat().st_size > 800_000
+    wait_until(lambda: list(space.objects("pods")) == ["job-launcher"], "the workers to go")
+
+
+def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
+    (space.folder / "count.py").write_text(COUNTER)
+    (disk := space.folder / "disk").mkdir()
+    volume = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"]}
+    volume |= {
+        "hostPath": {"path": str(disk)},
+        "claimRef": {"namespace": space.name, "name": "shoal-kept"},
+    }
+    space.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": space.name}}
+        | {"spec": volume}
+    )
+    assert (
+        "sending count.py" in space.submit("--storage=1Gi", "python count.py", name="kept").stderr
+    )
+    space.submit("python count.py", name="lost")
+    for name in ("kept", "lost"):
+        space.wait_for(lambda status: status["step"] > 0, name)
+    space.kubectl("patch", "elasticjob/lost", "--type=merge", '--patch={"spec": {"suspend": true}}')
+    step = re.search(r"suspended at step (\d+)", space.shoal("suspend", "kept").stdout)[1]
+    assert "has no volume" in events(space.status("lost"))
+    space.shoal("wait", "lost", status=75)
+    space.kubectl("delete", "pods", "kept-launcher", "lost-launcher")
+    assert "were lost" in space.wait_for(lambda s: s["status"] == "FAILED" and s["message"], "lost")
+    space.shoal("resume", "kept", "--workers=2")
+    space.wait_for_workers(2, "kept")
+    assert f"resuming from the checkpoint of step {step}" in space.log("kept")
+
+
+def test_workers_that_cannot_be_scheduled_hold_nothing_back(space):
+    space.submit("--gpus=1", "--device=habana.ai/gaudi=5", "--workers=2", "--max-workers=3", *IDLE)
+    space.wait_for(lambda status: status["status"] == "RUNNING")
+    assert re.search(
+        r"PENDING.*Unschedulable.*Insufficient habana", space.shoal("get", "job").stdout
+    )
+    space.shoal("scalein", "--name=job")
+    late = space.shoal("scaleout", "--name=job", "--timeout=3s", status=1).stderr
+    assert "did not join within 3 s (Unschedulable" in late
+    wait_until(lambda: len(space.objects("pods")) == 2, "the late pod to be withdrawn")
+    assert space.objects("elasticjobs")["job"]["spec"]["workers"] == 1
+    assert "above --max-workers 3" in space.shoal("scale", "job", "--workers=4", status=2).stderr
+    assert (
+        "from minWorkers"
+        in space.kubectl("scale", "elasticjob/job", "--replicas=4", status=1).stderr
+    )
+    change = '--patch={"spec": {"command": ["true"]}}'
+    assert (
+        "cannot be changed"
+        in space.kubectl("patch", "elasticjob/job", "--type=merge", change, status=1).stderr
+    )
+    assert (
+        "exists already"
+        in space.shoal("submit", "--name=job", "--image=a", "true", status=2).stderr
+    )
+
+
+def test_get_gives_kubernetes_own_reasons(space):
+    space.submit("--image=testbed.invalid/absent:1", *IDLE, name="absent")
+    space.submit(f"--image={BUSYBOX}", *IDLE, name="foreign")
+    space.submit("--", "python", "absent.py", name="typo")
+    space.submit(
+        "--memory=200Mi", "--max-restarts=0", "--", "sh", "-c", "tail /dev/zero", name="greedy"
+    )
+    space.wait_for(lambda s: re.search("ErrImagePull|ImagePullBackOff", s["message"]), "absent")
+    assert "image has no `shoal`" in space.shoal("wait", "foreign", status=1).stderr
+    assert "no script 'absent.py'" in space.shoal("wait", "typo", status=1).stderr
+    assert "OOMKilled" in space.shoal("wait", "greedy", status=None).stderr
+
+    space.kubectl("create", "quota", "devices", "--hard=requests.nvidia.com/gpu=1")
+    wait_until(lambda: space.objects("quota")["devices"]["status"], "the quota to be counted")
+    space.submit("--gpus=2", *IDLE)
+    space.wait_for(lambda status: any("exceeded quota" in i["note"] for i in status["instances"]))
+    space.kubectl("delete", "quota", "devices")
+    wait_until(lambda: "up 1" in space.log(), "the job to start")
+
+
+def test_a_pytorch_job_runs_with_the_other_objects_of_its_file(space):
+    script = (
+        "import os, torch.distributed as d; d.init_process_group('gloo'); "
+        "print(os.environ['GREETING'], d.get_world_size())"
+    )
+    container = {
+        "name": "pytorch",
+        "image": SHOAL_IMAGE,
+        "envFrom": [{"configMapRef": {"name": "words"}}],
+    }
+    container["command"] = [
+        "python",
+        "-m",
+        "torch.distributed.run",
+        "--no-python",
+        "python",
+        "-c",
+        script,
+    ]
+    workers = {"replicas": "2", "template": {"spec": {"containers": [container]}}}
+    bodies = [
+        {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "words"},
+            "data": {"GREETING": "size"},
+        },
+        {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "job"}}
+        | {
+            "spec": {
+                "pytorchReplicaSpecs": {"Worker": workers},
+                "runPolicy": {"ttlSecondsAfterFinished": 999},
+            }
+        },
+    ]
+    space.shoal("apply", "-f", "-", input=yaml.dump_all(bodies))
+    space.shoal("wait", "job")
+    assert space.log().count("size 2") == 2
+    space.kubectl(
+        "patch",
+        "elasticjob/job",
+        "--type=merge",
+        '--patch={"spec": {"ttlSecondsAfterFinished": 0}}',
+    )
+    wait_until(lambda: not space.objects("elasticjobs,pods"), "the job to expire")
+
+
+def test_run_passes_text_on_as_text_and_exits_with_the_jobs_status(space):
+    text = "$(HOME) $$ `id` 'a\"b"
+    result = space.shoal(
+        *("run", f"--image={SHOAL_IMAGE}", f"--env=TEXT={text}", "--max-restarts=0", "--"),
+        *("sh", "-c", 'echo "$TEXT" "$0"; df -k /dev/shm | tail -1; exit 7', text),
+        status=7,
+    )
+    said, shared_memory = result.stdout.splitlines()
+    assert said == f"{text} {text}"
+    assert int(shared_memory.split()[1]) > 1 << 20
+
+
+def test_a_jobs_account_reaches_only_its_own_job(space):
+    space.submit(*IDLE)
+    wait_until(lambda: space.objects("rolebindings"), "the job's role")
+
+    def may(*action):
+        account = f"--as=system:serviceaccount:{space.name}:shoal-job"
+        return space.kubectl("auth", "can-i", account, *action, status=None).returncode == 0
+
+    assert may("patch", "elasticjobs/job", "--subresource=status")
+    assert not may("patch", "elasticjobs/other", "--subresource=status")
+    assert not any(
+        may(*action.split()) for action in ("patch elasticjobs/job", "create pods", "get secrets")
+    )
+
+
+@pytest.mark.parametrize("scope", [(), ("--namespace=research",)])
+def test_the_chart_renders_the_plain_manifests(space, scope):
+    chart = "shoal", ROOT / "deploy/chart", "--include-crds", f"--set=image={SHOAL_IMAGE}"
+    where = (*scope, "--set=clusterWide=false") if scope else ("--namespace=shoal-system",)
+    rendered = space.run("helm", "template", *chart, *where).stdout
+    plain = space.shoal("operator", "manifests", f"--image={SHOAL_IMAGE}", *scope).stdout
+
+    def objects(text):
+        found = (item for item in yaml.safe_load_all(text) if item and item["kind"] != "Namespace")
+        return sorted(json.dumps(item, sort_keys=True) for item in found)
+
+    assert objects(rendered) == objects(plain)
+
+
+def test_an_operator_of_one_namespace_is_enough(space):
+    scale = "kubectl", "scale", "-n", "shoal-system", "deploy/shoal-operator"
+    space.cluster.run(*scale, "--replicas=0")
+    try:
+        space.cluster.run("kubectl", "wait", "-n", "shoal-system", "pods", "--all", "--for=delete")
+        space.submit("--", "echo", "served")
+        assert "no operator has taken it up" in space.status()["message"]
+        values = f"--set=image={SHOAL_IMAGE},clusterWide=false"
+        space.run("helm", "install", "shoal", ROOT / "deploy/chart", values, "-n", space.name)
+        space.shoal("wait", "job")
+        assert "served" in space.log()
+    finally:
+        space.cluster.run(*scale, "--replicas=1")
+        space.cluster.run("kubectl", "rollout", "status", *scale[2:])

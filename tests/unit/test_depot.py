@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from shoal.control import wire
+from shoal.depot.filesystem import DepotFileSystem
+from shoal.depot.protocol import BLOCK, FileRequest
+from shoal.depot.shelves import Shelves
+
+
+@pytest.fixture
+def depot(tmp_path):
+    class Direct:
+        def call(self, request, kind):
+            answer = Shelves(tmp_path, tmp_path / "output").answer(sent(request, FileRequest))
+            return sent(answer, kind)
+
+    def sent(message, kind):
+        frame = wire.frame(message)
+        assert wire.body_size(frame[: wire.LENGTH.size], wire.CONTROL_LIMIT)
+        return wire.parse(frame[wire.LENGTH.size :], kind)
+
+    return DepotFileSystem(caller=Direct())
+
+
+@pytest.mark.parametrize("size", [0, 1, BLOCK, 3 * BLOCK + 5])
+def test_a_file_comes_back_as_it_went(depot, tmp_path, size):
+    data = random.Random(size).randbytes(size)
+    (tmp_path / "sent").write_bytes(data)
+    depot.put_file(str(tmp_path / "sent"), "output/a b/#1")
+    assert depot.find("output") == ["output/a b/#1"]
+    depot.get_file("output/a b/#1", str(tmp_path / "back"))
+    assert (tmp_path / "back").read_bytes() == depot.cat_file("output/a b/#1") == data
+    depot.rm("output/a b", recursive=True)
+    assert depot.ls("output") == []
+
+
+def test_a_file_appears_only_whole(depot, tmp_path):
+    with pytest.raises(KeyError), depot.open("output/a", "wb") as file:
+        file.write(b"half")
+        raise KeyError
+    with pytest.raises(FileNotFoundError), depot.open("output/b", "wb") as file:
+        file.write(b"half")
+        for draft in (tmp_path / "drafts").iterdir():  # As when the launcher is replaced.
+            draft.unlink()
+    assert not depot.exists("output/a") and not depot.exists("output/b")
+
+
+@pytest.mark.parametrize("path", ["status.json", "output/../status.json", "../elsewhere"])
+def test_only_the_output_can_be_changed(depot, path):
+    with pytest.raises(PermissionError):
+        depot.pipe_file(path, b"a")
+    with pytest.raises(PermissionError):
+        depot.rm(path)
