@@ -49,7 +49,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,s3]'
+	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,notebook,s3]'
 	touch $@
 
 .venv/.bench: .venv/.dev benchmarks/requirements.txt

@@ -2,11 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-from shoal.errors import ShoalError
+from shoal.errors import JobFailedError, ShoalError
 
-__all__ = ["Run", "ShoalError", "Step", "join"]
+__all__ = [
+    "Job",
+    "JobFailedError",
+    "Run",
+    "ShoalError",
+    "Step",
+    "apply",
+    "get",
+    "jobs",
+    "join",
+    "submit",
+]
 
 if TYPE_CHECKING:
+    from shoal.api import Job, apply, get, jobs, submit
     from shoal.training import Run, Step, join
 else:
 
@@ -16,4 +28,8 @@ else:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module("shoal.training"), name)
+        package = "training" if name in ("Run", "Step", "join") else "api"
+        return getattr(import_module(f"shoal.{package}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

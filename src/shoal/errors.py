@@ -16,3 +16,7 @@ def missing_extra(extra: str, purpose: str) -> UsageError:
     return UsageError(
         f"{purpose} needs the {extra} extra; in Shoal's checkout: pip install '.[{extra}]'"
     )
+
+
+class JobFailedError(ShoalError):
+    """Its message ends with the traceback of the worker that failed first."""

@@ -152,6 +152,7 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     space.shoal("wait", "lost", status=75)
     space.kubectl("delete", "pods", "kept-launcher", "lost-launcher")
     assert "were lost" in space.wait_for(lambda s: s["status"] == "FAILED" and s["message"], "lost")
+    assert "was lost" in space.shoal("download", "lost", status=1).stderr
     space.shoal("resume", "kept", "--workers=2")
     space.wait_for_workers(2, "kept")
     assert f"resuming from the checkpoint of step {step}" in space.log("kept")

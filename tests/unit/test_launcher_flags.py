@@ -146,7 +146,7 @@ def test_bad_usage_is_named(line, cause):
     ("words", "is_etjob", "line"),
     [
         (["horovodrun\r\n  -np 2 \\\n python a.py\n"], True, "horovodrun -np 2 python a.py"),
-        (["python", "a.py"], True, "python a.py"),
+        (["python a.py"], True, "python a.py"),
         (["cd x && A=1 torchrun a.py"], False, "cd x && A=1 torchrun a.py"),
         (["horovodrun", "a b"], False, "horovodrun 'a b'"),
         (["python", "a.py", "--launcher", "torchrun"], False, None),

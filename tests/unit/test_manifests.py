@@ -231,3 +231,15 @@ def test_one_file_for_every_place(dry_run):
     assert "ignored here: image, nodeSelector" in warnings[1]
     (remote,), _ = dry_run(text, hosts="a:1,b:1")
     assert (remote["backend"], remote["workers"]) == ("ssh", 2)
+
+
+@pytest.mark.parametrize(
+    ("field", "complaint"),
+    [
+        ("memory: 16", "memory 16 counts bytes"),
+        ("minWorkers: 2000", "minWorkers 2000 is above maxWorkers"),
+    ],
+)
+def test_a_wrong_value_is_told_in_the_files_terms(dry_run, field, complaint):
+    with pytest.raises(UsageError, match=f"line 6: {complaint}"):
+        dry_run(f"{JOB}  command: a\n  {field}")

@@ -125,6 +125,11 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 title: PodTemplateSpec
                 description: By default a worker's, without its resources.
+              launcherResources:
+                type: object
+                additionalProperties:
+                  x-kubernetes-int-or-string: true
+                description: The launcher's, as both request and limit.
               bundle:
                 type: array
                 items:

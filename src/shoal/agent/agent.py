@@ -19,6 +19,7 @@ from shoal.control.messages import (
     HEARTBEAT,
     SIGNALLED,
     Farewell,
+    FromReplica,
     Hello,
     Note,
     Orders,
@@ -177,7 +178,7 @@ class Agent:
         process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
         return process
 
-    async def _forward(self, slot: int, message: Output | Note) -> None:
+    async def _forward(self, slot: int, message: Output | FromReplica) -> None:
         if isinstance(message, Output):
             if style := self._config.spec.habits.line_prefix:
                 rank, is_timed = self._replicas[slot].rank, style != "rank"

@@ -18,7 +18,8 @@ from shoal.control.messages import (
     ReplicaConfig,
     ReplicaOrder,
 )
-from shoal.job import aliases, output
+from shoal.job import aliases, output, parcel
+from shoal.job.store import JobFolder
 from shoal.linux import SegmentName
 
 _RANK_PREFIXES = {"horovodrun": "HOROVOD", "ddlrun": "OMPI_COMM_WORLD"}
@@ -56,12 +57,17 @@ class Surroundings:
             step_timeout=spec.step_timeout,
         )
         env = {
+            **(
+                {parcel.VARIABLE: str(JobFolder(Path(config.folder)).parcel)}
+                if spec.has_parcel
+                else {}
+            ),
             **os.environ,
             REPLICA_VARIABLE: msgspec.json.encode(replica).decode(),
             "SHOAL_JOB": spec.name,
             "SHOAL_WORKER": spec.worker_name(self.index),
             "PWD": spec.working_dir,
-            **aliases.python_path(aliases.HOROVOD, os.environ),
+            **aliases.python_path(aliases.FOLDER, os.environ),
         }
         if config.devices is not None and spec.habits.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices

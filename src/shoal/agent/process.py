@@ -15,7 +15,7 @@ from shoal.control.messages import (
     STACK_SIGNAL,
     Assignment,
     Exit,
-    Note,
+    FromReplica,
     Orphaned,
     Output,
     Phase,
@@ -44,7 +44,7 @@ class ReplicaProcess:
         spawner: Spawner,
         watchdog: Watchdog,
         on_change: Callable[[], None],
-        forward: Callable[[Output | Note], Awaitable[None]],
+        forward: Callable[[Output | FromReplica], Awaitable[None]],
     ) -> None:
         self.launch = launch
         self._first_rank = first_rank
@@ -145,8 +145,8 @@ class ReplicaProcess:
     async def _listen(self, link: Stream) -> None:
         try:
             while True:
-                message = await link.receive(Standing | Note)
-                if isinstance(message, Note):
+                message = await link.receive(Standing | FromReplica)
+                if not isinstance(message, Standing):
                     await self._forward(message)
                 else:
                     self._standing = message

@@ -1,4 +1,4 @@
-"""python -m shoal.agent.remote start|run|kill, with the argument on standard input.
+"""python -m shoal.agent.remote start|run|kill|fetch, with the argument on standard input.
 
 What a backend runs on another host. `start` returns once the agent has reached the coordinator,
 and leaves it running, so that no connection has to stay open and outlive a coordinator. `run`
@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 import sys
+import tarfile
 from pathlib import Path
 
 import msgspec
@@ -20,7 +21,7 @@ from shoal.agent.seeker import FolderSeeker
 from shoal.backends import gpus
 from shoal.control.messages import ARRIVED, AgentConfig, Dispatch, Farewell, Note, Pulse, Welcome
 from shoal.errors import UsageError
-from shoal.job import processes
+from shoal.job import parcel, processes
 from shoal.job.command import check_command
 from shoal.job.store import JobFolder
 from shoal.job.term import Process
@@ -81,7 +82,20 @@ def _prepare(dispatch: Dispatch) -> AgentConfig:
     os.environb.update(dispatch.environment)
     config = with_own_devices(dispatch.config)
     check_command(config.spec.command, config.spec.working_dir, os.environ)
+    if dispatch.parcel:
+        os.environ[parcel.VARIABLE] = str(FolderSeeker(config).keep_parcel(dispatch.parcel))
     return config
+
+
+def fetch(dispatch: Dispatch) -> None:
+    """Prints this host's copy of the job's output, as a tar archive."""
+    os.environb.update(dispatch.environment)
+    config = dispatch.config
+    folder = Path(config.spec.output_dir or FolderSeeker(config).default_output)
+    sys.stdout.buffer.write(ARRIVED)
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
+        for path in folder.glob("[!.]*"):
+            archive.add(path, path.name)
 
 
 def _serve(config: AgentConfig, arrivals: int, complaints: int) -> None:
@@ -116,6 +130,8 @@ def main(verb: str) -> None:
     try:
         if verb in ("start", "run"):
             (start if verb == "start" else run)(msgspec.msgpack.decode(argument, type=Dispatch))
+        elif verb == "fetch":
+            fetch(msgspec.msgpack.decode(argument, type=Dispatch))
         else:
             agent = msgspec.msgpack.decode(argument, type=Process)
             processes.wait_until_gone(processes.kill_trees([agent]), _KILL_TIMEOUT)

@@ -1,6 +1,7 @@
 """Where an agent looks for its job's coordinator."""
 
 import contextlib
+import tempfile
 from pathlib import Path
 from typing import Protocol
 
@@ -45,6 +46,15 @@ class FolderSeeker:
             return self._folder.output
         # Named after the job's token too, or a later job of this name would resume from it.
         return home() / "unshared" / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
+
+    def keep_parcel(self, data: bytes) -> Path:
+        """Returns where it is on this host."""
+        if self._sees_the_folder:
+            return self._folder.parcel
+        self.default_output.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=self.default_output.parent, delete=False) as draft:
+            draft.write(data)
+        return Path(draft.name).replace(self.default_output.with_suffix(".parcel"))
 
     def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
         if not self._sees_the_folder:

@@ -7,7 +7,17 @@ from collections import deque
 from collections.abc import Callable
 
 from shoal.agent.seeker import Seeker
-from shoal.control.messages import Farewell, FromAgent, Hello, Note, Output, ToAgent, Welcome
+from shoal.control.messages import (
+    Farewell,
+    FromAgent,
+    Hello,
+    Metrics,
+    Note,
+    Output,
+    Rewind,
+    ToAgent,
+    Welcome,
+)
 from shoal.control.stream import Stream
 from shoal.network import Address
 
@@ -15,6 +25,7 @@ _RETRY = 0.1
 _HEAD_START = 0.2
 """That each address gets over the next, so that agents choose alike where several work."""
 _BACKLOG = 1000
+_KEPT_METRICS = 20_000
 _MOST_UNSENT = 1 << 18
 
 
@@ -27,6 +38,8 @@ class Uplink:
         """The coordinator has welcomed this agent on `stream`."""
         self._abandoned: list[Stream] = []
         self._backlog: deque[Output | Note] = deque(maxlen=_BACKLOG)
+        self._metrics: deque[Metrics] = deque(maxlen=_KEPT_METRICS)
+        """The latest, for the next coordinator: the last one may not have written them."""
         self._heard_at = time.monotonic()
 
     @property
@@ -57,12 +70,16 @@ class Uplink:
             return message
 
     def send(self, message: FromAgent) -> None:
+        if isinstance(message, Metrics):
+            self._metrics.append(Metrics(message.line, is_repeat=True))
+        elif isinstance(message, Rewind):
+            self._metrics.clear()
         if self.stream and self.is_open:
             self.stream.send(message)
         elif isinstance(message, Output | Note):
             self._backlog.append(message)
 
-    async def forward(self, message: Output | Note) -> None:
+    async def forward(self, message: FromAgent) -> None:
         """Holds up a replica that prints faster than a live coordinator reads."""
         self.send(message)
         while self.stream and self.stream.unsent > _MOST_UNSENT:
@@ -78,6 +95,8 @@ class Uplink:
             self._abandoned.pop().close()
         while self._backlog:
             stream.send(self._backlog.popleft())
+        for entry in self._metrics:
+            stream.send(entry)
 
     async def _find(self) -> Stream | Farewell:
         calls: dict[Address, asyncio.Task[Stream]] = {}

@@ -55,6 +55,15 @@ class Refill:
     """The job should be brought to the size that its user wants, as far as there is room."""
 
 
+@dataclass(frozen=True)
+class Demand:
+    wanted: int
+    """The size that the user last asked for."""
+    workers: int
+    """Those that the job has or awaits, and means to keep."""
+    micro_batches: int
+
+
 News = Ended | Recalled | Expiring | Cancelled | Reinstated | Refill | str
 """Text is for the job's events."""
 
@@ -106,6 +115,15 @@ class Backend:
     def purge(cls, record: JobRecord) -> None:
         """For a client: take back all that the job has asked a scheduler for."""
 
+    @classmethod
+    def fetch_output(cls, folder: JobFolder, status: JobStatus) -> None:
+        """For a client: bring here what a leader wrote on a host that does not share the folder."""
+
+    @classmethod
+    def has_gpus(cls, spec: JobSpec) -> bool:
+        """Whether a job that is placed like this one could have any. If in doubt, True."""
+        return True
+
     @property
     def is_busy(self) -> bool:
         """It has yet to finish asking for a worker, or to learn whether one is to be replaced."""
@@ -113,6 +131,13 @@ class Backend:
 
     def on_signal(self, attempt: int) -> None:
         """The worker is leaving, because a signal told it to."""
+
+    def on_demand(self, demand: Demand) -> None:
+        """Called before each decision."""
+
+    def why_it_waits(self) -> str:
+        """For `shoal get`, where the backend knows better than that workers are missing."""
+        return ""
 
     def capacity(self) -> int | None:
         """How many workers there is room for now, if the job is to follow that."""

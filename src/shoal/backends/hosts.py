@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Coroutine, Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from shoal.backends.base import Backend, Ended, News, Recalled, Refill
+from shoal.backends.base import Ended, Recalled, Refill
+from shoal.backends.pooled import PooledBackend
 from shoal.control.messages import ARRIVED, Dispatch
 from shoal.errors import ShoalError, UsageError
 from shoal.job import hosts
@@ -19,6 +21,7 @@ from shoal.job.launch import module_command
 from shoal.job.spec import Host, JobSpec
 from shoal.job.store import JobRecord
 from shoal.job.term import WorkerRecord
+from shoal.pool.policy import Seat, Slot
 from shoal.units import plural
 
 PYTHON_VARIABLE = "SHOAL_REMOTE_PYTHON"
@@ -32,7 +35,7 @@ _OF_ONE_HOST = (
 )
 
 
-class HostsBackend(Backend):
+class HostsBackend(PooledBackend):
     verb = "start"
     """That of `shoal.agent.remote` which starts an agent."""
     discovery_interval = 1.0
@@ -46,7 +49,9 @@ class HostsBackend(Backend):
             lambda: asyncio.Semaphore(_CALLS_PER_HOST)
         )
         self._calls: set[asyncio.Task[None]] = set()
-        self._news += [Ended(w, "never reported") for w in self.workers() if not w.process]
+        self._news += [
+            Ended(w, "never reported") for w in self.workers() if w.node and not w.process
+        ]
         self._discovery = asyncio.create_task(self._keep_discovering())
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
@@ -68,35 +73,27 @@ class HostsBackend(Backend):
         if spec.discovery_script:
             _discover(spec, record.job_environment())
         else:
-            _check_room(spec, spec.hosts, workers)
+            _check_room(spec, spec.hosts, spec.min_workers if spec.is_dynamic else workers)
 
     def capacity(self) -> int | None:
-        return room_for_workers(self._hosts, self._spec)
+        share = super().capacity()
+        return self._room_for_workers() if share is None else share
 
     def check_capacity(self, workers: int) -> None:
+        super().check_capacity(workers)
         if workers > max(len(self._workers), self._spec.min_workers):
             _check_room(self._spec, self._hosts, workers)
-
-    def start(self, index: int, attempt: int) -> None:
-        self._workers[attempt] = WorkerRecord(index, attempt)
-        self._place_the_waiting()
 
     def on_hang_up(self, attempt: int) -> None:
         if worker := self._workers.pop(attempt, None):
             self._setbacks[worker.node] = attempt
+            self._spoilt.append(worker.slots)
 
     def kill(self, index: int, attempt: int) -> None:
         worker = self._workers.get(attempt)
         self.on_hang_up(attempt)
         if worker and worker.process:
             self._in_background(self._kill(worker))
-
-    def poll(self) -> list[News]:
-        self._place_the_waiting()
-        return super().poll()
-
-    def remark(self, worker: WorkerRecord) -> str:
-        return "" if worker.node else "no host has a free slot"
 
     async def close(self) -> None:
         self._discovery.cancel()
@@ -108,25 +105,25 @@ class HostsBackend(Backend):
             call.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
 
-    def _place_the_waiting(self) -> None:
-        size = self._spec.replicas_per_worker
-        waiting = [worker for worker in self._workers.values() if not worker.node]
-        taken = Counter(worker.node for worker in self._workers.values()) if waiting else Counter()
-        for worker in waiting:
-            free = [host for host in self._hosts if taken[host.name] < host.slots // size]
-            if not free:
-                return
-            host = min(free, key=lambda host: self._setbacks.get(host.name, 0))
-            taken[host.name] += 1
-            devices, seat = self._free_devices(host), self._free_seat(host.name)
-            placed = replace(worker, node=host.name, devices=devices, seat=seat)
+    def _shares_its_room(self) -> bool:
+        return self._spec.backend == "ssh"
+
+    def _room(self) -> list[Slot]:
+        """A slot's name is its position among the GPUs that the host shows."""
+        hosts = sorted(self._hosts, key=lambda host: self._setbacks.get(host.name, 0))
+        return [(_key(host.name), str(number)) for host in hosts for number in range(host.slots)]
+
+    def _room_for_workers(self) -> int:
+        return room_for_workers(self._hosts, self._spec)
+
+    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
+        if node := next((h.name for h in self._hosts if _key(h.name) == seat[0][0]), None):
+            devices = tuple(sorted((name for _, name in seat), key=int))[: self._spec.gpus]
+            placed = replace(
+                worker, node=node, devices=devices, seat=self._free_seat(node), slots=seat
+            )
             self._workers[worker.attempt] = placed
             self._in_background(self._start(placed))
-
-    def _free_devices(self, host: Host) -> tuple[str, ...]:
-        """Positions among the GPUs that the host shows."""
-        used = {d for w in self._workers.values() if w.node == host.name for d in w.devices}
-        return tuple(d for d in map(str, range(host.slots)) if d not in used)[: self._spec.gpus]
 
     async def _start(self, worker: WorkerRecord) -> None:
         env = {
@@ -135,7 +132,8 @@ class HostsBackend(Backend):
             if name in self._spec.env
             or not (name in _OF_ONE_HOST or name.startswith(("SSH_", "XDG_", "DBUS_", "SLURM")))
         }
-        dispatch = Dispatch(self._config(worker), env)
+        parcel = self._folder.parcel.read_bytes() if self._spec.has_parcel else b""
+        dispatch = Dispatch(self._config(worker), env, parcel)
         if trouble := await self._call(worker.node, self.verb, dispatch, _START_TIMEOUT):
             self._news.append(Ended(worker, f"could not start on {worker.node}: {trouble}"))
 
@@ -180,7 +178,14 @@ class HostsBackend(Backend):
             room[worker.node] -= 1
             if worker.node and room[worker.node] < 0:
                 self._news.append(Recalled(worker, f"was withdrawn with its slot on {worker.node}"))
+        self._review()
         self._news.append(Refill())
+
+
+def _key(host: str) -> str:
+    """So that jobs which spell a host differently still share it."""
+    name = host.rpartition("@")[2].lower()
+    return socket.gethostname().lower() if name == "localhost" else name
 
 
 async def _converse(command: list[str], env: Mapping[str, str], argument: object) -> str:

@@ -59,8 +59,9 @@ class PodBackend(Backend):
         return super().poll()
 
     def remark(self, worker: WorkerRecord) -> str:
-        report = self._reports.get(worker.attempt)
-        return report.reason if report else ""
+        if report := self._reports.get(worker.attempt):
+            return report.reason
+        return "" if worker.process else "the operator has yet to make its pod"
 
     def _take_in(self, report: PodReport, *, is_news: bool) -> None:
         worker = self._workers.get(report.attempt)

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,14 +14,18 @@ import psutil
 from msgspec.structs import replace
 
 from shoal.backends import gpus
-from shoal.backends.base import Backend, Ended, News
+from shoal.backends.base import Ended, News
+from shoal.backends.pooled import PooledBackend
 from shoal.control.messages import AGENT_VARIABLE
+from shoal.errors import UsageError
 from shoal.job import processes
 from shoal.job.command import check_command
 from shoal.job.launch import module_command
+from shoal.job.settings import read_settings
 from shoal.job.spec import JobSpec
-from shoal.job.store import JobRecord
+from shoal.job.store import JobFolder, JobRecord
 from shoal.job.term import WorkerRecord
+from shoal.pool.policy import Seat, Slot
 from shoal.spawn import warm
 from shoal.spawn.client import Template
 from shoal.units import plural
@@ -28,16 +33,41 @@ from shoal.units import plural
 TEMPLATE_VARIABLE = "SHOAL_TEMPLATE"
 """The address of a template that the submitter keeps running, for several jobs to share."""
 
-_DEVICE_POLL = 0.05
 _KILL_TIMEOUT = 30.0
 
 
-class LocalBackend(Backend):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._gpus = gpus.visible_gpus() if self._spec.gpus else []
+def slots_here(env: Mapping[str, str], *, are_gpus: bool) -> list[Slot]:
+    """CPU slots are the cores, unless their number is configured."""
+    host = socket.gethostname().lower()
+    if not are_gpus:
+        count = read_settings().slots or len(os.sched_getaffinity(0))
+        return [(host, f"cpu{number}") for number in range(count)]
+    devices = gpus.visible_gpus(env)  # One that is named again is meant to be shared.
+    return [(host, f"{d}/{n}" if (n := devices[:i].count(d)) else d) for i, d in enumerate(devices)]
+
+
+def _is_bounded(spec: JobSpec) -> bool:
+    """If not, it may have more workers than there are cores, since its user asked for them."""
+    return bool(spec.gpus or spec.is_dynamic or (spec.is_pooled and read_settings().slots))
+
+
+def _check_room(spec: JobSpec, slots: list[Slot], workers: int) -> None:
+    if spec.gpus:
+        gpus.check_enough([name for _, name in slots], workers, spec.gpus)
+    elif (needed := workers * spec.replicas_per_worker) > len(slots):
+        raise UsageError(
+            f"the job needs {plural(needed, 'slot')}, and this machine's pool has {len(slots)}; "
+            "ask for fewer, or raise `slots` in config.yaml"
+        )
+
+
+class LocalBackend(PooledBackend):
+    def __init__(self, folder: JobFolder, record: JobRecord, *rest: Any) -> None:
+        self._is_bounded = _is_bounded(record.spec)
+        super().__init__(folder, record, *rest)
+        self._slots = slots_here(os.environ, are_gpus=bool(self._spec.gpus))
         self._starting: dict[int, asyncio.Task[None]] = {}
-        self._dying: list[psutil.Process] = []
+        self._dying: dict[psutil.Process, Seat] = {}
         self._template: Template | None = None
         if warm.python_call(self._spec.command, os.environ, self._spec.working_dir):
             shared = os.environ.get(TEMPLATE_VARIABLE)
@@ -47,8 +77,9 @@ class LocalBackend(Backend):
     def check(cls, record: JobRecord, workers: int) -> None:
         spec, env = record.spec, record.job_environment()
         check_command(spec.command, spec.working_dir, env)
-        if spec.gpus:
-            gpus.check_enough(gpus.visible_gpus(env), workers, spec.gpus)
+        if _is_bounded(spec):
+            slots = slots_here(env, are_gpus=bool(spec.gpus))
+            _check_room(spec, slots, spec.min_workers if spec.is_dynamic else workers)
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
@@ -56,26 +87,34 @@ class LocalBackend(Backend):
         hint = f"this job trains on the CPU; --gpus would use the {plural(len(idle), 'GPU')}"
         return super().notes(spec) + ([hint] if idle else [])
 
+    @classmethod
+    def has_gpus(cls, spec: JobSpec) -> bool:
+        return bool(gpus.visible_gpus(os.environ | spec.env))
+
     def check_capacity(self, workers: int) -> None:
-        gpus.check_enough(self._gpus, workers, self._spec.gpus)
+        super().check_capacity(workers)
+        if self._is_bounded:
+            _check_room(self._spec, self._slots, workers)
 
     def start(self, index: int, attempt: int) -> None:
-        node = socket.gethostname()
-        self._workers[attempt] = WorkerRecord(index, attempt, node=node, seat=self._free_seat(node))
-        self._starting[attempt] = asyncio.create_task(self._start(index, attempt))
+        if self._is_bounded:
+            super().start(index, attempt)
+        else:
+            self._seat(WorkerRecord(index, attempt), ())
 
     def kill(self, index: int, attempt: int) -> None:
         worker = self._workers.pop(attempt, None)
         if worker and worker.process:
-            self._dying = [process for process in self._dying if process.is_running()]
-            self._dying += processes.kill_trees([worker.process])
+            self._dying |= dict.fromkeys(processes.kill_trees([worker.process]), worker.slots)
 
     def poll(self) -> list[News]:
         self._starting = {key: task for key, task in self._starting.items() if not task.done()}
-        return [
+        self._dying = {p: seat for p, seat in self._dying.items() if processes.is_alive(p)}
+        return super().poll() + [
             Ended(worker)
             for attempt, worker in self._workers.items()
-            if attempt not in self._starting
+            if worker.node
+            and attempt not in self._starting
             and not (worker.process and processes.find(worker.process))
         ]
 
@@ -87,14 +126,32 @@ class LocalBackend(Backend):
         await asyncio.gather(*self._starting.values(), return_exceptions=True)
         processes.wait_until_gone(self._dying, _KILL_TIMEOUT)
 
+    def _shares_its_room(self) -> bool:
+        return self._is_bounded
+
+    def _room(self) -> list[Slot]:
+        return self._slots
+
+    def _seats_in_use(self) -> list[Seat]:
+        """A device is free only once the processes that had it are gone."""
+        return list(dict.fromkeys(filter(None, [*super()._seats_in_use(), *self._dying.values()])))
+
+    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
+        node, devices = socket.gethostname(), tuple(name.partition("/")[0] for _, name in seat)
+        self._workers[worker.attempt] = replace(
+            worker,
+            node=node,
+            seat=self._free_seat(node),
+            slots=seat,
+            devices=devices[: self._spec.gpus],
+        )
+        self._starting[worker.attempt] = asyncio.create_task(
+            self._start(worker.index, worker.attempt)
+        )
+
     async def _start(self, index: int, attempt: int) -> None:
-        # A worker that is leaving keeps its devices until it is gone.
-        while attempt in self._workers and len(self._free_gpus()) < self._spec.gpus:
-            await asyncio.sleep(_DEVICE_POLL)
-        if attempt not in self._workers:
+        if (worker := self._workers.get(attempt)) is None:
             return
-        devices = tuple(self._free_gpus()[: self._spec.gpus])
-        worker = self._workers[attempt] = replace(self._workers[attempt], devices=devices)
         config = msgspec.json.encode(self._config(worker)).decode()
         pid = await self._launch({**os.environ, AGENT_VARIABLE: config}, index)
         withdrawn = attempt not in self._workers
@@ -108,10 +165,3 @@ class LocalBackend(Backend):
             with contextlib.suppress(OSError):  # Without its template a job is slower, no worse.
                 return await self._template.clone(command, env, sys.stderr.fileno())
         return subprocess.Popen(command, env=env, start_new_session=True).pid
-
-    def _free_gpus(self) -> list[str]:
-        free = list(self._gpus)
-        for worker in self._workers.values():
-            for device in worker.devices:
-                free.remove(device)
-        return free

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shoal.cli.relay import Relay
-from shoal.cli.tables import describe_progress, say
+from shoal.cli.tables import say
 from shoal.client import submission
 from shoal.client.folder_job import FolderJob
 from shoal.client.handle import Handle, Lines
+from shoal.client.progress import describe_progress
 from shoal.errors import ShoalError
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State

@@ -1,4 +1,4 @@
-"""list, get, logs and wait."""
+"""list, get, logs, wait and top."""
 
 import sys
 import time
@@ -62,12 +62,16 @@ def logs(scope: Scope, name: str, tail: int, follow: bool, instance: str | None)
     reader = job.log(instance)
     if tail >= 0:
         reader.keep_last(tail)
+    is_empty = tail != 0
     while True:
         more = follow and job.stored_status().status.is_active
         for line in reader.read():
-            print(line.text if instance else f"[{line.instance}] {line.text}")
+            is_empty = False
+            print(line.show(is_tagged=not instance))
         sys.stdout.flush()
         if not more:
+            if is_empty and (status := job.stored_status()).message:
+                tables.say(f"nothing is logged; the job is {status.status}: {status.message}")
             return
         time.sleep(job.poll_interval)
 
@@ -89,10 +93,23 @@ def wait(scope: Scope, name: str, timeout: float | None) -> int:
     return status.exit_code or 0
 
 
+@click.command
+@_FORMAT
+def top(form: str | None) -> None:
+    """Show which job holds which slots of the pool, on this machine and over ssh.
+
+    Example: shoal top
+    """
+    from shoal.client.pool import survey
+
+    pool = survey()
+    print(_as_data(pool, form) or tables.pool(pool))
+
+
 def _as_data(value: object, form: str | None) -> str | None:
     if form == "json":
         return msgspec.json.format(msgspec.json.encode(value)).decode()
     return msgspec.yaml.encode(value).decode().rstrip() if form == "yaml" else None
 
 
-COMMANDS = (list_jobs, get, logs, wait)
+COMMANDS = (list_jobs, get, logs, wait, top)

@@ -13,11 +13,24 @@ from shoal.errors import UsageError
 from shoal.job.spec import JobSpec
 from shoal.request.options import Options, parse_pairs
 
+
+def _read_size(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+    if text is None or text == "auto":
+        return text
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither an integer nor auto.") from None
+
+
 _option = functools.partial(click.option, show_default=True)
 _JOB_OPTIONS = (
     _option("--name", help="A DNS label.  [default: from the script's name]"),
     _option(
-        "--workers", type=int, help="Workers to start with.  [default: the minimum, or all slots]"
+        "--workers",
+        metavar="N|auto",
+        callback=_read_size,
+        help="With auto, the job's share of the pool.  [default: the minimum, or all slots]",
     ),
     _option("--min-workers", default=1, help="With fewer, the job waits."),
     _option("--max-workers", default=1000, help="The limit for scaling out."),

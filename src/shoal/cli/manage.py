@@ -107,7 +107,10 @@ def resume(scope: Scope, name: str, workers: int | None) -> None:
 
     Example: shoal resume mnist --workers 4
     """
-    directory.find(name, scope).resume(workers)
+    job = directory.find(name, scope)
+    if job.stored_status().output_is_lost:
+        say("its checkpoints were lost with its launcher pod, so it starts from step 0")
+    job.resume(workers)
     print(f"Job {name} is resuming.")
 
 
@@ -134,7 +137,11 @@ def delete(scope: Scope, names: tuple[str, ...]) -> None:
 
     Example: shoal delete mnist
     """
-    for job in [directory.find(name, scope) for name in dict.fromkeys(names)]:
+    try:
+        jobs = [directory.find(name, scope) for name in dict.fromkeys(names)]
+    except UsageError as error:
+        raise UsageError(f"{'nothing was deleted: ' * (len(names) > 1)}{error}") from error
+    for job in jobs:
         job.delete()
         print(f"Job {job.name} has been deleted.")
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from shoal.client.directory import Scope
-from shoal.request.settings import PLACES
+from shoal.job.settings import PLACES
 from shoal.units import parse_duration
 
 Decorator = Callable[[Any], Any]

@@ -3,8 +3,8 @@
 import click
 
 from shoal.cli.options import CLUSTER_OPTIONS, HOST_OPTIONS, Decorator, duration
+from shoal.job.settings import PLACES
 from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS
-from shoal.request.settings import PLACES
 
 
 def _for_pods(*flags: str, metavar: str, help: str, multiple: bool = True) -> Decorator:
@@ -25,6 +25,7 @@ PLACEMENT_OPTIONS = (
     _for_pods("--sync", metavar="PATH", help="a file or folder to send with the job."),
 )
 POD_OPTIONS = (
+    click.option("--priority", "-p", help="A number in the pool; on Kubernetes, a priority class."),
     _for_pods("--data", "-d", metavar="CLAIM:/PATH", help="a volume to mount."),
     _for_pods("--data-dir", metavar="/PATH[:/PATH]", help="a folder of the node to mount."),
     _for_pods("--label", "-l", metavar="KEY=VALUE", help="on the job and its pods."),
@@ -38,7 +39,6 @@ POD_OPTIONS = (
         for flags, metavar, text in (
             ("--image-pull-policy", "POLICY", "Always, IfNotPresent or Never."),
             ("--gpu-resource", "RESOURCE", "what --gpus counts.  [default: nvidia.com/gpu]"),
-            ("--priority -p", "CLASS", "the pods' priority class."),
             ("--preemptible-priority", "CLASS", "that of the workers above the minimum."),
             ("--service-account", "NAME", "the pods' account."),
             ("--storage", "SIZE", "the launcher's volume, or 0.  [default: 10Gi]"),

@@ -57,7 +57,7 @@ def execute(command: tuple[str, ...]) -> None:
     from shoal.job.command import check_command, execute
 
     check_command(command, ".", os.environ)
-    execute(command, os.environ | aliases.python_path(aliases.HOROVOD, os.environ))
+    execute(command, os.environ | aliases.python_path(aliases.FOLDER, os.environ))
 
 
 def _run(program: "Program | str") -> int:

@@ -3,26 +3,20 @@
 import sys
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from shoal.client.progress import format_rate, format_step
 from shoal.job.status import JobStatus
-from shoal.units import format_duration, plural
+from shoal.units import format_duration
+
+if TYPE_CHECKING:
+    from shoal.client.pool import Pool
 
 _RECENT_EVENTS = 12
 
 
 def say(text: str) -> None:
     print(f"shoal: {text}", file=sys.stderr)
-
-
-def describe_progress(status: JobStatus) -> str:
-    if not status.world_size:
-        return status.message or "starting"
-    parts = [f"step {_step(status)}", plural(status.world_size, "replica")]
-    if status.loss is not None:
-        parts.append(f"loss {status.loss:.4g}")
-    if status.samples_per_second:
-        parts.append(f"{_rate(status.samples_per_second)} samples/s")
-    return ", ".join(filter(None, [*parts, status.message]))
 
 
 def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
@@ -33,10 +27,10 @@ def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
                 status.name,
                 status.status,
                 str(status.workers),
-                _step(status),
+                format_step(status),
                 format_duration(time.time() - status.created_at) if status.created_at else "-",
                 status.node or "-",
-                _rate(status.samples_per_second),
+                format_rate(status.samples_per_second),
                 status.output_dir,
             ]
         )
@@ -44,7 +38,7 @@ def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
     if any(status.namespace for status in statuses):
         namespaces = ["NAMESPACE", *(status.namespace or "-" for status in statuses)]
         rows = [[*row, namespace] for row, namespace in zip(rows, namespaces, strict=True)]
-    return _table(rows)
+    return table(rows)
 
 
 def job_details(status: JobStatus, *, wide: bool) -> str:
@@ -54,11 +48,11 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "MESSAGE": status.message,
         "NAMESPACE": status.namespace,
         "TRAINING DURATION": format_duration((status.ended_at or time.time()) - status.created_at),
-        "STEP": _step(status),
+        "STEP": format_step(status),
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",
         "REPLICAS": str(status.world_size) if status.status.is_active else "",
-        "SAMPLES/S": _rate(status.samples_per_second) if status.status.is_active else "",
-        "SAMPLES/S BY SIZE": ", ".join(f"{size}: {_rate(rate)}" for size, rate in by_size),
+        "SAMPLES/S": format_rate(status.samples_per_second) if status.status.is_active else "",
+        "SAMPLES/S BY SIZE": ", ".join(f"{size}: {format_rate(rate)}" for size, rate in by_size),
         "OUTPUT": status.output_dir,
     }
     instances = [["INSTANCE", "STATUS", "NODE", "PID", "NOTE"]]
@@ -71,19 +65,26 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         for event in (status.events if wide else status.events[-_RECENT_EVENTS:])
     ]
     sections = ["\n".join(f"{label}: {value}" for label, value in facts.items() if value)]
-    sections += [_table(rows) for rows in (instances, events) if len(rows) > 1]
+    sections += [table(rows) for rows in (instances, events) if len(rows) > 1]
     return "\n\n".join(filter(None, [*sections, status.traceback.rstrip()]))
 
 
-def _step(status: JobStatus) -> str:
-    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+def pool(state: "Pool") -> str:
+    rows = [["JOB", "PRIORITY", "WORKERS", "SHARE", "SLOTS"]]
+    for job in state.jobs:
+        size = f"{job.least} to {job.most}" if job.is_dynamic else str(job.least)
+        rows.append([job.job, str(job.priority), size, str(job.share), _slots(job.slots)])
+    return table([*rows, ["(free)", "", "", "", _slots(state.free)]])
 
 
-def _rate(rate: float | None) -> str:
-    return "-" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+def _slots(slots: list[str]) -> str:
+    by_host: dict[str, list[str]] = {}
+    for host, _, name in (slot.partition(":") for slot in slots):
+        by_host.setdefault(host, []).append(name)
+    return " ".join(f"{host}:{','.join(names)}" for host, names in by_host.items()) or "-"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     # Plain padding keeps a row on one line for grep and awk, and is quick with a thousand jobs.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     indent = "\n" + " " * (sum(widths[:-1]) + 2 * len(widths[:-1]))

@@ -11,10 +11,10 @@ import msgspec
 from shoal.client.folder_job import FolderJob
 from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
+from shoal.job.settings import read_settings
 from shoal.job.spec import MAX_NAME_LENGTH
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder, home
-from shoal.request.settings import read_settings
 
 
 class Cluster(NamedTuple):

@@ -12,11 +12,14 @@ from shoal.checkpoint import layout, manifest
 from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
 from shoal.job import output
+from shoal.metrics import book
 
 
 def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
     """Returns a folder, named after the job, with its output, checkpoints, log and status."""
     status = job.status()
+    if status.output_is_lost:
+        raise ShoalError(f"the output of job {job.name} was lost with its launcher pod")
     target = out_dir.resolve() / job.name
     if not output.is_url(status.output_dir) and target.is_relative_to(status.output_dir):
         raise UsageError(f"{target} is the job's own output; choose another --out-dir")
@@ -26,7 +29,7 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
     target.mkdir(parents=True, exist_ok=True)
     (target / "status.json").write_bytes(msgspec.json.format(msgspec.json.encode(status)))
     with (target / "job.log").open("w") as file:
-        file.writelines(f"[{line.instance}] {line.text}\n" for line in job.log().read())
+        file.writelines(f"{line.show()}\n" for line in job.log().read())
     try:
         names = [path.removeprefix(f"{root}/") for path in filesystem.find(root)]
         for name in layout.without_unfinished(names):
@@ -37,9 +40,14 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
                     filesystem.get_file(f"{root}/{name}", str(target / name))
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
-    is_empty = all(name.startswith(".") for name in names)
+    is_empty = all(name.startswith(".") or name in book.FILES for name in names)
     is_a_folder = not (status.namespace or output.is_url(status.output_dir))
-    if is_empty and is_a_folder and status.leader_node not in ("", socket.gethostname()):
+    if (
+        is_empty
+        and is_a_folder
+        and not status.leader_shares_output
+        and status.leader_node not in ("", socket.gethostname())
+    ):
         warn(
             f"{status.output_dir} is empty here; if the hosts do not share it, the results are in "
             f"that folder on {status.leader_node}"

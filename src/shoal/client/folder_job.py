@@ -12,8 +12,10 @@ from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
 from shoal.errors import ShoalError
 from shoal.job import log, output, processes
+from shoal.job.lines import Follower
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder
+from shoal.metrics import book
 
 _ANSWER_TIMEOUT = 2.0
 _REACH_TIMEOUT = 30.0
@@ -100,7 +102,13 @@ class FolderJob(Handle):
         self.folder.remove()
 
     def open_output(self) -> tuple[Any, str]:
-        return output.open_filesystem(self.stored_status().output_dir)
+        status = self.stored_status()
+        vitals.backend_of(self.folder).fetch_output(self.folder, status)
+        return output.open_filesystem(status.output_dir)
+
+    def metrics(self) -> Follower:
+        path = self.folder.local_side_of(self.stored_status().output_dir) / book.FILE
+        return Follower(lambda: path.open("rb"))
 
     def _lines(self, instance: str | None) -> log.LogReader:
         return log.LogReader(lambda: self.folder.log.open("rb"), instance)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from shoal.errors import ShoalError, UsageError
 from shoal.job import log
+from shoal.job.lines import Follower
 from shoal.job.status import JobStatus, State
 
 
@@ -74,6 +75,10 @@ class Handle(ABC):
     @abstractmethod
     def open_output(self) -> tuple[Any, str]:
         """The fsspec file system that holds its output, and the folder's path in it."""
+
+    @abstractmethod
+    def metrics(self) -> Follower:
+        """Of the lines in its metrics.jsonl."""
 
     @abstractmethod
     def _lines(self, instance: str | None) -> Lines: ...

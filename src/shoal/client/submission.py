@@ -23,25 +23,25 @@ from shoal.kubernetes import bundle, elastic_job
 _TIME_TO_DIE = 2.0
 
 
-def submit(spec: JobSpec, *, may_update: bool = False) -> Handle:
+def submit(spec: JobSpec, parcel: bytes = b"", *, may_update: bool = False) -> Handle:
     """With `may_update`, an ElasticJob of that name takes the new spec, as far as it can."""
     if spec.pods is None:
-        return submit_here(spec)
+        return submit_here(spec, parcel)
     from shoal.client import clusters  # It needs an extra.
 
-    return clusters.submit(spec, may_update=may_update)
+    return clusters.submit(spec, parcel, may_update=may_update)
 
 
-def submit_here(spec: JobSpec) -> FolderJob:
+def submit_here(spec: JobSpec, parcel: bytes = b"") -> FolderJob:
     folder = JobFolder.named(spec.name)
     record = JobRecord(FORMAT, spec, secrets.token_hex(32), dict(os.environb))
     _check(record, spec.workers)
     if folder.exists():
-        return _run_again(FolderJob(folder), record)
+        return _run_again(FolderJob(folder), record, parcel)
     status, term = JobStatus.first(spec, str(folder.output)), first_term(spec.name, 0, spec.workers)
     with contextlib.ExitStack() as held:
         locks = _claim(held, spec.output_dir, spec) if spec.output_dir else []
-        if not folder.create(record, status, term):
+        if not folder.create(record, status, term, parcel):
             raise _name_is_taken(spec.name)
         try:
             start(folder, record, term, locks)
@@ -60,7 +60,9 @@ def resume(job: FolderJob, workers: int | None = None) -> None:
             f"with --output-dir {status.output_dir}"
         )
     if workers is None:
-        is_chosen = status.workers >= spec.min_workers and not spec.discovery_script
+        is_chosen = status.workers >= spec.min_workers and not (
+            spec.discovery_script or spec.is_dynamic
+        )
         workers = status.workers if is_chosen else spec.workers
     _check(record, workers)
     _restart(job, record, workers)
@@ -82,7 +84,7 @@ def notes(spec: JobSpec) -> list[str]:
     return backend_for(spec).notes(spec)
 
 
-def _run_again(job: FolderJob, record: JobRecord) -> FolderJob:
+def _run_again(job: FolderJob, record: JobRecord, parcel: bytes) -> FolderJob:
     """An ended job's name passes to a new run on the same --output-dir, which continues it."""
     spec = record.spec
     if spec.output_dir is None or job.folder.read_record().spec.output_dir != spec.output_dir:
@@ -91,6 +93,8 @@ def _run_again(job: FolderJob, record: JobRecord) -> FolderJob:
         job.wait(_TIME_TO_DIE)
     if job.stored_status().status.is_active:
         raise _name_is_taken(job.name)
+    if parcel:
+        job.folder.parcel.write_bytes(parcel)
     _restart(job, record, spec.workers)
     return job
 

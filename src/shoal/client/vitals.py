@@ -9,16 +9,15 @@ from msgspec.structs import replace
 from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.job import processes
 from shoal.job.lease import FolderLease
+from shoal.job.liveness import is_staffed, processes_of
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder, UnreadableError
-from shoal.job.term import Process, Term
+from shoal.job.term import Term
 
 if TYPE_CHECKING:
     from shoal.backends.base import Backend
 
 _KILL_TIMEOUT = 30.0
-_GIVEN_UP_AFTER = 30.0
-"""Without a renewal of the lease, for a job whose processes this host cannot see."""
 _ASK_THE_SCHEDULER_AFTER = 4
 """Liveness timeouts without a renewal, by when a live agent would have taken over."""
 
@@ -29,7 +28,7 @@ def true_status(folder: JobFolder) -> JobStatus:
         return status
     status.message, stored_message = "all its processes died", status.message
     if (term := folder.read_term()) and _is_in_a_schedulers_hands(folder, term):
-        if _backend(folder).look_after(folder, term, status):
+        if backend_of(folder).look_after(folder, term, status):
             return status
     elif _has_processes(folder):
         return replace(status, message=stored_message)
@@ -67,7 +66,7 @@ def end_by_force(folder: JobFolder, state: State, message: str) -> None:
         ):
             pass
         terms = filter(None, map(folder.read_term, range(last + 1)))
-        doomed = processes.kill_trees(process for term in terms for process in _processes(term))
+        doomed = processes.kill_trees(process for term in terms for process in processes_of(term))
         if not processes.wait_until_gone(doomed, _KILL_TIMEOUT):
             raise ShoalError(f"job {folder.name} has processes that do not end")
     with contextlib.suppress(UnreadableError):
@@ -77,10 +76,10 @@ def end_by_force(folder: JobFolder, state: State, message: str) -> None:
             )
             folder.write_status(status)
     with contextlib.suppress(UnreadableError):
-        _backend(folder).purge(folder.read_record())
+        backend_of(folder).purge(folder.read_record())
 
 
-def _backend(folder: JobFolder) -> "type[Backend]":
+def backend_of(folder: JobFolder) -> "type[Backend]":
     from shoal.backends.choice import backend_for  # Most commands do without.
 
     return backend_for(folder.read_record().spec)
@@ -103,7 +102,7 @@ def _has_processes(folder: JobFolder) -> bool:
     launcher = term.launcher if (term := folder.read_term()) else None
     if launcher and (processes.find(launcher) or not processes.is_here(launcher)):
         return True
-    return _is_staffed(folder)
+    return is_staffed(folder)
 
 
 def has_a_live_program(folder: JobFolder) -> bool:
@@ -111,26 +110,4 @@ def has_a_live_program(folder: JobFolder) -> bool:
     term = folder.read_term()
     if term and not term.ended and _is_in_a_schedulers_hands(folder, term):
         return true_status(folder).status.is_active
-    return _is_staffed(folder)
-
-
-def _is_staffed(folder: JobFolder) -> bool:
-    """Agents that have lost their coordinator are about to start another."""
-    term = folder.read_term()
-    if term is None or term.ended:
-        return False
-    known = _processes(term) + ([term.holder] if term.holder else [])
-    if any(map(processes.find, known)):
-        return True
-    if known and all(map(processes.is_here, known)):
-        return False
-    with contextlib.suppress(OSError, UnreadableError):
-        timeout = folder.read_record().spec.liveness_timeout
-        return folder.age_of_term(term.number) < _GIVEN_UP_AFTER + timeout
-    return False
-
-
-def _processes(term: Term) -> list[Process]:
-    """The holder of a term without an address only starts a coordinator, and may be a user's."""
-    coordinator = [term.holder] if term.hosts else []
-    return [p for p in (*coordinator, *(worker.process for worker in term.workers)) if p]
+    return is_staffed(folder)

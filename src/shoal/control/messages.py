@@ -57,6 +57,7 @@ class Dispatch(Message, frozen=True):
 
     config: AgentConfig
     environment: dict[bytes, bytes]
+    parcel: bytes = b""
 
 
 class ReplicaConfig(Message, frozen=True):
@@ -131,6 +132,7 @@ class Standing(Message, frozen=True):
     """Why its group broke."""
     has_checkpoints: bool = True
     """If not, the job cannot outlive the last replica that holds its state."""
+    shares_output: bool = True
 
 
 class Site(Struct, frozen=True):
@@ -249,6 +251,23 @@ class Note(Message, frozen=True):
     text: str
 
 
+class Metrics(Message, frozen=True):
+    """From a leader that cannot write to the job's output folder itself."""
+
+    line: bytes
+    is_repeat: bool = False
+    """An earlier leader may have logged it."""
+
+
+class Rewind(Message, frozen=True):
+    """Steps from this one on are about to be done again, and will be logged again."""
+
+    step: int
+
+
+FromReplica = Note | Metrics | Rewind
+
+
 # From the coordinator, through an agent, to a replica.
 
 
@@ -342,7 +361,7 @@ class Farewell(Message, frozen=True):
     """It was given up for dead, and can enrol afresh."""
 
 
-FromAgent = WorkerReport | Output | Note
+FromAgent = WorkerReport | Output | FromReplica
 ToAgent = Welcome | Orders | Pulse | Note | Farewell
 
 

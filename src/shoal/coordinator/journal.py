@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 
+from shoal.coordinator.scribe import Scribe
 from shoal.job import log
 from shoal.job.spec import JobSpec
 from shoal.job.status import Event, Instance, State
@@ -21,6 +22,7 @@ class Journal:
         self._folder = folder
         self.status = folder.read_status()
         self.status.node = socket.gethostname()
+        self.scribe = Scribe(folder, self.status.output_dir)
 
     def print(self, line: log.Line) -> None:
         with contextlib.suppress(OSError):

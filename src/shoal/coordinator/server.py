@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from shoal.backends.base import (
     Backend,
     Cancelled,
+    Demand,
     Ended,
     Expiring,
     News,
@@ -88,6 +89,7 @@ class Coordinator:
             )
         elif backend.outlives_its_host:
             self._journal.announce(f"the coordinator runs on {socket.gethostname()}")
+        self._state_the_demand()
         if not core.workers and not self._spec.rendezvous:
             self._fit_to_capacity()
 
@@ -121,6 +123,7 @@ class Coordinator:
             for worker in core.workers.values():
                 if worker.leaving == SIGNALLED:
                     self._backend.on_signal(worker.attempt)
+            self._state_the_demand()
             core.fate.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
             for action in actions:
@@ -149,6 +152,7 @@ class Coordinator:
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
         await self._backend.close()
+        await asyncio.to_thread(self._journal.scribe.close)
         if launcher := self._office.term.launcher:
             self._journal.hand_back(finish, self._spec, launcher)
         else:
@@ -214,6 +218,16 @@ class Coordinator:
             case str():
                 core.chronicle.say(news)
 
+    def _state_the_demand(self) -> None:
+        workers, wanted, group = (
+            self._core.workers,
+            self._office.term.wanted,
+            self._core.generations.formed,
+        )
+        size = len(workers.lasting) if workers.has_had_any else wanted
+        micro_batches = group.members[0].standing.micro_batches if group else 0
+        self._backend.on_demand(Demand(wanted, size, micro_batches))
+
     def _fit_to_capacity(self) -> None:
         core, least = self._core, self._spec.min_workers
         wanted, capacity = self._office.term.wanted, self._backend.capacity()
@@ -249,6 +263,8 @@ class Coordinator:
         if core.fate.outcome:
             return
         status.status, status.message = summary.job_state(core, now)
+        if status.status is State.PENDING:
+            status.message = self._backend.why_it_waits() or status.message
         if self._resizes and status.status is State.RUNNING:
             status.status = State.SCALING
         status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
@@ -258,16 +274,20 @@ class Coordinator:
         status.total_steps = progress.total_steps
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
-        if group := core.generations.formed:
-            status.leader_node = group.members[0].worker.node
         records = {record.attempt: record for record in self._backend.workers()}
+        if group := core.generations.formed:
+            leader = group.members[0].worker
+            status.leader_shares_output = group.members[0].standing.shares_output
+            status.leader_node = (
+                records[leader.attempt].node if leader.attempt in records else status.leader_node
+            )
         launcher = self._spec.launcher_name
         status.instances = [Instance(launcher, "launcher", "RUNNING", status.node, os.getpid())]
         for worker, (state, note) in summary.worker_states(core, now).items():
             record = records.get(worker.attempt)
             remark = self._backend.remark(record) if record else ""
             record = record or WorkerRecord(worker.index, worker.attempt)
-            is_queued = state == "STARTING" and record.allocation and not record.process
+            is_queued = state == "STARTING" and (remark or record.allocation) and not record.process
             status.instances.append(
                 Instance(
                     self._spec.worker_name(worker.index),

@@ -10,9 +10,11 @@ from shoal.control.messages import (
     Farewell,
     FromAgent,
     Hello,
+    Metrics,
     Note,
     Output,
     Pulse,
+    Rewind,
     ToAgent,
     Welcome,
 )
@@ -124,6 +126,8 @@ class Switchboard:
     def _hear(self, worker: Worker, message: FromAgent) -> None:
         if isinstance(message, Output):
             self._journal.print(log.Line(worker.name, message.stream, message.text))
+        elif isinstance(message, Metrics | Rewind):
+            self._journal.scribe.take(message)
         elif isinstance(message, Note):
             self._core.chronicle.say(message.text)
             self._on_news()

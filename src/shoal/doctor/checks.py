@@ -111,6 +111,7 @@ def _train_together(names: list[str], gpus: int) -> Iterator[Finding]:
         gpus=gpus,
         procs=procs,
         max_restarts=0,
+        is_pooled=False,
         liveness_timeout=10.0,
     )
     job = submission.submit(spec)

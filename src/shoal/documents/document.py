@@ -28,7 +28,18 @@ class Document:
     ) -> None:
         self._path, self._node, self._resolve = path, node, resolve
         self._lines: dict[Place, int] = {(): node.start_mark.line + 1}
+        self._is_in_memory = False
         self.warnings: list[str] = []
+
+    @classmethod
+    def of(cls, name: str, value: object) -> "Document":
+        """For plain values, which have no lines, so that its errors give a path."""
+        try:
+            self = cls(name, next(yaml.compose_all(yaml.safe_dump(value), yaml.SafeLoader)))
+        except (yaml.YAMLError, RecursionError) as error:
+            raise UsageError(f"{name} may hold only text, numbers and dicts") from error
+        self._is_in_memory = True
+        return self
 
     def peek(self, key: str) -> str:
         """The text of a field at the top, which may say what schema to read with."""
@@ -41,6 +52,8 @@ class Document:
         return self._read(self._node, schema, ())
 
     def at(self, place: Place, text: str) -> str:
+        if self._is_in_memory:
+            return f"{'.'.join(map(str, (self._path, *place)))}: {text}"
         while place not in self._lines:
             place = place[:-1]
         return f"{self._path}, line {self._lines[place]}: {text}"

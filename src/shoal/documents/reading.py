@@ -18,7 +18,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 def read_nodes(path: str) -> list[yaml.Node]:
     """One for each document that is not empty. The path "-" is standard input."""
-    text = _read_text(path)
+    text = read_text(path)
     try:
         _check_extent(path, text)
         nodes = list(yaml.compose_all(text, _LOADER))
@@ -36,7 +36,7 @@ def is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
-def _read_text(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         with sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_SIZE + 1)

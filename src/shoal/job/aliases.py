@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-HOROVOD = Path(__file__).parents[1] / "horovod" / "_aliases"
-DDL_BACKEND = HOROVOD / "for_ddlrun"
+FOLDER = Path(__file__).parents[1] / "_aliases"
+DDL_BACKEND = FOLDER / "for_ddlrun"
 
 
 def python_path(folder: Path, env: Mapping[str, str]) -> dict[str, str]:

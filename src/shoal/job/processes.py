@@ -30,7 +30,7 @@ def find(process: Process) -> psutil.Process | None:
         return None
     with contextlib.suppress(psutil.NoSuchProcess):
         found = psutil.Process(process.pid)
-        if abs(_started_at(found) - process.started_at) < _CLOCK_TOLERANCE and _is_alive(found):
+        if abs(_started_at(found) - process.started_at) < _CLOCK_TOLERANCE and is_alive(found):
             return found
     return None
 
@@ -49,7 +49,7 @@ def kill_trees(roots: Iterable[Process]) -> list[psutil.Process]:
 def wait_until_gone(processes: Iterable[psutil.Process], timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     for process in processes:
-        while _is_alive(process):
+        while is_alive(process):
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL)
@@ -67,7 +67,7 @@ def _started_at(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         # A process whose main thread has ended shows as a zombie while its others still run.
         return process.is_running() and (

@@ -61,6 +61,7 @@ class Pods(Struct, frozen=True, omit_defaults=True):
     annotations: dict[str, str] = {}
     template: dict[str, Any] = {}
     launcher_template: dict[str, Any] = {}
+    launcher_resources: dict[str, str] = {}
     gpu_resource: str | None = None
     preemptible_priority: str | None = None
     storage: str | None = None
@@ -120,6 +121,13 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     is_etjob: bool = False
     """The command runs once, and starts programs on the job's workers through horovodrun."""
     habits: Habits = Habits()
+    is_pooled: bool = True
+    """On `local` and `ssh`, whether it shares slots with the user's other jobs."""
+    is_dynamic: bool = False
+    """Its size follows its share of them, up to `workers`."""
+    priority: int = 0
+    has_parcel: bool = False
+    """Its command runs a function that was submitted from Python."""
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -150,6 +158,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
             if quantity is not None and not re.fullmatch(QUANTITY, quantity):
                 raise UsageError(f"{flag} {quantity!r} is not a quantity such as 2, 500m or 8Gi")
+        if re.fullmatch(r"[1-9]\d{0,5}(\.\d+)?m?", self.memory or ""):
+            raise UsageError(f"--memory {self.memory} counts bytes; add a unit, as in 8Gi")
 
     @property
     def replicas_per_worker(self) -> int:

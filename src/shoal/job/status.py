@@ -58,8 +58,10 @@ class JobStatus(Struct, kw_only=True):
     node: str = ""
     namespace: str = ""
     output_dir: str = ""
+    output_is_lost: bool = False
     leader_node: str = ""
     """Where the latest leader ran, and so whose `output_dir` it wrote to."""
+    leader_shares_output: bool = True
     created_at: float = 0.0
     ended_at: float | None = None
     instances: list[Instance] = []
@@ -69,7 +71,7 @@ class JobStatus(Struct, kw_only=True):
     def first(cls, spec: JobSpec, default_output: str) -> "JobStatus":
         return cls(
             name=spec.name,
-            workers=spec.min_workers if spec.discovery_script else spec.workers,
+            workers=spec.min_workers if spec.discovery_script or spec.is_dynamic else spec.workers,
             output_dir=spec.output_dir or default_output,
             created_at=time.time(),
         )

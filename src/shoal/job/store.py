@@ -9,6 +9,7 @@ slurm/        what each Slurm job printed before its worker started
 pods.json     in a launcher pod, what Kubernetes says of the workers' pods
 drafts/       there too: files that workers are sending
 bin/          an etjob's horovodrun, ddlrun and torchrun
+parcel        a function that was submitted from Python
 output/       the default output folder
 """
 
@@ -104,7 +105,7 @@ class JobFolder:
     def exists(self) -> bool:
         return self.path.is_dir()
 
-    def create(self, record: JobRecord, status: JobStatus, term: Term) -> bool:
+    def create(self, record: JobRecord, status: JobStatus, term: Term, parcel: bytes = b"") -> bool:
         """Appear whole, or return False if the name is taken."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = JobFolder(Path(tempfile.mkdtemp(prefix=".new-", dir=self.path.parent)))
@@ -113,6 +114,8 @@ class JobFolder:
         draft.write_term(term)
         draft.write_record(record)
         draft.write_status(status)
+        if parcel:
+            draft.parcel.write_bytes(parcel)
         try:
             draft.path.rename(self.path)
         except OSError:
@@ -138,6 +141,14 @@ class JobFolder:
     @property
     def output(self) -> Path:
         return self.path / "output"
+
+    @property
+    def parcel(self) -> Path:
+        return self.path / "parcel"
+
+    def local_side_of(self, output_dir: str) -> Path:
+        """The output folder, or for a URL the one that stands in for it on this host."""
+        return self.output if "://" in output_dir else Path(output_dir)
 
     def read_record(self) -> JobRecord:
         found = self.read("job.json", _Versioned).format

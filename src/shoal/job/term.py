@@ -27,6 +27,8 @@ class WorkerRecord(Struct, frozen=True, omit_defaults=True):
     is_expiring: bool = False
     seat: int | None = None
     """Its number among the job's workers on its node."""
+    slots: tuple[tuple[str, str], ...] = ()
+    """Those that it takes in the pool, each a host and a name."""
 
 
 class Result(Struct, frozen=True):

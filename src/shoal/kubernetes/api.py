@@ -1,6 +1,7 @@
 """The API server, in plain dicts and Shoal's errors."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -104,6 +105,7 @@ class Api:
 
     def tunnel(self, pod: str, port: int) -> socket.socket:
         """To a port of a pod, as `kubectl port-forward` makes one."""
+        _hush_broken_tunnels()
         with self._translated(), self._tunnelling:  # The library patches its client meanwhile.
             call = self._tunnels.connect_get_namespaced_pod_portforward
             forwarded = stream.portforward(call, pod, self.namespace, ports=str(port))
@@ -160,6 +162,18 @@ def ignoring(*codes: int) -> Iterator[None]:
     except ApiError as error:
         if error.code not in codes:
             raise
+
+
+@functools.cache
+def _hush_broken_tunnels() -> None:
+    """The library's thread dies loudly when its pod does. The tunnel's user learns of it anyway."""
+    usual = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if not (failure.thread and failure.thread.name.startswith("Kubernetes port forward")):
+            usual(failure)
+
+    threading.excepthook = hook
 
 
 def _load(settings: client.Configuration, context: str | None) -> tuple[str | None, str]:

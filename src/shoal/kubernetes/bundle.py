@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from shoal.errors import UsageError
+from shoal.job import parcel
 from shoal.kubernetes.names import CONFIG_MAP, Object, fixture_name, owner_reference
 
 MAX_SIZE = 16 << 20
@@ -17,10 +18,19 @@ _PART_SIZE = 700_000  # In base64 it still fits the 1 MiB of an object.
 _LEFT_BEHIND = ("__pycache__", "node_modules", "shoal-output")
 
 
-def pack(paths: Mapping[str, str]) -> list[bytes]:
+def pack(paths: Mapping[str, str], function: bytes = b"") -> list[bytes]:
     """`paths` gives each file or folder on this machine by its place in the working folder."""
-    packed, size = io.BytesIO(), 0
+    packed, size = io.BytesIO(), len(function)
+    if size > MAX_SIZE:
+        raise UsageError(
+            f"the function or model takes {size >> 20} MiB, and the limit on Kubernetes is "
+            f"{MAX_SIZE >> 20} MiB; with shoal.submit, build or load it inside the function"
+        )
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, dereference=True) as archive:
+        if function:
+            entry = tarfile.TarInfo(parcel.FILE)
+            entry.size = size
+            archive.addfile(entry, io.BytesIO(function))
         files = (found for place, path in paths.items() for found in _walk(Path(path), Path(place)))
         for count, (path, place) in enumerate(files, start=1):
             if (size := size + path.stat().st_size) > MAX_SIZE or count > MAX_FILES:
@@ -29,7 +39,7 @@ def pack(paths: Mapping[str, str]) -> list[bytes]:
                     f"files, at {place}; put data on a volume, or in the image"
                 )
             archive.add(path, str(place))
-    data = packed.getvalue() if paths else b""
+    data = packed.getvalue() if paths or function else b""
     return [data[start : start + _PART_SIZE] for start in range(0, len(data), _PART_SIZE)]
 
 

@@ -65,6 +65,7 @@ def to_resource(spec: JobSpec, bundle: list[str]) -> Object:
         "preemptiblePriorityClassName": pods.preemptible_priority,
         "template": pods.template or None,
         "launcherTemplate": pods.launcher_template or None,
+        "launcherResources": pods.launcher_resources or None,
         "bundle": bundle or None,
     }
     metadata = {"namespace": pods.namespace, "labels": pods.labels, "annotations": pods.annotations}
@@ -86,6 +87,8 @@ def status_of(resource: Object) -> JobStatus:
         status.message = _NO_OPERATOR
     elif status.status.is_active and (pod.state != "running" or standing.job is None):
         status.message = ": ".join(filter(None, ("its launcher pod is starting", pod.reason)))
+        if "PersistentVolumeClaim" in pod.reason and "storage" not in resource["spec"]:
+            status.message += "; if its own volume cannot be made, submit it with --storage 0"
         waiting = Instance(pod.name, "launcher", "PENDING", pod.node, None, pod.reason)
         status.instances = [waiting, *(i for i in status.instances if i.role != "launcher")]
     elif pod.node:

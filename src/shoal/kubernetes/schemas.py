@@ -60,6 +60,7 @@ ELASTIC_SPEC = record(
     preemptiblePriorityClassName=_about(TEXT, "For the workers above the minimum."),
     template=_about(POD_TEMPLATE, "A worker's pod. Shoal runs in its first container."),
     launcherTemplate=_about(POD_TEMPLATE, "By default a worker's, without its resources."),
+    launcherResources=_about(table(QUANTITY), "The launcher's, as both request and limit."),
     bundle=_about(several(TEXT), "ConfigMaps with the files that `shoal submit --sync` sent."),
 ) | _rules(
     (

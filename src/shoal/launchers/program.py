@@ -61,6 +61,7 @@ def as_a_job(program: Program) -> JobSpec:
         backend="local" if is_local else "slurm" if job_id else "ssh",
         allocation=None if is_local else job_id,
         discovery_script=script,
+        is_pooled=False,  # Its ranks pick their GPUs themselves.
         **sizes,
         **_restarts(program),
         habits=replace(

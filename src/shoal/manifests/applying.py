@@ -1,5 +1,6 @@
 """Carrying out what a file asks for."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +10,17 @@ from msgspec.structs import asdict, replace
 
 from shoal.client import directory, submission
 from shoal.client.directory import Cluster, Scope
+from shoal.documents.document import Document
 from shoal.errors import UsageError
+from shoal.job.settings import read_settings
 from shoal.job.spec import JobSpec
+from shoal.kubernetes import schemas
 from shoal.kubernetes.names import MPI_JOB, Object
 from shoal.manifests import reading
 from shoal.manifests.actions import Create, Resize, Submit
 from shoal.request.options import Options
 from shoal.request.placement import choose_place
 from shoal.request.resolve import resolve
-from shoal.request.settings import read_settings
 from shoal.units import plural
 
 
@@ -52,7 +55,7 @@ def plan(path: str, flags: Options, warn: Callable[[str], None]) -> list[Step]:
                     replace(options, namespace=namespace if options.on == "kubernetes" else None)
                 )
             except UsageError as error:
-                raise document.error(("spec",), str(error)) from error
+                raise _in_the_files_terms(document, str(error)) from error
             document.warnings += [*notes, *submission.notes(spec)]
             steps.append(Step(partial(submission.describe, spec), partial(_submit, spec)))
         elif has_a_cluster:
@@ -67,6 +70,15 @@ def plan(path: str, flags: Options, warn: Callable[[str], None]) -> list[Step]:
         for warning in document.warnings:
             warn(warning)
     return steps
+
+
+def _in_the_files_terms(document: Document, complaint: str) -> UsageError:
+    """With fields in place of flags, at the line of the first."""
+    fields = schemas.ELASTIC_SPEC["properties"]
+    flags = {"--" + re.sub("[A-Z]", lambda m: f"-{m[0].lower()}", name): name for name in fields}
+    named = [flags[flag] for flag in re.findall(r"--[a-z-]+", complaint) if flag in flags]
+    text = re.sub(r"--[a-z-]+", lambda flag: flags.get(flag[0], flag[0]), complaint)
+    return document.error(("spec", *named[:1]), text)
 
 
 def _is_for_a_cluster(manifest: reading.Manifest) -> bool:

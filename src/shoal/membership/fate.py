@@ -98,7 +98,12 @@ class Fate:
         self._first_to_finish = None
         finished = [replica for replica in replicas if replica.finished]
         if self._concluded or (not self.has_trained and 0 < len(finished) == len(replicas)):
-            self.outcome = Finish(State.SUCCEEDED, 0)
+            # One that was removed a moment ago may still be running its `finally` blocks.
+            if not any(
+                r.is_running and r.worker.is_connected and r.standing.phase is Phase.GONE
+                for r in replicas
+            ):
+                self.outcome = Finish(State.SUCCEEDED, 0)
         elif self._is_stopping() and not any(replica.is_running for replica in replicas):
             self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
         elif self.has_trained and not self.has_checkpoints:

@@ -77,9 +77,7 @@ def worker_pod(job: Object, worker: WorkerRecord) -> Object:
         "memory": wanted.get("memory"),
         wanted.get("gpuResource", DEFAULT_GPU): wanted.get("gpus"),
     }
-    for bound in ("requests", "limits") if any(sizes.values()) else ():
-        given = container.setdefault("resources", {}).setdefault(bound, {})
-        given |= {resource: amount for resource, amount in sizes.items() if amount}
+    _ask_for(container, sizes)
     spec["restartPolicy"] = "Never"
     spec.setdefault("terminationGracePeriodSeconds", _WORKERS_GRACE)
     if worker.is_preemptible and (lower := wanted.get("preemptiblePriorityClassName")):
@@ -97,6 +95,7 @@ def launcher_pod(job: Object, *, has_claim: bool) -> Object:
         _make_small(pod["spec"], job["spec"])
     spec, container = pod["spec"], pod["spec"]["containers"][0]
     container["command"].append(name)
+    _ask_for(container, job["spec"].get("launcherResources", {}))
     spec |= {
         "restartPolicy": "Always",
         "terminationGracePeriodSeconds": _LAUNCHERS_GRACE,
@@ -113,6 +112,12 @@ def launcher_pod(job: Object, *, has_claim: bool) -> Object:
     own_uid = {"fieldRef": {"fieldPath": "metadata.uid"}}
     container["env"].append({"name": names.POD_VARIABLE, "valueFrom": own_uid})
     return pod
+
+
+def _ask_for(container: Object, amounts: Object) -> None:
+    for bound in ("requests", "limits") if any(amounts.values()) else ():
+        resources = container.setdefault("resources", {})
+        resources[bound] = resources.get(bound, {}) | {k: v for k, v in amounts.items() if v}
 
 
 def _launchers_template(job: Object) -> Object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from shoal.control.wire import TOKEN_VARIABLE
 from shoal.coordinator.journal import Journal
 from shoal.depot.protocol import OUTPUT, SCHEME
 from shoal.errors import EXIT_DEPARTED, ShoalError
+from shoal.job import parcel
 from shoal.job.command import check_command
 from shoal.job.launch import first_term
 from shoal.job.lease import FolderLease
@@ -52,9 +54,11 @@ def set_up(mirror: Mirror) -> FolderJob:
         journal.announce(f"warning: {trouble}")
     elif standing.job:
         journal.announce(f"warning: {_LOST}")
-        keeps_output = "outputDir" not in resource["spec"]
-        if keeps_output and standing.job.step and standing.job.status is State.SUSPENDED:
-            journal.close(Finish(State.FAILED, 1, f"{_LOST}; resuming it would start afresh"))
+        status = journal.status
+        if "outputDir" not in resource["spec"] and not status.status.is_active:
+            status.output_is_lost, status.message = True, status.message or _LOST
+            if status.step and status.status is State.SUSPENDED:
+                journal.close(Finish(State.FAILED, 1, f"{_LOST}; resuming it would start afresh"))
     journal.save()
     return FolderJob(folder)
 
@@ -86,10 +90,13 @@ def _spec_of(resource: Object) -> JobSpec:
     metadata, has_files = resource["metadata"], unpack_files()
     spec, _ = resolve(replace(options_of(metadata, resource["spec"]), on="kubernetes"))
     launcher = names.launcher_host(spec.name, metadata["namespace"])
+    if (WORKING_DIR / parcel.FILE).exists():  # The submitter does not know where Python is here.
+        env = spec.env | {parcel.VARIABLE: str(WORKING_DIR / parcel.FILE)}
+        spec = replace(spec, command=(sys.executable, *spec.command[1:]), env=env)
     return replace(
         spec,
         pods=None,
-        working_dir=str(WORKING_DIR if has_files else Path(spec.working_dir).absolute()),
+        working_dir=str(Path(spec.working_dir or (WORKING_DIR if has_files else ".")).absolute()),
         output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.DEPOT_PORT}/{OUTPUT}",
     )
 

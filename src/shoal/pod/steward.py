@@ -6,11 +6,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from shoal.depot.shelves import Shelves
 from shoal.errors import ShoalError
-from shoal.job import output
 from shoal.job.launch import Succession
 from shoal.job.lease import FolderLease
 from shoal.kubernetes.api import Api
@@ -30,10 +28,8 @@ def run(name: str) -> None:
     lines, spec = job.log(), job.folder.read_record().spec
     lines.keep_last(0)
     founding.begin(job, mirror.resource)
-    wishes, location = Wishes(job, mirror), spec.output_dir or ""
-    shelves = Shelves(
-        job.folder.path, job.folder.output if output.is_url(location) else Path(location)
-    )
+    wishes = Wishes(job, mirror)
+    shelves = Shelves(job.folder.path, job.folder.local_side_of(spec.output_dir or ""))
     counter.serve(job, wishes, shelves)
     mirror.follow(job)
     for duty in (mirror.publish, wishes.carry_out):
@@ -44,7 +40,7 @@ def run(name: str) -> None:
         if (term := job.folder.read_term()) and not term.ended:
             succession.consider(term)
         for line in lines.read():
-            print(f"[{line.instance}] {line.text}")
+            print(line.show())
         time.sleep(_TICK)
     # If only this pod is going, training goes on, and the next launcher finds the workers.
     if mirror.is_being_deleted():

@@ -25,6 +25,7 @@ def options_of(metadata: Object, spec: Object) -> Options:
     fields = {option: spec[name] for name, option in _PLAIN.items() if name in spec}
     fields |= {name: str(spec[name]) for name in _QUANTITIES if name in spec}
     fields |= {o: parse_duration(str(spec[name])) for name, o in _DURATIONS.items() if name in spec}
+    fields["launcher_resources"] = {k: str(v) for k, v in spec.get("launcherResources", {}).items()}
     for option in ("label", "annotation"):
         fields[option] = tuple(f"{k}={v}" for k, v in metadata.get(f"{option}s", {}).items())
     return Options(command=tuple(spec["command"]), name=metadata["name"], **fields)

@@ -37,7 +37,7 @@ def read(words: Sequence[str], *, is_etjob: bool) -> tuple[str, ...] | None:
 def with_variables(spec: JobSpec, given_gpus: int | None) -> JobSpec:
     """`given_gpus` may stand for CPU slots."""
     sizes = {
-        "workers": spec.workers,
+        "workers": spec.min_workers if spec.is_dynamic else spec.workers,
         "gpus": given_gpus or spec.gpus,
         "minWorkers": spec.min_workers,
         "maxWorkers": spec.max_workers,

@@ -1,6 +1,6 @@
 """The options of `shoal submit`, as they were given."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     command: tuple[str, ...] = ()
     etjob: bool = False
     name: str | None = None
-    workers: int | None = None
+    workers: int | Literal["auto"] | None = None
     min_workers: int = 1
     max_workers: int = 1000
     gpus: int | None = None
@@ -64,9 +64,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     storage: str | None = None
     ttl_after_finished: float | None = None
 
-    # Only a manifest has these.
+    # No flag sets these.
     template: dict[str, Any] = {}
     launcher_template: dict[str, Any] = {}
+    launcher_resources: dict[str, str] = {}
     suspend: bool = False
 
 

@@ -10,9 +10,9 @@ from shoal.backends.gpus import CPU_SLOTS_VARIABLE
 from shoal.backends.slurm import allocation
 from shoal.errors import UsageError
 from shoal.job.hosts import read_choice
+from shoal.job.settings import PLACES
 from shoal.job.spec import Slurm
 from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
-from shoal.request.settings import PLACES
 from shoal.units import parse_duration
 
 _SHOALS_OWN = re.compile(
@@ -24,7 +24,8 @@ _LONGEST_SETUP = 1 << 16
 def place(options: Options, default: str | None, *, in_foreground: bool) -> dict[str, Any]:
     """The fields of the spec that this decides."""
     on, slurm = choose_place(options, default), _read_slurm(options)
-    gpus, procs, workers = options.gpus, options.procs, options.workers
+    gpus, procs = options.gpus, options.procs
+    workers = None if options.workers == "auto" else options.workers
     has_cpu_slots = os.environ.get(CPU_SLOTS_VARIABLE) == "1" and on != "kubernetes"
     if gpus and procs in (None, gpus) and has_cpu_slots:
         gpus, procs = None, gpus
@@ -40,6 +41,15 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
         if gpus and 0 < granted < gpus:
             raise UsageError(f"--gpus {gpus} is more than the {granted} that --gres asks for")
         gpus = granted if gpus is None else gpus
+    if options.workers == "auto":
+        workers, fields["is_dynamic"] = (
+            options.max_workers,
+            bool(hosts) or on in (None, "local", "ssh"),
+        )
+        if not fields["is_dynamic"] and workers == Options().max_workers:
+            raise UsageError(f"--workers auto asks {on} for --max-workers, so give that too")
+    if fields["backend"] in ("local", "ssh") and re.fullmatch(r"-?\d{1,9}", options.priority or ""):
+        fields["priority"] = int(options.priority or 0)
     if workers is None:
         room = sum(host.slots // max(gpus or procs or 1, 1) for host in hosts)
         most = options.max_workers

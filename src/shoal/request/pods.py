@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from shoal.errors import UsageError
 from shoal.job import output
+from shoal.job.settings import Settings
 from shoal.job.spec import QUANTITY, JobSpec, Pods
 from shoal.kubernetes.names import Object, dig
 from shoal.request.options import Options, parse_pairs
-from shoal.request.settings import Settings
 
 IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 
@@ -49,6 +49,7 @@ def on_a_cluster(spec: JobSpec, options: Options, settings: Settings) -> tuple[J
         annotations=parse_pairs("--annotation", options.annotation),
         template=_template(options),
         launcher_template=options.launcher_template,
+        launcher_resources=options.launcher_resources,
         gpu_resource=options.gpu_resource,
         preemptible_priority=options.preemptible_priority,
         storage=options.storage,

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from shoal.job import output
 from shoal.job.command import parse_command, suggest_name
+from shoal.job.settings import read_settings
 from shoal.job.spec import JobSpec
 from shoal.request import etjob, pods
 from shoal.request.options import Options
 from shoal.request.placement import place
-from shoal.request.settings import read_settings
 
 
 def resolve(options: Options, *, in_foreground: bool = False) -> tuple[JobSpec, list[str]]:
@@ -36,6 +36,7 @@ def resolve(options: Options, *, in_foreground: bool = False) -> tuple[JobSpec, 
         spec = etjob.with_variables(spec, options.gpus)
     if spec.backend == "kubernetes":
         return pods.on_a_cluster(spec, options, settings)
-    if ignored := pods.flags_given(options):
+    is_used = str(spec.priority) == options.priority
+    if ignored := [f for f in pods.flags_given(options) if not (f == "--priority" and is_used)]:
         return spec, [f"{', '.join(ignored)}: ignored on {spec.backend}"]
     return spec, []

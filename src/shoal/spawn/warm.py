@@ -6,6 +6,7 @@ Importing torch, not regrouping, is what a newcomer waits for.
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import re
 import runpy
@@ -15,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.job import aliases
+from shoal.job import aliases, parcel
 
 # The first optimizer imports dynamo, and asking for deterministic kernels imports inductor.
 _PRELOAD = ("torch", "torch._dynamo", "torch._inductor.config", "shoal.training")
@@ -34,6 +35,8 @@ def python_call(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Pyt
     if env.get("SHOAL_WARM_START") == "0" or not _is_this_python(command[0], env, cwd):
         return None
     match list(command[2:] if command[1:2] and command[1] == "-u" else command[1:]):
+        case ["-m", parcel.MODULE]:
+            return PythonCall(parcel.MODULE, True, ())
         case ["-m", module, *arguments]:
             call = PythonCall(module, True, arguments)
             base = Path(cwd, *module.split("."))
@@ -68,7 +71,11 @@ def run(call: PythonCall) -> None:
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    sys.path.insert(0, str(aliases.HOROVOD))  # This interpreter has read its PYTHONPATH already.
+    # This interpreter has read its PYTHONPATH already. The aliases go behind that, as when cold.
+    users = set(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    sys.path.insert(
+        len(list(itertools.takewhile(users.__contains__, sys.path))), str(aliases.FOLDER)
+    )
     sys.argv = [call.target, *call.arguments]
     try:
         if call.is_module:

@@ -103,6 +103,8 @@ class Endings:
         member.disconnect()
         member.custody.saver.flush()
         led = member.holds_state and member.rank == 0
+        if led:
+            self._outputs.fill_the_gap()
         if led and not self._outputs.upload() and not member.departed:
             os._exit(1)  # No success without the output.
         member.link.close()

@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from shoal.control import beacon
 from shoal.control.connection import Connection, wait_at_most
-from shoal.control.messages import Assignment, Mode, Note, Orphaned, Phase, ReplicaConfig, Standing
+from shoal.control.messages import (
+    Assignment,
+    FromReplica,
+    Mode,
+    Note,
+    Orphaned,
+    Phase,
+    ReplicaConfig,
+    Standing,
+)
 from shoal.errors import ShoalError
 from shoal.exchange.foreign import Place
 from shoal.linux import map_segment, wait_for_bell
@@ -39,6 +48,9 @@ class Link:
 
     def note(self, text: str) -> None:
         print(f"shoal: {text}", file=sys.stderr)
+
+    def pass_on(self, message: FromReplica) -> None:
+        """To the coordinator, if there is one."""
 
     def ask_to_leave(self) -> None:
         """Safe in a signal handler."""
@@ -129,8 +141,11 @@ class AgentLink(Link):
             self._agent.send(self.standing)
 
     def note(self, text: str) -> None:
+        self.pass_on(Note(text))
+
+    def pass_on(self, message: FromReplica) -> None:
         with self._sending, contextlib.suppress(OSError):
-            self._agent.send(Note(text))
+            self._agent.send(message)
 
     def ask_to_leave(self) -> None:
         # The handler may have interrupted a send, so the listening thread does this one.

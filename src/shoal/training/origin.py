@@ -59,7 +59,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     link = AgentLink(config)
     doorway = Doorway(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
-    link.publish(pid=os.getpid(), port=doorway.port)
+    link.publish(pid=os.getpid(), port=doorway.port, shares_output=config.output_is_shared)
     _forget(*foreign.GROUP_VARIABLES, *config.provisional)
     device = _device(config.local_rank)
     if device.type == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -69,7 +69,8 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
             f"warning: {socket.gethostname()} does not share the job's output folder, and when it "
             f"leads, writes to its own {config.output_dir}; give a shared --output-dir, or a URL"
         )
-    outputs = Outputs(config.output_dir, Path(config.local_dir), link.note)
+    is_at_hand = config.output_is_shared and not output.is_url(config.output_dir)
+    outputs = Outputs(config.output_dir, Path(config.local_dir), link, writes_metrics=is_at_hand)
     return Origin(link, doorway, outputs, (config.rank, config.world_size), device)
 
 
@@ -95,4 +96,4 @@ def _own_location() -> str:
 
 def _outputs(location: str, link: Link) -> Outputs:
     local = tempfile.mkdtemp(prefix="shoal-output-") if output.is_url(location) else location
-    return Outputs(location, Path(local), link.note)
+    return Outputs(location, Path(local), link, writes_metrics=True)

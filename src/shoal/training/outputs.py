@@ -1,30 +1,32 @@
 """The folder that a script writes to, and the metrics in it."""
 
-import contextlib
 import subprocess
-from collections.abc import Callable
+from collections import deque
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
+from shoal.control.messages import Metrics, Rewind
 from shoal.job import output
 from shoal.job.launch import module_command
+from shoal.metrics.book import Book
+from shoal.training.link import Link
 
-_METRICS = "metrics.jsonl"
-
-
-class _Record(Struct):
-    step: int
+_KEPT_LINES = 256
 
 
 class Outputs:
     """`torch.save` needs a local path, so a URL is stood in for by a folder that is uploaded."""
 
-    def __init__(self, output_dir: str, local_dir: Path, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, output_dir: str, local_dir: Path, link: Link, *, writes_metrics: bool
+    ) -> None:
         self.location = output_dir
-        self._local = local_dir
-        self._warn = warn
+        self._local, self._link = local_dir, link
+        url = output_dir if output.is_url(output_dir) else None
+        self._take = Book(local_dir, url).take if writes_metrics else link.pass_on
+        self._unwritten: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        """What this replica logged while another led, in case that one died before it did."""
         self._has_warned = False
 
     @property
@@ -32,31 +34,21 @@ class Outputs:
         self._local.mkdir(parents=True, exist_ok=True)
         return self._local
 
-    def log(self, record: dict[str, object]) -> None:
-        line = msgspec.json.encode(record) + b"\n"
-        try:
-            with (self.folder / _METRICS).open("ab") as file:
-                file.write(line)
-        except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                self._warn(f"warning: metrics are not being written: {error}")
+    def log(self, record: dict[str, object], *, leads: bool) -> None:
+        line = msgspec.json.encode(record)
+        if leads:
+            self.fill_the_gap()
+            self._write(Metrics(line))
+        else:
+            self._unwritten.append(line)
+
+    def fill_the_gap(self) -> None:
+        """For the leader."""
+        while self._unwritten:
+            self._write(Metrics(self._unwritten.popleft(), is_repeat=True))
 
     def rewind_metrics(self, step: int) -> None:
-        """Steps from `step` on are about to be done again, and will be logged again."""
-        path = self._local / _METRICS
-        with contextlib.suppress(OSError):
-            if output.is_url(self.location) and not path.exists():
-                filesystem, root = output.open_filesystem(self.location)
-                (self.folder / _METRICS).write_bytes(filesystem.cat_file(f"{root}/{_METRICS}"))
-            with path.open("r+b") as file:
-                kept = 0
-                with contextlib.suppress(msgspec.DecodeError):  # A line that a kill cut short.
-                    for line in file:
-                        if msgspec.json.decode(line, type=_Record).step >= step:
-                            break
-                        kept += len(line)
-                file.truncate(kept)
+        self._write(Rewind(step))
 
     def upload(self) -> bool:
         """Whether the script's files are now where they belong."""
@@ -64,3 +56,11 @@ class Outputs:
             return True
         command = module_command("shoal.job.upload", str(self._local), self.location)
         return subprocess.run(command).returncode == 0
+
+    def _write(self, entry: Metrics | Rewind) -> None:
+        try:
+            self._take(entry)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                self._link.note(f"warning: metrics are not being written: {error}")

@@ -141,10 +141,12 @@ class Run:
         return dict(result)
 
     def log(self, **metrics: Any) -> None:
-        """Append a line to metrics.jsonl in the output folder. Only the leader's call counts."""
-        if self.is_leader:
+        """Append a line to metrics.jsonl in the output folder. The leader's values count."""
+        if self._member.holds_state or (self._calls == 0 and not self._member.departed):
             values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
-            self._outputs.log(values | {"step": self._custody.progress.step})
+            # What is logged before the first loop waits until it is known whether the job resumes.
+            leads = self._member.holds_state and self.is_leader
+            self._outputs.log(values | {"step": self._custody.progress.step}, leads=leads)
 
     def _open(self, plan: Plan, recipe: Recipe) -> Source:
         size = plan.global_batch_size

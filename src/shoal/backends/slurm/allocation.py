@@ -92,6 +92,10 @@ class AllocationBackend(HostsBackend):
         cure = "" if spec.habits.tool else "; `submit --on slurm` would queue its own"
         return [*super().notes(spec), where + cure]
 
+    @classmethod
+    def has_gpus(cls, spec: JobSpec) -> bool:
+        return any(node.gpus for node in survey())
+
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         place = f"--jobid={self._spec.allocation}", "--nodes=1", "--ntasks=1", f"--nodelist={host}"
         return ["srun", *place, *_STEP, f"--job-name={self._spec.name}", *command]

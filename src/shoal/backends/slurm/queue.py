@@ -68,6 +68,12 @@ class QueueBackend(Backend):
     def purge(cls, record: JobRecord) -> None:
         desk.cancel_all(record)
 
+    @classmethod
+    def has_gpus(cls, spec: JobSpec) -> bool:
+        options = spec.slurm.options if spec.slurm else ()
+        partition = [option for option in options if option.startswith("--partition=")]
+        return "gpu" in commands.call("sinfo", "--noheader", "--format=%G", *partition)
+
     @property
     def is_busy(self) -> bool:
         return self._is_working or self._has_work.is_set() or bool(self._news or self._unqueued())

@@ -1,5 +1,5 @@
 """Jobs on Kubernetes."""
 
-from shoal.client.clusters.catalogue import apply, find, statuses, submit
+from shoal.client.clusters.catalogue import apply, find, has_resource, statuses, submit
 
-__all__ = ["apply", "find", "statuses", "submit"]
+__all__ = ["apply", "find", "has_resource", "statuses", "submit"]

@@ -12,14 +12,14 @@ from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus
 from shoal.kubernetes import bundle, elastic_job
 from shoal.kubernetes.api import Api, ApiError, ignoring
-from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Object
+from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object, dig
 
 _INSTALL = "install the operator: shoal operator manifests --image IMAGE | kubectl apply -f -"
 
 
-def submit(spec: JobSpec, *, may_update: bool = False) -> Handle:
+def submit(spec: JobSpec, parcel: bytes, *, may_update: bool = False) -> Handle:
     assert spec.pods is not None
-    api, parts = Api(spec.pods.context, spec.pods.namespace), bundle.pack(spec.pods.files)
+    api, parts = Api(spec.pods.context, spec.pods.namespace), bundle.pack(spec.pods.files, parcel)
     body = elastic_job.to_resource(spec, bundle.part_names(spec.name, parts))
     old = api.get(ELASTIC_JOB, spec.name) if may_update else None
     if old:  # It keeps the files that it began with.
@@ -34,6 +34,14 @@ def submit(spec: JobSpec, *, may_update: bool = False) -> Handle:
             api.delete(resource)
             raise
     return ElasticJob(api, resource)
+
+
+def has_resource(name: str, cluster: Cluster) -> bool:
+    """Whether some node offers it. A user who may not list nodes is taken at their word."""
+    with ignoring(403):
+        nodes = Api(*cluster).list(Kind("v1", "Node", "nodes"), None)["items"]
+        return any(dig(node, "status", "allocatable", name, default="0") != "0" for node in nodes)
+    return True
 
 
 def apply(body: Object, cluster: Cluster) -> str:

@@ -13,11 +13,13 @@ from shoal.depot.caller import Caller
 from shoal.depot.protocol import OUTPUT, SCHEME
 from shoal.errors import ShoalError
 from shoal.job import log, output
+from shoal.job.lines import Follower
 from shoal.job.spec import check_size
 from shoal.job.status import JobStatus
 from shoal.kubernetes import names
 from shoal.kubernetes.api import ApiError
 from shoal.kubernetes.elastic_job import Standing, status_of
+from shoal.metrics import book
 
 _PATIENCE = 30.0
 
@@ -59,13 +61,16 @@ class ElasticJob(ResourceJob):
             raise ShoalError(f"job {self.name} has no output: {self.stored_status().message}")
         return self._depot, OUTPUT
 
-    def _lines(self, instance: str | None) -> log.LogReader:
-        return log.LogReader(self._open_log, instance)
+    def metrics(self) -> Follower:
+        return Follower(lambda: self._open(f"{OUTPUT}/{book.FILE}"))
 
-    def _open_log(self) -> BinaryIO:
+    def _lines(self, instance: str | None) -> log.LogReader:
+        return log.LogReader(lambda: self._open("log"), instance)
+
+    def _open(self, path: str) -> BinaryIO:
         if not self._has_begun():
             raise FileNotFoundError
-        file: BinaryIO = self._depot.open("log")
+        file: BinaryIO = self._depot.open(path)
         return file
 
     def _has_begun(self) -> bool:

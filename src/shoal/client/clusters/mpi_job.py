@@ -1,11 +1,13 @@
 """An MPIJob, whoever's operator serves it. Nothing of Shoal runs in its pods."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
 from shoal.client.clusters.resource import ResourceJob
 from shoal.errors import EXIT_DEPARTED, ShoalError, UsageError
 from shoal.job import log
+from shoal.job.lines import Follower
 from shoal.job.status import Event, Instance, JobStatus, State
 from shoal.kubernetes import names
 from shoal.kubernetes.api import Api, ignoring
@@ -89,6 +91,9 @@ class MpiJob(ResourceJob):
 
     def open_output(self) -> tuple[Any, str]:
         raise UsageError(f"job {self.name} is an MPIJob, whose results are on its own volumes")
+
+    def metrics(self) -> Follower:
+        return Follower(io.BytesIO)
 
     def _lines(self, instance: str | None) -> "_PodLog":
         return _PodLog(self._api, self.name, instance or log.LAUNCHER)

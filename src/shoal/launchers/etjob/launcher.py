@@ -70,7 +70,7 @@ class Launcher:
             LOG_VARIABLE: str(os.fstat(pipes[0][1]).st_ino),
             "PATH": f"{self._write_tools()}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
             "PWD": self._spec.working_dir,
-            **aliases.python_path(aliases.HOROVOD, os.environ),
+            **aliases.python_path(aliases.FOLDER, os.environ),
         }
         command = subprocess.Popen(
             self._spec.command,

@@ -2,12 +2,14 @@
 
 from msgspec import Struct
 
-from shoal.documents.schema import TEXT, choice, record
+from shoal.documents.schema import TEXT, choice, number, record
 from shoal.errors import UsageError
 from shoal.job.store import home
 
 PLACES = ("local", "ssh", "slurm", "kubernetes")
-_SCHEMA = record(on=choice(*PLACES), context=TEXT, namespace=TEXT, image=TEXT)
+_SCHEMA = record(
+    on=choice(*PLACES), context=TEXT, namespace=TEXT, image=TEXT, slots=number(1, 1024)
+)
 
 
 class Settings(Struct, frozen=True):
@@ -15,6 +17,8 @@ class Settings(Struct, frozen=True):
     context: str | None = None
     namespace: str | None = None
     image: str | None = None
+    slots: int | None = None
+    """Of this machine's pool, for jobs on the CPU."""
 
 
 def read_settings() -> Settings:

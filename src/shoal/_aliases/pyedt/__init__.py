@@ -1,0 +1,1 @@
+"""The package that IBM's notebooks import FabricModel from."""

@@ -1,0 +1,3 @@
+from fabric_model import FabricModel
+
+__all__ = ["FabricModel"]

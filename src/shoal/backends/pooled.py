@@ -1,0 +1,124 @@
+"""Workers that wait for a seat, on this machine or on named hosts."""
+
+import time
+from typing import Any
+
+from shoal.backends.base import Backend, Demand, News, Recalled, Refill
+from shoal.errors import UsageError
+from shoal.job.term import WorkerRecord
+from shoal.pool.ledger import Ledger, SharedLedger
+from shoal.pool.policy import Claim, Seat, Slot
+from shoal.pool.tenant import Tenant
+
+_LOOK_EVERY = 0.25
+
+
+class PooledBackend(Backend):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        is_shared = self._spec.is_pooled and self._shares_its_room()
+        ledger = SharedLedger(self._folder.path.parents[1]) if is_shared else Ledger()
+        self._tenant = Tenant(ledger, self._spec.name)
+        self._arrival = self._folder.read_status().created_at
+        self._demand = Demand(self._spec.workers, self._spec.workers, 0)
+        self._recalled: set[int] = set()
+        self._spoilt: list[Seat] = []
+        self._looked_at = 0.0
+
+    def _room(self) -> list[Slot]:
+        """Every slot that the job could use, those that it prefers first."""
+        raise NotImplementedError
+
+    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
+        """Record the worker with its node and `slots`, and start it."""
+        raise NotImplementedError
+
+    def _shares_its_room(self) -> bool:
+        return True
+
+    def _seats_in_use(self) -> list[Seat]:
+        return [worker.slots for worker in self._workers.values() if worker.slots]
+
+    @property
+    def _follows_its_share(self) -> bool:
+        return self._spec.is_dynamic or bool(self._spec.discovery_script)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._news)
+
+    def on_demand(self, demand: Demand) -> None:
+        if demand != self._demand or not self._tenant.is_known:
+            self._demand = demand
+            self._review()
+
+    def capacity(self) -> int | None:
+        # A job that has been running must not shrink because the pool is not yet read.
+        share = len(self._tenant.share if self._tenant.is_known else self._workers)
+        return share if self._follows_its_share else None
+
+    def check_capacity(self, workers: int) -> None:
+        if self._spec.is_dynamic:
+            raise UsageError(
+                f"job {self._spec.name} follows its share of the pool, and has no size to set"
+            )
+
+    def start(self, index: int, attempt: int) -> None:
+        self._workers[attempt] = WorkerRecord(index, attempt)
+        if self._spoilt:
+            self._review()
+        self._seat_the_waiting()
+
+    def poll(self) -> list[News]:
+        if time.monotonic() - self._looked_at >= _LOOK_EVERY:
+            self._review()
+        self._seat_the_waiting()
+        return super().poll()
+
+    def remark(self, worker: WorkerRecord) -> str:
+        return "" if worker.node else "no slot is free"
+
+    def why_it_waits(self) -> str:
+        is_short = any(not worker.node for worker in self._workers.values())
+        return self._tenant.why_it_waits(self._claim()) if is_short else ""
+
+    def _claim(self) -> Claim:
+        spec, demand, follows = self._spec, self._demand, self._follows_its_share
+        room, width = tuple(self._room()), spec.replicas_per_worker
+        size = min(demand.workers, self._room_for_workers())  # A host may have been lost.
+        return Claim(
+            job=spec.name,
+            priority=spec.priority,
+            arrival=self._arrival,
+            room=room,
+            width=width,
+            least=min(spec.min_workers, max(self._room_for_workers(), 1)) if follows else size,
+            most=max(demand.wanted, spec.min_workers) if follows else size,
+            is_fixed=not follows,
+            micro_batches=demand.micro_batches if spec.is_dynamic else 0,
+        )
+
+    def _room_for_workers(self) -> int:
+        return len(self._room()) // self._spec.replicas_per_worker
+
+    def _review(self) -> None:
+        tenant, before = self._tenant, (self._tenant.is_known, len(self._tenant.share))
+        tenant.update(self._claim(), self._seats_in_use(), avoid=self._spoilt)
+        self._looked_at, self._spoilt = time.monotonic(), []
+        if not (self._follows_its_share and tenant.is_known):
+            return
+        share, room = set(tenant.share), set(self._room())
+        unseated = [w for w in self.workers() if w.slots and w.slots not in share]
+        for worker in (fresh := [w for w in unseated if w.attempt not in self._recalled]):
+            self._recalled.add(worker.attempt)
+            if room.issuperset(worker.slots):
+                self._news.append(Recalled(worker, "gave way, as the job's share of the pool fell"))
+        if fresh or before != (True, len(share)):
+            self._news.append(Refill())
+
+    def _seat_the_waiting(self) -> None:
+        if waiting := [worker for worker in self._workers.values() if not worker.node]:
+            used = set(self._seats_in_use())
+            free = [seat for seat in self._tenant.held if seat not in used]
+            for worker, seat in zip(waiting, free, strict=False):
+                self._seat(worker, seat)

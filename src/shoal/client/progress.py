@@ -1,0 +1,23 @@
+"""A job's progress in a few words."""
+
+from shoal.job.status import JobStatus
+from shoal.units import plural
+
+
+def describe_progress(status: JobStatus) -> str:
+    if not status.world_size:
+        return status.message or "starting"
+    parts = [f"step {format_step(status)}", plural(status.world_size, "replica")]
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.4g}")
+    if status.samples_per_second:
+        parts.append(f"{format_rate(status.samples_per_second)} samples/s")
+    return ", ".join(filter(None, [*parts, status.message]))
+
+
+def format_step(status: JobStatus) -> str:
+    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+
+
+def format_rate(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -1,0 +1,1 @@
+"""The slots of a machine, or of hosts over ssh, divided among one user's jobs."""

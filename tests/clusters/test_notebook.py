@@ -1,0 +1,143 @@
+"""FabricModel in a real kernel, on each kind of cluster, and with what is slow to import."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import shoal
+from tests.clusters.kubernetes import SHOAL_IMAGE
+from tests.harness import EXAMPLES, PATIENCE, PROGRAMS, wait_until
+from tests.jobs.test_notebook import fabric
+
+
+def text_of(cell):
+    return "".join(o.get("text") or "\n".join(o.get("traceback", ())) for o in cell.outputs)
+
+
+def test_the_example(lab):
+    notebook = nbformat.read(EXAMPLES / "mnist.ipynb", as_version=4)
+    NotebookClient(
+        notebook, timeout=PATIENCE, resources={"metadata": {"path": lab.folder}}
+    ).execute()
+    printed = "".join(text_of(cell) for cell in notebook.cells if cell.cell_type == "code")
+    assert float(re.search(r"accuracy here: ([\d.]+)", printed)[1]) > 0.95
+    (panel,) = [
+        o.data["text/html"]
+        for c in notebook.cells
+        for o in c.get("outputs", ())
+        if "text/html" in o.get("data", ())
+    ]
+    assert "succeeded at step" in panel and "<polyline" in panel
+    (archive,) = lab.folder.glob("results/*.zip")
+    assert "model/train/model_epoch_final.pth" in zipfile.ZipFile(archive).namelist()
+
+
+def test_a_cell_is_interrupted_run_again_and_fails_without_a_new_kernel(lab):
+    (lab.folder / "home").mkdir()
+    (lab.folder / "home/config.yaml").write_text("slots: 2\n")
+    cells = [
+        """
+import os, time, torch
+from shoal.notebook import FabricModel
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        assert not os.path.exists("break"), "<b>on purpose</b>"
+        time.sleep(0 if os.path.exists("hurry") else 0.1)
+        return super().forward(x)
+def make():
+    torch.manual_seed(0)
+    model = Net(2, 1)
+    data = lambda: ([(torch.randn(2), torch.ones(1)) for _ in range(800)], None)
+    return model, FabricModel(model, data, torch.nn.MSELoss(), torch.optim.Adam(model.parameters()))
+options = {"engines_number": 2, "num_dataloader_threads": 0, "liveness_timeout": 60}
+model, first = make()""",
+        "first.train(1, 1, name='first', **options)",
+        "open('hurry', 'w').close(); first.resume()\n"
+        "other, second = make(); second.train(1, 1, **options)\n"
+        "print(*(torch.equal(model.weight, m.weight) for m in (other, make()[0])))",
+        "open('break', 'w').close(); second.train(1, 1, **options)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    client = NotebookClient(notebook, timeout=PATIENCE, allow_errors=True)
+
+    def interrupt():
+        wait_until(lambda: shoal.jobs() and shoal.get("first").status().step > 2, "training")
+        os.kill(client.km.provisioner.pid, signal.SIGINT)
+
+    with ThreadPoolExecutor() as background:
+        interruption = background.submit(interrupt)
+        client.execute()
+        interruption.result()
+    _, stopped, again, failed = notebook.cells
+    assert stopped.outputs[-1].ename == "KeyboardInterrupt"
+    assert "resuming from the checkpoint" in shoal.get("first").logs()
+    assert text_of(again).endswith("True False\n"), text_of(again)
+    assert 'assert not os.path.exists("break")' in failed.outputs[-1].evalue
+    panels = [o.data.get("text/html", "") for o in failed.outputs if "data" in o]
+    assert "&lt;b&gt;on purpose" in panels[0]
+
+
+def test_keras_on_the_torch_backend(lab):
+    alone, three = (fabric(lab, "keras", engines_number=n, effective_batch_size=24) for n in (1, 3))
+    assert alone["hash"] == three["hash"]
+    assert three["calls"][0][3] == 3 and three["calls"][-2][3]["accuracy"] > 0.8
+
+
+def test_onnx(lab):
+    assert (
+        "model/train/model_epoch_final.onnx"
+        in zipfile.ZipFile(fabric(lab, "onnx")["zip"]).namelist()
+    )
+
+
+@pytest.fixture
+def at_home(lab):
+    return fabric(lab, effective_batch_size=16)["hash"]
+
+
+def check(run, folder, at_home, **settings):
+    settings = json.dumps({"engines_number": 2, **settings})
+    for name in ("fabric.py", "rig.py"):
+        shutil.copy(PROGRAMS / name, folder)
+    result = json.loads(run(sys.executable, "fabric.py", "newer", settings).stdout.splitlines()[-1])
+    assert (result["hash"], len(result["calls"])) == (at_home, 3 * 8 + 3 + 1)
+    code = f"from shoal.notebook import download; download('later', job_id={result['job']!r})"
+    path = run(sys.executable, "-c", code).stdout.strip()
+    assert {"model.safetensors", "val_dict_list.json"} <= set(zipfile.ZipFile(path).namelist())
+    return result["job"]
+
+
+def test_on_slurm(site, at_home):
+    check(site.run, site.folder, at_home, on="slurm", attrs={"a": "b c"}, msd_pack_id="p")
+
+
+def test_over_ssh_with_no_shared_folder(site, at_home):
+    site.share_nothing()
+    check(site.run, site.folder, at_home, hosts="node1:1,node2:1")
+
+
+def test_on_kubernetes(space, at_home):
+    spec = {
+        "nodes": {"num_nodes": "2", "gpu": {"num_gpu": "1"}, "drivers": {"mem": {"size": "1Gi"}}}
+    }
+    job = check(
+        space.run,
+        space.folder,
+        at_home,
+        image=SHOAL_IMAGE,
+        hardware_spec=spec,
+        attrs={"a": "b"},
+        msd_pack_id="p",
+    )
+    resource, launcher = space.objects("elasticjobs")[job], space.objects("pods")[f"{job}-launcher"]
+    assert (resource["spec"]["gpus"], launcher["metadata"]["annotations"]) == (1, {"a": "b"})
+    assert launcher["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
