@@ -4,14 +4,17 @@ BIN := .venv/bin
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters chaos demo lint bench crds
+.PHONY: test test-clusters test-wheel chaos demo lint bench crds
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit tests/jobs
 
-# These two need root, and Debian or Ubuntu.
+# This and chaos need root, and Debian or Ubuntu.
 test-clusters: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian
 	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist loadgroup tests/clusters
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/wheel.sh
 
 chaos: .venv/.dev .tools/.debian
 	$(BIN)/python -m tests.clusters.chaos $(CHAOS)

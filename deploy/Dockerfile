@@ -6,15 +6,15 @@ ARG BASE=python:3.12-slim
 
 # The operator never imports torch, so its image does without.
 FROM ${BASE} AS operator
-COPY pyproject.toml README.md /tmp/shoal/
+COPY LICENSE README.md pyproject.toml /tmp/shoal/
 COPY src /tmp/shoal/src
-RUN pip install --no-cache-dir click cryptography kubernetes msgspec psutil pyyaml \
+RUN pip install --no-cache-dir click cryptography google-crc32c kubernetes msgspec psutil pyyaml \
     && pip install --no-cache-dir --no-deps /tmp/shoal
 USER 65532
 CMD ["shoal", "operator", "run"]
 
 FROM ${BASE} AS training
-COPY pyproject.toml README.md /tmp/shoal/
+COPY LICENSE README.md pyproject.toml /tmp/shoal/
 COPY src /tmp/shoal/src
 RUN pip install --no-cache-dir '/tmp/shoal[kubernetes]' \
     && useradd --uid 65532 --create-home trainer

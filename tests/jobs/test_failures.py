@@ -1,6 +1,8 @@
 """Scripts that crash or are wrong, and workers that keep dying."""
 
+import json
 import os
+import re
 import signal
 import textwrap
 
@@ -276,3 +278,20 @@ def test_scaleout_quotes_a_newcomer_that_cannot_start(lab):
     assert (result.returncode, "SyntaxError" in result.stderr) == (1, True)
     trial.open_gate("seen")
     assert trial.wait().workers == 1
+
+
+@pytest.mark.parametrize("is_at_hand", [True, False])
+def test_each_step_is_logged_once_whoever_led(lab, calm, is_at_hand):
+    """The leader dies with a step done, and before it has logged it."""
+    output = str(lab.folder / "out") if is_at_hand else f"local://{lab.folder}/out"
+    program = python("classifier.py")
+    acts = [kill(6, 0, at="logging")]
+    trial = lab.start(program, acts, workers=3, output_dir=output)
+    status, expected = trial.wait(), calm(program)["losses"]
+    assert trial.trace("act", do="signal")
+    logged = [
+        json.loads(line) for line in (lab.folder / "out/metrics.jsonl").read_text().splitlines()
+    ]
+    assert logged == [{"loss": loss, "step": step} for step, loss in enumerate(expected)]
+    assert 0 < status.goodput < 1
+    assert re.search(r"GOODPUT: \d+%", shoal("get", trial.name).stdout)

@@ -72,6 +72,7 @@ def main():
         counters["samples"] += step.totals["samples"]
         if step.ends_epoch:
             counters["epochs"].append(step.epoch)
+        rig.point("logging")
         run.log(loss=step.loss)
     rig.finish(model, optimizer, counters, counters=counters, weights=rig.digest(model))
     if run.is_leader:

@@ -57,7 +57,7 @@ def jobs(
     """All of them, newest first."""
     scope = Scope(on, context, namespace)
     return [
-        Job(directory.find(status.name, scope._replace(on=None if status.namespace else "local")))
+        Job(directory.find_listed(status.name, status.namespace, scope))
         for status in directory.statuses(scope, say)
     ]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from shoal.cli.options import KIND, NAME, duration, with_scope
+from shoal.cli.options import KIND, NAME, complete_name, duration, with_scope
 from shoal.cli.tables import say
 from shoal.client import directory
 from shoal.client.directory import Scope
@@ -35,7 +35,7 @@ _TIMEOUT = duration(
 
 @click.command
 @_ETJOB
-@click.option("--name", required=True, help="The job.")
+@click.option("--name", required=True, help="The job.", shell_complete=complete_name)
 @click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
 @_TIMEOUT
 @with_scope
@@ -49,7 +49,7 @@ def scaleout(scope: Scope, name: str, count: int, timeout: float) -> None:
 
 @click.command
 @_ETJOB
-@click.option("--name", required=True, help="The job.")
+@click.option("--name", required=True, help="The job.", shell_complete=complete_name)
 @click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
 @_TIMEOUT
 @with_scope
@@ -129,7 +129,7 @@ def download(scope: Scope, name: str, out_dir: str) -> None:
 
 
 @click.command
-@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...", shell_complete=complete_name)
 @KIND
 @with_scope
 def delete(scope: Scope, names: tuple[str, ...]) -> None:

@@ -8,6 +8,7 @@ import click
 
 from shoal.client.directory import Scope
 from shoal.job.settings import PLACES
+from shoal.job.store import JobFolder
 from shoal.units import parse_duration
 
 Decorator = Callable[[Any], Any]
@@ -26,7 +27,13 @@ DEBUG = click.option(
     callback=_set_debug,
     help="Show a traceback with an error.",
 )
-NAME = click.argument("name")
+
+
+def complete_name(_context: click.Context, _argument: click.Parameter, start: str) -> list[str]:
+    return sorted(folder.name for folder in JobFolder.all() if folder.name.startswith(start))
+
+
+NAME = click.argument("name", shell_complete=complete_name)
 # Arena's commands name the kind of job. Shoal has one kind.
 KIND = click.option("--type", "-T", hidden=True, expose_value=False)
 HOST_OPTIONS = (

@@ -60,6 +60,19 @@ def find(name: str, scope: Scope) -> Handle:
     raise trouble or UsageError(f"there is no job named {name!r}; `shoal list` shows your jobs")
 
 
+def find_listed(name: str, namespace: str, scope: Scope) -> Handle:
+    """As `statuses` has shown it, even if others elsewhere have the same name."""
+    if not namespace:
+        return FolderJob.find(name)
+    from shoal.client import clusters
+
+    for context in dict.fromkeys(cluster.context for cluster in scope.clusters()):
+        with contextlib.suppress(ShoalError):
+            if job := clusters.find(name, Cluster(context, namespace)):
+                return job
+    raise UsageError(f"there is no job named {name!r} in {namespace}")
+
+
 def statuses(
     scope: Scope, warn: Callable[[str], None], *, in_all_namespaces: bool = False
 ) -> list[JobStatus]:

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import socket
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -57,6 +58,14 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
             if weights.name != layout.STATE_FILE and weights.name not in names:
                 shutil.copyfile(weights, target / weights.name)
     return target
+
+
+def zipped(folder: Path, out_dir: Path, name: str) -> Path:
+    out_dir = out_dir.expanduser().absolute()
+    out_dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:  # `out_dir` may be within `folder`.
+        archive = shutil.make_archive(f"{scratch}/{name}", "zip", folder)
+        return Path(shutil.move(archive, out_dir / f"{name}.zip"))
 
 
 def _newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:

@@ -12,6 +12,7 @@ from shoal.control.connection import Connection, wait_at_most
 from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
 from shoal.errors import ShoalError
 from shoal.job import log, output, processes
+from shoal.job.history import HISTORY_FILE, History, read_history
 from shoal.job.lines import Follower
 from shoal.job.status import JobStatus, State
 from shoal.job.store import JobFolder
@@ -110,8 +111,11 @@ class FolderJob(Handle):
         path = self.folder.local_side_of(self.stored_status().output_dir) / book.FILE
         return Follower(lambda: path.open("rb"))
 
+    def history(self) -> History:
+        return read_history(Follower(lambda: (self.folder.path / HISTORY_FILE).open("rb")))
+
     def _lines(self, instance: str | None) -> log.LogReader:
-        return log.LogReader(lambda: self.folder.log.open("rb"), instance)
+        return log.LogReader.of(self.folder.log, instance)
 
     def _dial(self) -> Connection:
         term, token = self.folder.read_term(), self.folder.read_record().token

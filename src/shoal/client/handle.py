@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from shoal.errors import ShoalError, UsageError
 from shoal.job import log
+from shoal.job.history import History
 from shoal.job.lines import Follower
 from shoal.job.status import JobStatus, State
 
@@ -16,6 +17,8 @@ class Lines(Protocol):
 
     def read(self) -> Iterator[log.Line]:
         """Those that have come since the last call."""
+
+    def search(self, text: str, limit: int, before: log.Cursor | None = None) -> log.Found: ...
 
 
 class Handle(ABC):
@@ -79,6 +82,9 @@ class Handle(ABC):
     @abstractmethod
     def metrics(self) -> Follower:
         """Of the lines in its metrics.jsonl."""
+
+    def history(self) -> History:
+        return History([], self.stored_status().events)
 
     @abstractmethod
     def _lines(self, instance: str | None) -> Lines: ...

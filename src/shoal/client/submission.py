@@ -110,6 +110,7 @@ def _restart(job: FolderJob, record: JobRecord, workers: int) -> None:
         folder.write_record(record)
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
+        status.goodput, status.active_seconds = old.goodput, old.active_seconds
         folder.write_status(status)
         start(folder, record, term, locks)
 

@@ -15,7 +15,7 @@ from enum import IntEnum
 from shoal.control.messages import Gauge, Site
 
 _NAMED_SAMPLES = 64
-_PROGRESS = struct.Struct("qqdqdd")
+_PROGRESS = struct.Struct("qqdqddqd")
 _ROUNDS = struct.Struct("q")
 _PULSE = struct.Struct("qq")
 _SITE = struct.Struct("qqq")
@@ -60,7 +60,8 @@ class Beacon:
     def show_progress(self, gauge: Gauge) -> None:
         loss = math.nan if gauge.loss is None else gauge.loss
         head = (gauge.step, gauge.total_steps or 0, loss)
-        _PROGRESS.pack_into(self._memory, 0, *head, gauge.samples, gauge.clock, gauge.pace)
+        work = (gauge.samples, gauge.clock, gauge.pace, gauge.steps_done, gauge.seconds_in_steps)
+        _PROGRESS.pack_into(self._memory, 0, *head, *work)
 
     def show_rounds(self, rounds: int) -> None:
         _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
@@ -74,12 +75,13 @@ class Beacon:
         _SITE.pack_into(self._memory, _SITE_AT, 0, 0, 0)
 
     def read(self, *, with_site: bool = False) -> Gauge:
-        step, total, loss, samples, clock, pace = _PROGRESS.unpack_from(self._memory)
+        step, total, loss, samples, clock, pace, done, seconds = _PROGRESS.unpack_from(self._memory)
         (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
         known_loss = loss if samples and math.isfinite(loss) else None
         site = self._site() if with_site else None
         waits = self.pulse()[0] is Activity.WAITING
-        return Gauge(step, total or None, rounds, known_loss, samples, clock, pace, site, waits)
+        work = samples, clock, pace, done, seconds
+        return Gauge(step, total or None, rounds, known_loss, *work, site, waits)
 
     def _site(self) -> Site | None:
         step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)

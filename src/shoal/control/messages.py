@@ -157,6 +157,9 @@ class Gauge(Struct, frozen=True):
     """The replica's own, when it counted `samples`."""
     pace: float = 0.0
     """Seconds per micro-batch."""
+    steps_done: int = 0
+    seconds_in_steps: float = 0.0
+    """Both are this replica's own. Passes that a failure broke off do not count."""
     site: Site | None = None
     waits: bool = False
 

@@ -6,8 +6,9 @@ import time
 
 from shoal.coordinator.scribe import Scribe
 from shoal.job import log
+from shoal.job.history import Recorder, Sample
 from shoal.job.spec import JobSpec
-from shoal.job.status import Event, Instance, State
+from shoal.job.status import Change, Event, Instance, State
 from shoal.job.store import JobFolder
 from shoal.job.term import Process
 from shoal.membership.actions import Finish
@@ -22,19 +23,26 @@ class Journal:
         self._folder = folder
         self.status = folder.read_status()
         self.status.node = socket.gethostname()
+        self._recorder = Recorder(folder.path)
         self.scribe = Scribe(folder, self.status.output_dir)
 
     def print(self, line: log.Line) -> None:
         with contextlib.suppress(OSError):
             log.append(self._folder.log, [line])
 
-    def announce(self, message: str, pause: float | None = None) -> None:
-        self._remember(Event(time.time(), message, pause))
+    def announce(self, message: str, pause: float | None = None, change: Change = "") -> None:
+        self._remember(Event(time.time(), message, pause, change))
         self.print(log.Line(log.LAUNCHER, "err", message))
 
     def save(self) -> None:
+        status = self.status
+        replicas = status.world_size if status.status.is_active else 0
+        loss = status.loss if replicas else None
         with contextlib.suppress(OSError):
-            self._folder.write_status(self.status)
+            self._folder.write_status(status)
+            self._recorder.add(
+                Sample(time.time(), status.step, loss, status.samples_per_second, replicas)
+            )
 
     def close(self, finish: Finish) -> None:
         status = self.status
@@ -60,3 +68,5 @@ class Journal:
 
     def _remember(self, event: Event) -> None:
         self.status.events = [*self.status.events[1 - KEPT_EVENTS :], event]
+        with contextlib.suppress(OSError):
+            self._recorder.add(event)

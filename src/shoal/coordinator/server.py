@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import time
@@ -38,13 +37,12 @@ from shoal.control.stream import Stream
 from shoal.control.waiting import wait_for_event
 from shoal.coordinator.journal import Journal
 from shoal.coordinator.office import Office
+from shoal.coordinator.reporter import Reporter
 from shoal.coordinator.resizing import Resize
 from shoal.coordinator.switchboard import Switchboard
 from shoal.errors import ShoalError, UsageError
-from shoal.job.status import Instance, State
 from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import Result, WorkerRecord
-from shoal.membership import summary
+from shoal.job.term import Result
 from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.core import Membership
 from shoal.network import is_loopback
@@ -74,6 +72,7 @@ class Coordinator:
         self._read_clock_at = time.monotonic()
         term = office.term
         core = self._core = Membership(record.spec, term.number)
+        self._reporter = Reporter(core, backend, self._journal.status)
         welcome = replace(term, workers=()), record.copy
         self._agents = Switchboard(
             core, backend, self._journal, welcome, self._clock, self._news.set
@@ -148,7 +147,7 @@ class Coordinator:
         """A worker that the job started is gone before the job counts as ended. One that a user
         started ends after that, so that the user's next command finds the job over."""
         status = self._journal.status
-        status.step = max(status.step, self._core.fate.progress.step)
+        self._reporter.conclude(self._clock())
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
         await self._backend.close()
@@ -253,52 +252,14 @@ class Coordinator:
                 self._agents.dismiss(index, attempt)
             case SendOrders(index, orders):
                 self._agents.send(index, orders)
-            case Announce(message, pause):
-                self._journal.announce(message, pause)
+            case Announce(message, pause, change):
+                self._journal.announce(message, pause, change)
                 if self._spec.rendezvous:
                     self._agents.broadcast(Note(message))
 
     def _describe(self) -> None:
-        core, status, now = self._core, self._journal.status, self._clock()
-        if core.fate.outcome:
-            return
-        status.status, status.message = summary.job_state(core, now)
-        if status.status is State.PENDING:
-            status.message = self._backend.why_it_waits() or status.message
-        if self._resizes and status.status is State.RUNNING:
-            status.status = State.SCALING
-        status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
-        progress, throughput = core.fate.progress, core.chronicle.throughput
-        if progress.step:
-            status.step, status.loss = progress.step, progress.loss
-        status.total_steps = progress.total_steps
-        status.samples_per_second = throughput.current if status.world_size else None
-        status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
-        records = {record.attempt: record for record in self._backend.workers()}
-        if group := core.generations.formed:
-            leader = group.members[0].worker
-            status.leader_shares_output = group.members[0].standing.shares_output
-            status.leader_node = (
-                records[leader.attempt].node if leader.attempt in records else status.leader_node
-            )
-        launcher = self._spec.launcher_name
-        status.instances = [Instance(launcher, "launcher", "RUNNING", status.node, os.getpid())]
-        for worker, (state, note) in summary.worker_states(core, now).items():
-            record = records.get(worker.attempt)
-            remark = self._backend.remark(record) if record else ""
-            record = record or WorkerRecord(worker.index, worker.attempt)
-            is_queued = state == "STARTING" and (remark or record.allocation) and not record.process
-            status.instances.append(
-                Instance(
-                    self._spec.worker_name(worker.index),
-                    "worker",
-                    "PENDING" if is_queued else state,
-                    record.node,
-                    record.process.pid if record.process else None,
-                    ", ".join(filter(None, (note, remark))),
-                    record.allocation,
-                )
-            )
+        if not self._core.fate.outcome:
+            self._reporter.describe(self._clock(), is_resizing=bool(self._resizes))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(Stream(reader, writer)) as stream, contextlib.suppress(OSError):

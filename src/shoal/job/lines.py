@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 18
 
 Opener = Callable[[], BinaryIO]
 
@@ -32,21 +32,25 @@ class Follower:
                 yield raw[:-1]
 
 
-def lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each finished line with its offset, last first."""
-    position = file.seek(0, os.SEEK_END)
+def blocks_backwards(file: BinaryIO, end: int | None = None) -> Iterator[tuple[int, bytes]]:
+    """Runs of finished lines before `end`, each with its offset, last first."""
+    position = file.seek(0, os.SEEK_END) if end is None else end
     carried = b""
-    unfinished = True
     while position:
         size = min(position, _BLOCK)
         position = file.seek(position - size)
-        block = file.read(size) + carried
-        end = position + len(block)
-        lines = block.split(b"\n")
-        carried = lines.pop(0) if position else b""
-        for raw in reversed(lines):
-            end -= len(raw)
-            if not unfinished:
-                yield end, raw
-            unfinished = False
-            end -= 1
+        data = file.read(size) + carried
+        data = data[: data.rfind(b"\n") + 1]  # The last line may be still being written.
+        first = data.find(b"\n") + 1 if position else 0
+        carried = data[:first]
+        if data[first:]:
+            yield position + first, data[first:]
+
+
+def lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Each finished line with its offset, last first."""
+    for start, block in blocks_backwards(file):
+        offset = start + len(block)
+        for raw in block.split(b"\n")[-2::-1]:
+            offset -= len(raw) + 1
+            yield offset, raw

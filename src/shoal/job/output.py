@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal.errors import UsageError
+from shoal.errors import UsageError, missing_extra
 from shoal.job.store import home
 from shoal.linux import try_lock
 
@@ -76,5 +76,7 @@ def open_filesystem(output_dir: str) -> tuple[Any, str]:
         # Listings are not cached, since other processes write here too.
         filesystem, root = fsspec.url_to_fs(output_dir, use_listings_cache=False)
     except (ImportError, ValueError) as error:
+        if isinstance(error, ImportError) and output_dir.startswith("s3://"):
+            raise missing_extra("s3", "an s3:// folder") from error
         raise UsageError(f"cannot open {output_dir}: {error}") from error
     return filesystem, root

@@ -2,6 +2,7 @@
 
 import time
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,11 +35,15 @@ class Instance(Struct, frozen=True):
     """The scheduler's id for it."""
 
 
+Change = Literal["", "join", "leave", "failure"]
+
+
 class Event(Struct, frozen=True, omit_defaults=True):
     time: float
     message: str
     pause: float | None = None
     """Seconds for which a change of members held training up."""
+    change: Change = ""
 
 
 class JobStatus(Struct, kw_only=True):
@@ -55,6 +60,9 @@ class JobStatus(Struct, kw_only=True):
     world_size: int = 0
     samples_per_second: float | None = None
     samples_per_second_by_size: dict[int, float] = {}
+    goodput: float | None = None
+    """The share of `active_seconds` that was spent on steps that were kept."""
+    active_seconds: float = 0.0
     node: str = ""
     namespace: str = ""
     output_dir: str = ""

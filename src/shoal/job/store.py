@@ -3,7 +3,8 @@
 job.json      the spec, environment and token; written at submission
 status.json   the last known status; replaced whole by the coordinator
 terms/<n>     the lease: the highest says where the coordinator listens
-log           every line that the job printed
+log/<n>       what the job printed, in numbered files
+history.jsonl its progress and events over time, for plots
 daemon.log    what Shoal's own processes printed, which should be nothing
 slurm/        what each Slurm job printed before its worker started
 pods.json     in a launcher pod, what Kubernetes says of the workers' pods
@@ -28,6 +29,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shoal.errors import ShoalError, UsageError
+from shoal.job.log import FOLDER as LOG_FOLDER
 from shoal.job.spec import JobSpec, check_name
 from shoal.job.status import JobStatus
 from shoal.job.term import Term
@@ -132,7 +134,7 @@ class JobFolder:
 
     @property
     def log(self) -> Path:
-        return self.path / "log"
+        return self.path / LOG_FOLDER
 
     @property
     def daemon_log(self) -> Path:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shoal.control.messages import Farewell, Orders
-from shoal.job.status import State
+from shoal.job.status import Change, State
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class SendOrders:
 class Announce:
     message: str
     pause: float | None = None
+    change: Change = ""
 
 
 @dataclass(frozen=True)

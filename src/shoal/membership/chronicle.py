@@ -1,10 +1,11 @@
 """Puts what happens to a job into words: who joined or left, why, and what it cost."""
 
 from shoal.control.messages import Mode
+from shoal.job.status import Change
 from shoal.membership.actions import Announce
 from shoal.membership.failures import Death
 from shoal.membership.generations import Generation
-from shoal.membership.roster import Replica, Worker, name_some
+from shoal.membership.roster import LOST, Replica, Worker, name_some
 from shoal.membership.throughput import Throughput, useless_size_warning
 from shoal.units import format_pause, plural
 
@@ -20,9 +21,9 @@ class Chronicle:
         entries, self._entries = self._entries, []
         return entries
 
-    def say(self, message: str | None, pause: float | None = None) -> None:
+    def say(self, message: str | None, pause: float | None = None, change: Change = "") -> None:
         if message:
-            self._entries.append(Announce(message, pause))
+            self._entries.append(Announce(message, pause, change))
 
     def on_gauge(self, replica: Replica) -> None:
         if self._group and replica is self._group.members[0] and replica.report.gauge.samples:
@@ -34,7 +35,8 @@ class Chronicle:
             message += f"; replacing it in {replaced_in:g} s" if replaced_in else "; replacing it"
         if death.exit and death.exit.stuck:
             message += f"\n{death.exit.last_words}"
-        self.say(message)
+        # Where others train on, the failure is marked with the pause that follows.
+        self.say(message, change="" if self._group and len(self._group.members) > 1 else "failure")
 
     def on_departure(self, worker: Worker) -> None:
         """A member's is told with the group that follows, since only then is the pause known."""
@@ -53,7 +55,7 @@ class Chronicle:
         if group.mode is Mode.STOP:
             leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
             why = f"{name_some(leaving)} must leave: " if leaving else ""
-            self.say(f"{why}stopping with a checkpoint")
+            self.say(f"{why}stopping with a checkpoint", change="leave")
             return
         if before and before.members == group.members:
             return
@@ -62,16 +64,24 @@ class Chronicle:
         if before and stayed:
             pause = max(member.standing.pause for member in stayed)
             changes = "; ".join(self._changes(before, group))
-            self.say(f"{changes}: {where}, after a pause of {format_pause(pause)}", pause)
+            gone = [member for member in before.members if member not in group.ranks]
+            change: Change = (
+                "failure"
+                if any(m.worker.leaving in (None, LOST) for m in gone)
+                else "leave"
+                if gone
+                else "join"
+            )
+            self.say(f"{changes}: {where}, after a pause of {format_pause(pause)}", pause, change)
         else:
-            self.say(f"training with {where}")
+            self.say(f"training with {where}", change="join")
         self.say(useless_size_warning(size, leader.micro_batches))
 
     def _changes(self, before: Generation, after: Generation) -> list[str]:
         by_verb: dict[str, dict[Worker, None]] = {}
         for member in before.members:
             if member not in after.ranks:
-                by_verb.setdefault(member.worker.leaving or "was lost", {})[member.worker] = None
+                by_verb.setdefault(member.worker.leaving or LOST, {})[member.worker] = None
         for member in after.members:
             if member not in before.ranks:
                 by_verb.setdefault("joined", {})[member.worker] = None

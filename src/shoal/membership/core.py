@@ -23,7 +23,7 @@ from shoal.membership.failures import Death
 from shoal.membership.fate import Fate
 from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
-from shoal.membership.roster import Contact, Patience, Replica, Roster, Worker
+from shoal.membership.roster import LOST, Contact, Patience, Replica, Roster, Worker
 from shoal.membership.seats import find_seat
 from shoal.network import LOOPBACK
 from shoal.units import plural
@@ -137,7 +137,7 @@ class Membership:
         if worker.leaving:
             return
         if self.spec.rendezvous:  # Nobody can start it again.
-            worker.leaving = "was lost"
+            worker.leaving = LOST
         elif worker.is_expiring:
             worker.leaving = "was lost, near its time limit"
         death = Death(worker.name, explanation=explanation)
@@ -178,7 +178,7 @@ class Membership:
         if isinstance(seat, str):
             return seat
         if old := seat.taken_from:
-            old.leaving = "was lost"
+            old.leaving = LOST
             self.on_agent_gone(old.index, old.attempt, now)
             del self.workers[old.index]
         worker = self.workers.add(Worker(seat.index, hello.attempt, Contact.EXPECTED, heard_at=now))
@@ -346,7 +346,8 @@ class Membership:
                 rank += 1
             self.gangs.enrol(worker)
         if members and self.gangs.started > 1:
-            self.chronicle.say(f"restarting the program on {plural(len(members), 'worker')}")
+            where = plural(len(members), "worker")
+            self.chronicle.say(f"restarting the program on {where}", change="join")
 
     def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
         launch, wave = self._next_serial(), self.fate.failures.wave

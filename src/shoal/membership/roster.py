@@ -17,6 +17,9 @@ from shoal.control.messages import (
 FOUNDING_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
 
+LOST = "was lost"
+"""A worker's reason for leaving, where nobody will start it again."""
+
 _NO_STANDING = Standing()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0

@@ -17,6 +17,7 @@ from shoal.api.job import Job, checked
 from shoal.api.watching import say, watch
 from shoal.backends.choice import backend_for
 from shoal.client.directory import Cluster
+from shoal.client.download import zipped
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
@@ -151,7 +152,9 @@ class FabricModel:
     def download(self, out_dir: str | os.PathLike[str] = "/tmp", job_id: str | None = None) -> str:
         """Write a job's results to `out_dir`/`job_id`.zip, and print and return that path."""
         if self._own_output and not job_id:
-            return results.zipped(self._own_output, Path(out_dir), os.environ["SHOAL_JOB"])
+            return results.announced(
+                zipped(self._own_output, Path(out_dir), os.environ["SHOAL_JOB"])
+            )
         return results.download(out_dir, job_id or self.job_id)
 
     def _train_as_a_replica(self, schedule: training.Schedule) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from shoal import api
+from shoal.client.download import zipped
 from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
 
@@ -46,15 +46,9 @@ def download(out_dir: str | os.PathLike[str] = "/tmp", job_id: str | None = None
     if (job := next(own, None) if own else api.get(job_id or "")) is None:
         raise UsageError("no FabricModel job was found; call train() first, or give a job_id")
     with tempfile.TemporaryDirectory() as scratch:
-        return zipped(job.download(scratch), Path(out_dir), job.name)
+        return announced(zipped(job.download(scratch), Path(out_dir), job.name))
 
 
-def zipped(folder: Path, out_dir: Path, name: str) -> str:
-    out_dir = out_dir.expanduser().absolute()
-    out_dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:  # `out_dir` may be within `folder`.
-        path = shutil.move(
-            shutil.make_archive(f"{scratch}/{name}", "zip", folder), out_dir / f"{name}.zip"
-        )
+def announced(path: Path) -> str:
     print(path)
     return str(path)

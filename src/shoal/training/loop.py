@@ -227,14 +227,17 @@ class Loop:
     def _show_progress(self, step: Step | None = None) -> None:
         beacon, progress = self.member.link.beacon, self.progress
         length = self._plan.length(self._source.steps_per_epoch)
+        before, now = beacon.read(), time.monotonic()
         beacon.show_progress(
             Gauge(
                 step=progress.step,
                 total_steps=None if length is None else progress.first_step + length,
                 loss=step._loss if step else None,
-                samples=beacon.read().samples + (len(step._cut.numbers) if step else 0),
-                clock=time.monotonic(),
+                samples=before.samples + (len(step._cut.numbers) if step else 0),
+                clock=now,
                 pace=self.pace,
+                steps_done=before.steps_done + bool(step),
+                seconds_in_steps=before.seconds_in_steps + (now - step._began_at if step else 0),
             )
         )
 

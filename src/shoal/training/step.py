@@ -1,6 +1,7 @@
 """One optimizer step: a global batch, of which this replica is handed its share."""
 
 import math
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,8 @@ class Step:
         self._size = 0
         """Of the micro-batch in hand."""
         self._broken_off = False
+        self._began_at = time.monotonic()
+        """Moved on by the time that is lost to failures."""
 
     @property
     def loss(self) -> float:
@@ -104,11 +107,13 @@ class Step:
         loop.buffers.remember()
         try:
             while True:
+                tried_at = time.monotonic()
                 try:
                     yield from self._attempt_pass(before, draws)
                     break
                 except RedoError:
                     loop.save_if_suspect()
+                    self._began_at += time.monotonic() - tried_at
         except BaseException:
             self._broken_off = True
             raise

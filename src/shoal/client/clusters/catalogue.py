@@ -50,7 +50,7 @@ def apply(body: Object, cluster: Cluster) -> str:
 
 
 def find(name: str, cluster: Cluster) -> Handle | None:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name):
+    if not all(re.fullmatch(r"[a-z0-9][a-z0-9.-]*", x) for x in (name, cluster.namespace or name)):
         return None
     api = Api(*cluster)
     if resource := api.get(ELASTIC_JOB, name):

@@ -13,6 +13,7 @@ from shoal.depot.caller import Caller
 from shoal.depot.protocol import OUTPUT, SCHEME
 from shoal.errors import ShoalError
 from shoal.job import log, output
+from shoal.job.history import HISTORY_FILE, History, read_history
 from shoal.job.lines import Follower
 from shoal.job.spec import check_size
 from shoal.job.status import JobStatus
@@ -64,8 +65,15 @@ class ElasticJob(ResourceJob):
     def metrics(self) -> Follower:
         return Follower(lambda: self._open(f"{OUTPUT}/{book.FILE}"))
 
+    def history(self) -> History:
+        return read_history(Follower(lambda: self._open(HISTORY_FILE)))
+
     def _lines(self, instance: str | None) -> log.LogReader:
-        return log.LogReader(lambda: self._open("log"), instance)
+        def list_files() -> list[str]:
+            paths = self._depot.ls(log.FOLDER, detail=False) if self._has_begun() else []
+            return [path.rpartition("/")[2] for path in paths]
+
+        return log.LogReader(list_files, lambda name: self._open(f"{log.FOLDER}/{name}"), instance)
 
     def _open(self, path: str) -> BinaryIO:
         if not self._has_begun():

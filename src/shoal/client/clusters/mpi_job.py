@@ -22,6 +22,7 @@ _ENDINGS = {
     "Suspended": (State.SUSPENDED, EXIT_DEPARTED),
 }
 _TIME_TO_RESUME = 30.0
+_SEARCHED_LINES = 20_000
 
 
 def mpi_status(resource: Object) -> JobStatus:
@@ -121,6 +122,12 @@ class _PodLog:
 
     def keep_last(self, count: int) -> None:
         self._tail = count
+
+    def search(self, text: str, limit: int, before: log.Cursor | None = None) -> log.Found:
+        self.keep_last(_SEARCHED_LINES if text else limit)
+        return log.Found(
+            [ln for ln in self.read() if text.lower() in ln.text.lower()][-limit:], None
+        )
 
     def read(self) -> Iterator[log.Line]:
         wanted = f"{self._job}-{self._instance}"
