@@ -2,7 +2,7 @@
 
 import { clock, duration, fill, h, number } from "./dom.js";
 
-const LEFT = 56, RIGHT = 10, TOP = 34, GAP = 30, BOTTOM = 24;
+const LEFT = 56, RIGHT = 10, TOP = 34, GAP = 36, BOTTOM = 24;
 const PANELS = [
   { title: "Loss", column: 2, height: 130 },
   { title: "Samples/s", column: 3, height: 80, fromZero: true },
@@ -81,20 +81,18 @@ function roundTicks(low, high, isWhole) {
 
 // Every change has a line and a tooltip. Its pause is written out where there is room.
 function drawChanges(changes, x, bottom, width) {
-  let free = 0;
-  return changes.map((event) => {
-    const at = Math.min(x(event.time), width - RIGHT);
-    const hasRoom = at >= free && at + LABEL_WIDTH < width;
+  const places = changes.map((event) => Math.min(x(event.time), width - RIGHT));
+  return changes.map((event, index) => {
+    const at = places[index], room = (places[index + 1] ?? width + LABEL_WIDTH) - at;
+    const hasRoom = room > LABEL_WIDTH && at + LABEL_WIDTH < width;
     const pause = hasRoom && event.pause !== undefined ? ` ${duration(event.pause)}` : "";
-    const isLabelled = at >= free;
-    if (isLabelled) free = at + (pause ? LABEL_WIDTH : 12);
     return h(
       "g",
       { class: `change ${event.change}` },
       h("title", {}, event.message),
       h("rect", { x: at - 4, y: 0, width: 8, height: bottom }),
       h("line", { x1: at, x2: at, y1: 15, y2: bottom }),
-      isLabelled && h("text", { x: at - 5, y: 11 }, SIGNS[event.change] + pause),
+      room > 5 && h("text", { x: at - 5, y: 11 }, SIGNS[event.change] + pause),
     );
   });
 }
