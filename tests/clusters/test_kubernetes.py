@@ -95,6 +95,9 @@ def test_mnist_ends_as_a_calm_run_whatever_the_cluster_does(space, lab):
 
     space.kubectl("delete", "pod", "job-launcher")
     space.wait_for(lambda status: "a new one took over" in events(status))
+    space.wait_for_workers(2)
+    space.kubectl("delete", "pod", "job-launcher", "--force")
+    space.wait_for(lambda status: events(status).count("a new one took over") == 2)
     (_, extra) = space.wait_for_workers(2)
 
     hungry = {"name": "main", "image": BUSYBOX, "command": ["sleep", "999"]}

@@ -6,7 +6,7 @@ import pytest
 
 from shoal.job.status import State
 from tests.acts import expect_size, gate, kill
-from tests.harness import python
+from tests.harness import PATIENCE, python
 
 CLASSIFIER = python("classifier.py")
 
@@ -47,6 +47,18 @@ def test_discovered_hosts_resize_the_job(site, calm):
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert trial.sizes() == [1, 2, 1]
     assert "worker-0 was withdrawn with its slot on node1" in trial.events()
+
+
+def test_a_new_coordinator_keeps_the_discovered_workers(site):
+    script = site.write("discover.sh", "#!/bin/sh\necho node1:2\necho node2\n", 0o755)
+    line = "echo up $WORLD_SIZE; until [ -e stop ]; do sleep 0.1; done"
+    trial = site.submit("--host-discovery-script", script, "--", "sh", "-c", line)
+    trial.wait_for(lambda: trial.log().count("up 3") == 3)
+    site.run("kill", "-KILL", trial.instance("launcher").pid)
+    trial.wait_for_event("a new one took over")
+    site.write("stop", "")
+    trial.job.wait(PATIENCE)
+    assert "removed" not in trial.events() and trial.log().count("up 3") == 3
 
 
 def test_the_host_of_the_coordinator_and_the_leader_is_lost(site, bed, calm):

@@ -12,7 +12,8 @@ from shoal.depot.shelves import Shelves
 def depot(tmp_path):
     class Direct:
         def call(self, request, kind):
-            answer = Shelves(tmp_path, tmp_path / "output").answer(sent(request, FileRequest))
+            for _ in range(2):  # As when an answer is lost.
+                answer = Shelves(tmp_path, tmp_path / "output").answer(sent(request, FileRequest))
             return sent(answer, kind)
 
     def sent(message, kind):

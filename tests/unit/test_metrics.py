@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from shoal.control.messages import Metrics, Rewind
+from shoal.job.lines import Follower
 from shoal.metrics.book import FILE, Book
 
 
@@ -42,3 +43,17 @@ def test_tensorboard_reads_what_a_resumed_job_has_kept(tmp_path, monkeypatch):
     shown = [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors("loss")]
     assert shown == [*((step, step) for step in range(200)), (200, -1)]
     assert sorted(events.Tags()["tensors"]) == ["huge", "loss"]
+
+
+def test_a_writer_that_has_lost_its_copy_goes_on_from_the_stored_one(tmp_path):
+    Book(tmp_path / "stored").take(line(0, a=1))
+    Book(tmp_path / "copy", f"local://{tmp_path}/stored").take(line(1, a=2))
+    assert logged(tmp_path / "copy") == [(1, 0), (2, 1)]
+
+
+def test_a_follower_notices_a_file_that_was_cut_back_and_has_grown_again(tmp_path):
+    (path := tmp_path / FILE).write_text("one\ntwo\n")
+    follower = Follower(lambda: path.open("rb"))
+    assert list(follower.read()) == [b"one", b"two"]
+    path.write_text("one\nanother\n")
+    assert list(follower.read()) == [b"one", b"another"]

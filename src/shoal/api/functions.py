@@ -11,10 +11,10 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.api.job import Job
-from shoal.api.watching import say
 from shoal.backends.hosts import remote_command
 from shoal.client import directory, submission
 from shoal.client.directory import Scope
+from shoal.client.progress import say
 from shoal.errors import UsageError
 from shoal.job import parcel
 from shoal.job.command import suggest_name

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from shoal.api.watching import say, watch
+from shoal.api.watching import watch
 from shoal.client.download import download
 from shoal.client.handle import Handle
+from shoal.client.progress import say
 from shoal.errors import JobFailedError
 from shoal.job.status import JobStatus, State
 from shoal.units import parse_duration

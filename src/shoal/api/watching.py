@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shoal.client.handle import Handle, Lines
-from shoal.client.progress import describe_progress
+from shoal.client.progress import describe_progress, say
 from shoal.errors import ShoalError
 from shoal.job import log
 from shoal.job.status import JobStatus
@@ -18,13 +18,10 @@ _PLAIN_EVERY = 10.0
 _MOST_POINTS = 400
 
 
-def say(text: str) -> None:
-    print(f"shoal: {text}", file=sys.stderr, flush=True)
-
-
 def watch(
     job: Handle, on_tick: Callable[[], None] = lambda: None, lines: Lines | None = None
 ) -> JobStatus:
+    job.outlast_outages()
     lines, display = lines or job.log(), _display(job.name)
 
     def follow() -> JobStatus:

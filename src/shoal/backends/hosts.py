@@ -43,6 +43,7 @@ class HostsBackend(PooledBackend):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._hosts = self._spec.hosts
+        self._has_found_hosts = not self._spec.discovery_script
         self._setbacks: dict[str, int] = {}
         """For each host, the last attempt that was lost on it."""
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(
@@ -108,6 +109,9 @@ class HostsBackend(PooledBackend):
     def _shares_its_room(self) -> bool:
         return self._spec.backend == "ssh"
 
+    def _knows_its_room(self) -> bool:
+        return self._has_found_hosts
+
     def _room(self) -> list[Slot]:
         """A slot's name is its position among the GPUs that the host shows."""
         hosts = sorted(self._hosts, key=lambda host: self._setbacks.get(host.name, 0))
@@ -167,12 +171,12 @@ class HostsBackend(PooledBackend):
                 complaint = str(error)
             else:
                 complaint = ""
-                if set(found) != set(self._hosts):
+                if set(found) != set(self._hosts) or not self._has_found_hosts:
                     self._adopt(found)
             await asyncio.sleep(self.discovery_interval)
 
     def _adopt(self, found: tuple[Host, ...]) -> None:
-        self._hosts = found
+        self._hosts, self._has_found_hosts = found, True
         room = Counter({host.name: room_for_workers([host], self._spec) for host in found})
         for worker in self.workers():
             room[worker.node] -= 1

@@ -36,6 +36,9 @@ class PooledBackend(Backend):
     def _shares_its_room(self) -> bool:
         return True
 
+    def _knows_its_room(self) -> bool:
+        return True
+
     def _seats_in_use(self) -> list[Seat]:
         return [worker.slots for worker in self._workers.values() if worker.slots]
 
@@ -102,6 +105,8 @@ class PooledBackend(Backend):
         return len(self._room()) // self._spec.replicas_per_worker
 
     def _review(self) -> None:
+        if not self._knows_its_room():
+            return
         tenant, before = self._tenant, (self._tenant.is_known, len(self._tenant.share))
         tenant.update(self._claim(), self._seats_in_use(), avoid=self._spoilt)
         self._looked_at, self._spoilt = time.monotonic(), []

@@ -47,7 +47,8 @@ class SshBackend(HostsBackend):
         if is_shared or not status.leader_node or marker.exists():
             return
         config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
-        command = over_ssh(status.leader_node, remote_command("shoal.agent.remote", "fetch"))
+        fetch = remote_command("shoal.agent.remote", "fetch")
+        command = over_ssh(status.leader_node, fetch, record.spec.habits.ssh_options)
         home = {name: text for name, text in record.environment.items() if name == b"SHOAL_HOME"}
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as ssh:

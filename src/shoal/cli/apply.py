@@ -6,7 +6,7 @@ import click
 
 from shoal.cli.options import with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS
-from shoal.cli.tables import say
+from shoal.client.progress import say
 from shoal.request.options import Options
 
 

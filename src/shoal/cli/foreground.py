@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shoal.cli.relay import Relay
-from shoal.cli.tables import say
 from shoal.client import submission
 from shoal.client.folder_job import FolderJob
 from shoal.client.handle import Handle, Lines
-from shoal.client.progress import describe_progress
+from shoal.client.progress import describe_progress, say
 from shoal.errors import ShoalError
 from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
@@ -30,6 +29,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     lines = _from_now_on(FolderJob(JobFolder.named(spec.name)))  # A rerun has an old log.
     relay = Relay(spec.name, lines, rank_folder, is_verbatim=bool(spec.habits.tool))
     job = submission.submit(spec)
+    job.outlast_outages()
     if spec.pods:
         relay = Relay(job.name, job.log(), None, is_verbatim=False)
     status = job.stored_status()

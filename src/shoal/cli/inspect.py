@@ -10,6 +10,7 @@ from shoal.cli import tables
 from shoal.cli.options import KIND, NAME, duration, with_scope
 from shoal.client import directory
 from shoal.client.directory import Scope
+from shoal.client.progress import say
 from shoal.job.status import State
 
 _FORMAT = click.option(
@@ -28,7 +29,7 @@ def list_jobs(scope: Scope, form: str | None, all_namespaces: bool) -> None:
     Example: shoal list -o wide
     """
     scope = scope._replace(on="kubernetes") if all_namespaces else scope
-    statuses = directory.statuses(scope, tables.say, in_all_namespaces=all_namespaces)
+    statuses = directory.statuses(scope, say, in_all_namespaces=all_namespaces)
     print(_as_data(statuses, form) or tables.job_list(statuses, wide=form == "wide"))
 
 
@@ -60,6 +61,8 @@ def logs(scope: Scope, name: str, tail: int, follow: bool, instance: str | None)
     """
     job = directory.find(name, scope)
     reader = job.log(instance)
+    if follow:
+        job.outlast_outages()
     if tail >= 0:
         reader.keep_last(tail)
     is_empty = tail != 0
@@ -71,7 +74,7 @@ def logs(scope: Scope, name: str, tail: int, follow: bool, instance: str | None)
         sys.stdout.flush()
         if not more:
             if is_empty and (status := job.stored_status()).message:
-                tables.say(f"nothing is logged; the job is {status.status}: {status.message}")
+                say(f"nothing is logged; the job is {status.status}: {status.message}")
             return
         time.sleep(job.poll_interval)
 

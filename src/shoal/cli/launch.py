@@ -8,9 +8,9 @@ import click
 
 from shoal.cli.options import duration, with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS, POD_OPTIONS
-from shoal.cli.tables import say
+from shoal.client.progress import say
 from shoal.errors import UsageError
-from shoal.job.spec import JobSpec
+from shoal.job.spec import DEFAULT_MAX_WORKERS, JobSpec
 from shoal.request.options import Options, parse_pairs
 
 
@@ -33,7 +33,7 @@ _JOB_OPTIONS = (
         help="With auto, the job's share of the pool.  [default: the minimum, or all slots]",
     ),
     _option("--min-workers", default=1, help="With fewer, the job waits."),
-    _option("--max-workers", default=1000, help="The limit for scaling out."),
+    _option("--max-workers", default=DEFAULT_MAX_WORKERS, help="The limit for scaling out."),
     _option("--gpus", type=int, help="GPUs per worker, with one replica on each.  [default: 0]"),
     _option("--procs", type=int, help="CPU replicas per worker.  [default: 1]"),
     _option("--env", "-e", multiple=True, metavar="NAME=VALUE", help="Repeatable."),

@@ -6,7 +6,18 @@ import sys
 
 import click
 
-from shoal.cli import apply, doctor, hardware_spec, inspect, launch, manage, operator, stand_ins, ui
+from shoal.cli import (
+    apply,
+    doctor,
+    hardware_spec,
+    inspect,
+    launch,
+    manage,
+    operator,
+    pod,
+    stand_ins,
+    ui,
+)
 from shoal.cli.options import DEBUG
 from shoal.errors import ShoalError, UsageError
 
@@ -20,7 +31,18 @@ def shoal() -> None:
     """
 
 
-for _module in (launch, apply, inspect, manage, ui, stand_ins, doctor, hardware_spec, operator):
+for _module in (
+    launch,
+    apply,
+    inspect,
+    manage,
+    ui,
+    stand_ins,
+    doctor,
+    hardware_spec,
+    operator,
+    pod,
+):
     for _command in _module.COMMANDS:
         shoal.add_command(DEBUG(_command))
 DEBUG(shoal)

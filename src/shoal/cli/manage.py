@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from shoal.cli.options import KIND, NAME, complete_name, duration, with_scope
-from shoal.cli.tables import say
+from shoal.cli.options import KIND, NAME, complete_name, duration, with_options, with_scope
 from shoal.client import directory
 from shoal.client.directory import Scope
+from shoal.client.progress import say
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import MAX_WORKERS
 from shoal.job.status import State
@@ -33,11 +33,20 @@ _TIMEOUT = duration(
 )
 
 
+_BY_COUNT = with_options(
+    (
+        _ETJOB,
+        click.option("--name", required=True, help="The job.", shell_complete=complete_name),
+        click.option(
+            "--count", type=_COUNT, default=1, show_default=True, help="How many workers."
+        ),
+        _TIMEOUT,
+    )
+)
+
+
 @click.command
-@_ETJOB
-@click.option("--name", required=True, help="The job.", shell_complete=complete_name)
-@click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
-@_TIMEOUT
+@_BY_COUNT
 @with_scope
 def scaleout(scope: Scope, name: str, count: int, timeout: float) -> None:
     """Add workers, and return once they train. Any that are late are withdrawn.
@@ -48,10 +57,7 @@ def scaleout(scope: Scope, name: str, count: int, timeout: float) -> None:
 
 
 @click.command
-@_ETJOB
-@click.option("--name", required=True, help="The job.", shell_complete=complete_name)
-@click.option("--count", type=_COUNT, default=1, show_default=True, help="How many workers.")
-@_TIMEOUT
+@_BY_COUNT
 @with_scope
 def scalein(scope: Scope, name: str, count: int, timeout: float) -> None:
     """Remove the workers with the highest indices, between two steps.

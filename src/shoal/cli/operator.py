@@ -1,17 +1,15 @@
-"""`shoal operator`, and the command that a job's pods run."""
+"""`shoal operator`."""
 
 import contextlib
-import logging
-import os
 import signal
 import sys
-import threading
 
 import click
 import msgspec
 
 from shoal.cli.options import DEBUG
-from shoal.cli.tables import say
+from shoal.cli.pod import as_a_first_process
+from shoal.client.progress import say
 from shoal.errors import ShoalError, UsageError
 
 
@@ -87,44 +85,9 @@ def run(namespace: str | None) -> None:
     from shoal.kubernetes.api import Api
     from shoal.operator.loop import Operator
 
-    _as_a_first_process()
+    as_a_first_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     Operator(Api(), namespace).run()
 
 
-@click.group(hidden=True)
-def pod() -> None:
-    """What the operator runs in a job's pods."""
-
-
-@pod.command
-@click.argument("job")
-def launcher(job: str) -> None:
-    from shoal.pod import steward
-
-    _as_a_first_process()
-    steward.run(job)
-
-
-@pod.command
-@click.argument("host")
-@click.argument("index", type=int)
-@click.argument("attempt", type=int)
-def worker(host: str, index: int, attempt: int) -> None:
-    from shoal.pod import worker
-
-    worker.run(host, index, attempt)
-
-
-def _as_a_first_process() -> None:
-    """Kubernetes restarts a process that has ended, and not one that has lost a thread."""
-
-    def end(failure: threading.ExceptHookArgs) -> None:
-        threading.__excepthook__(failure)
-        os._exit(1)
-
-    threading.excepthook = end
-    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-
-
-COMMANDS = (operator, pod)
+COMMANDS = (operator,)

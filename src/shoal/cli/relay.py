@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from shoal.cli.tables import say
 from shoal.client.handle import Lines
+from shoal.client.progress import say
 from shoal.errors import UsageError
 from shoal.job import log
 from shoal.job.status import State

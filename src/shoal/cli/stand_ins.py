@@ -62,7 +62,7 @@ def execute(command: tuple[str, ...]) -> None:
 
 def _run(program: "Program | str") -> int:
     from shoal.cli import foreground
-    from shoal.cli.tables import say
+    from shoal.client.progress import say
     from shoal.launchers.program import as_a_job
 
     if isinstance(program, str):

@@ -1,6 +1,5 @@
 """What the commands print."""
 
-import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,10 +12,6 @@ if TYPE_CHECKING:
     from shoal.client.pool import Pool
 
 _RECENT_EVENTS = 12
-
-
-def say(text: str) -> None:
-    print(f"shoal: {text}", file=sys.stderr)
 
 
 def job_list(statuses: list[JobStatus], *, wide: bool) -> str:

@@ -128,18 +128,9 @@ class FolderJob(Handle):
         raise failure
 
     def _ask(self, request: Request, verb: str, timeout: float) -> None:
-        with contextlib.closing(self._reach(verb)) as coordinator:
-            coordinator.wait = wait_at_most(timeout)
-            coordinator.notice_a_dead_host()
-            try:
-                coordinator.send(request)
-                reply: Reply = coordinator.receive(Reply)
-            except OSError as error:
-                raise ShoalError(
-                    f"the coordinator of job {self.name} did not answer ({error}); "
-                    f"`shoal get {self.name}` shows where the job stands"
-                ) from error
-        reply.check()
+        coordinator = self._reach(verb)
+        coordinator.notice_a_dead_host()
+        self._put_to(coordinator, request, timeout)
 
     def _reach(self, verb: str) -> Connection:
         """Waits out a coordinator that is starting, or being replaced."""

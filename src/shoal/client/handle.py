@@ -1,10 +1,14 @@
 """What can be done to a submitted job, wherever it is kept."""
 
+import contextlib
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from shoal.control.connection import Connection, wait_at_most
+from shoal.control.messages import Reply
 from shoal.errors import ShoalError, UsageError
 from shoal.job import log
 from shoal.job.history import History
@@ -25,6 +29,12 @@ class Handle(ABC):
     name: str
     poll_interval: float
     """How often it is reasonable to ask for news."""
+    patience = 30.0
+    """How long a cluster or a launcher may be out of reach before a call fails."""
+
+    def outlast_outages(self) -> None:
+        """For one who follows the job to its end, which they do not disturb."""
+        self.patience = math.inf
 
     @abstractmethod
     def stored_status(self) -> JobStatus:
@@ -34,6 +44,8 @@ class Handle(ABC):
         return self.stored_status()
 
     def wait(self, timeout: float | None = None) -> JobStatus:
+        if timeout is None:
+            self.outlast_outages()
         deadline = None if timeout is None else time.monotonic() + timeout
         while (status := self.stored_status()).status.is_active:
             if deadline is not None and time.monotonic() > deadline:
@@ -88,6 +100,19 @@ class Handle(ABC):
 
     @abstractmethod
     def _lines(self, instance: str | None) -> Lines: ...
+
+    def _put_to(self, launcher: Connection, request: object, timeout: float) -> None:
+        with contextlib.closing(launcher):
+            launcher.wait = wait_at_most(timeout)
+            try:
+                launcher.send(request)
+                reply: Reply = launcher.receive(Reply)
+            except OSError as error:
+                raise ShoalError(
+                    f"the coordinator of job {self.name} did not answer ({error}); "
+                    f"`shoal get {self.name}` shows where the job stands"
+                ) from error
+        reply.check()
 
     def _require_running(self, verb: str) -> JobStatus:
         if not (status := self.stored_status()).status.is_active:

@@ -1,7 +1,13 @@
-"""A job's progress in a few words."""
+"""Telling the user how a job is doing, in a few words."""
+
+import sys
 
 from shoal.job.status import JobStatus
 from shoal.units import plural
+
+
+def say(text: str) -> None:
+    print(f"shoal: {text}", file=sys.stderr, flush=True)
 
 
 def describe_progress(status: JobStatus) -> str:

@@ -29,7 +29,7 @@ class Caller:
         self._pid = os.getpid()
         self._turn = threading.Lock()
 
-    def connect(self) -> Connection:
+    def _connect(self) -> Connection:
         """Raises OSError once patience has run out."""
         deadline = time.monotonic() + self._patience
         while True:
@@ -51,7 +51,7 @@ class Caller:
             return self._exchange(request, kind)
 
     def _exchange(self, request: object, kind: Any) -> Any:
-        connection, self._connection = self._connection or self.connect(), None
+        connection, self._connection = self._connection or self._connect(), None
         try:
             connection.send(request)
             answer = connection.receive(kind)

@@ -45,6 +45,9 @@ class Shelves:
 
     def _write(self, path: Path, request: Write) -> None:
         draft = self._drafts / str(request.draft)
+        is_repeated = request.is_last and request.offset and not draft.exists() and path.exists()
+        if is_repeated and path.stat().st_size == request.offset + len(request.data):
+            return  # Only the answer was lost.
         if request.offset == 0:
             self._sweep()
         # A draft that was lost with an earlier launcher is not found here, and the write fails.

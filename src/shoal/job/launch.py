@@ -81,6 +81,8 @@ class Succession:
         self._tries = 0
         self.last_started: int | None = None
         """The term of the coordinator that this process started last."""
+        self.first_beat = 0
+        """Where that one's count of renewals began."""
 
     @property
     def is_hopeless(self) -> bool:
@@ -105,3 +107,4 @@ class Succession:
         if self._lease.claim(interim):
             start_coordinator(self._folder, interim)
             self._tries, self.last_started = self._tries + 1, interim.number + 1
+            self.first_beat = interim.beat

@@ -22,9 +22,9 @@ class Follower:
         except FileNotFoundError:
             return
         with file:
-            if file.seek(0, os.SEEK_END) < self.offset:  # It was lost, or cut back.
-                self.offset = 0
-            file.seek(self.offset)
+            file.seek(max(self.offset - 1, 0))
+            if self.offset and file.read(1) != b"\n":  # It was lost, or cut back.
+                self.offset = file.seek(0)
             for raw in file:
                 if not raw.endswith(b"\n"):  # Still being written.
                     return

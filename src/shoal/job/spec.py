@@ -10,6 +10,7 @@ from shoal.network import EVERY_INTERFACE, LOOPBACK, Address
 
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
+DEFAULT_MAX_WORKERS = 1000
 MAX_PROCS = 256
 POD_PORT = 7462
 QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
@@ -99,7 +100,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     backend: str = "local"
     workers: int = 1
     min_workers: int = 1
-    max_workers: int = 1000
+    max_workers: int = DEFAULT_MAX_WORKERS
     gpus: int = 0
     procs: int | None = None
     cpu: str | None = None

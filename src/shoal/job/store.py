@@ -1,7 +1,7 @@
 """The job store: one private folder per job under SHOAL_HOME.
 
 job.json      the spec, environment and token; written at submission
-status.json   the last known status; replaced whole by the coordinator
+status.json   the last known status; replaced whole by whoever holds the lease
 terms/<n>     the lease: the highest says where the coordinator listens
 log/<n>       what the job printed, in numbered files
 history.jsonl its progress and events over time, for plots

@@ -30,6 +30,10 @@ class ApiError(ShoalError):
         self.code = code
         """HTTP's, or 0 if there was no answer."""
 
+    @property
+    def will_pass(self) -> bool:
+        return self.code in (0, 429) or self.code >= 500
+
 
 class Api:
     """Safe to share among threads."""

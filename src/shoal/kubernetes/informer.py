@@ -31,9 +31,6 @@ class Informer:
     def all(self) -> list[Object]:
         return list(self._objects.values())
 
-    def get(self, uid: str) -> Object | None:
-        return self._objects.get(uid)
-
     def _follow(self) -> None:
         complaint = ""
         while True:

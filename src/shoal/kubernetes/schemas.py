@@ -12,7 +12,7 @@ from shoal.documents.schema import (
     several,
     table,
 )
-from shoal.job.spec import MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
+from shoal.job.spec import DEFAULT_MAX_WORKERS, MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
 from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object
 
 MARK = "shoal"
@@ -42,7 +42,7 @@ ELASTIC_SPEC = record(
     image=_about(TEXT, "It must hold Shoal, with the kubernetes extra."),
     workers=_about(_SIZE, "How many there are to be.", default=1),
     minWorkers=_about(_SIZE, "With fewer, the job waits.", default=1),
-    maxWorkers=_about(_SIZE, "The limit for scaling out.", default=1000),
+    maxWorkers=_about(_SIZE, "The limit for scaling out.", default=DEFAULT_MAX_WORKERS),
     gpus=_about(number(0, MAX_PROCS), "Devices per worker, with one replica on each."),
     gpuResource=_about(TEXT, "What the cluster calls them. By default nvidia.com/gpu."),
     procs=_about(number(1, MAX_PROCS), "CPU replicas per worker."),

@@ -15,7 +15,7 @@ from shoal.documents.schema import (
     several,
 )
 from shoal.errors import UsageError
-from shoal.job.spec import MAX_PROCS, MAX_WORKERS
+from shoal.job.spec import DEFAULT_MAX_WORKERS, MAX_PROCS, MAX_WORKERS
 from shoal.kubernetes import schemas
 from shoal.kubernetes.names import Object
 from shoal.launchers.torchrun import flags
@@ -65,7 +65,7 @@ def training_job(document: Document, spec: Object) -> Object:
         "command": containers.command_of(document, launcher, (*place, "launcher")),
         "workers": size,
         "minWorkers": worker.get("minReplicas", 1),
-        "maxWorkers": worker.get("maxReplicas", max(size, 1000)),
+        "maxWorkers": worker.get("maxReplicas", max(size, DEFAULT_MAX_WORKERS)),
         "template": containers.without_command(worker["template"]),
         "launcherTemplate": containers.without_command(launcher),
         **(devices or {"procs": spec.get("slotsPerWorker", 1)}),

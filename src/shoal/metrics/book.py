@@ -28,6 +28,8 @@ class Book:
     def take(self, entry: Metrics | Rewind) -> None:
         """Raises OSError."""
         self._folder.mkdir(parents=True, exist_ok=True)
+        if self._url and not (self._folder / FILE).exists():
+            self._fetch(self._url)
         if isinstance(entry, Rewind):
             self._rewind(entry.step)
             return
@@ -47,12 +49,19 @@ class Book:
             self._size = file.tell()
         self._add_event(tensorboard.scalars(step, values))
 
+    def _fetch(self, url: str) -> None:
+        """Nothing is written until this has worked, or an upload would replace what is there."""
+        filesystem, root = output.open_filesystem(url)
+        for name in reversed(FILES):
+            try:
+                data = filesystem.cat_file(f"{root}/{name}")
+            except FileNotFoundError:
+                continue
+            except Exception as error:  # Each file system has errors of its own.
+                raise OSError(f"cannot read {url}: {error}") from error
+            (self._folder / name).write_bytes(data)
+
     def _rewind(self, step: int) -> None:
-        if self._url and step and not (self._folder / FILE).exists():
-            filesystem, root = output.open_filesystem(self._url)
-            for name in FILES:
-                with contextlib.suppress(Exception):  # Each file system has errors of its own.
-                    (self._folder / name).write_bytes(filesystem.cat_file(f"{root}/{name}"))
         with contextlib.suppress(FileNotFoundError), (self._folder / FILE).open("r+b") as file:
             lines = (
                 (start + len(raw) + 1, _read(raw)["step"]) for start, raw in lines_backwards(file)

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from shoal.api import functions
 from shoal.api.job import Job, checked
-from shoal.api.watching import say, watch
+from shoal.api.watching import watch
 from shoal.backends.choice import backend_for
 from shoal.client.directory import Cluster
 from shoal.client.download import zipped
+from shoal.client.progress import say
 from shoal.errors import ShoalError, UsageError
 from shoal.job.spec import JobSpec
 from shoal.job.status import State

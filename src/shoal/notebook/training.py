@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.checkpoint.saver import Interval
 from shoal.control.messages import REPLICA_VARIABLE, ReplicaConfig
 from shoal.data.batches import to_device
 from shoal.errors import UsageError
@@ -102,7 +101,7 @@ class _Training:
             num_workers=schedule.loaders,
         )
         per_epoch = -(-len(self._train_set) // schedule.global_batch_size)
-        run._custody.saver.interval = Interval(steps=per_epoch * schedule.checkpoint_freq)
+        run._checkpoint_every(per_epoch * schedule.checkpoint_freq)
         self._logger.tell("on_train_begin")
         for step in steps:
             self._take(step)
@@ -168,7 +167,12 @@ class _Training:
         is_saved = _is_due(epoch, self._schedule.checkpoint_freq)
         self._call_back("on_epoch_end", epoch, is_saved)
         if is_saved and self._run.is_leader:
-            self._save(str(epoch + 1))
+            try:
+                self._save(str(epoch + 1))
+            except Exception as error:  # As with a checkpoint, training is worth more.
+                self._run._note(
+                    f"warning: the weights of epoch {epoch + 1} were not saved: {error}"
+                )
 
     def _test(self) -> dict[str, float]:
         recipe, trainee, size = self._recipe, self._trainee, self._schedule.batch_size
@@ -197,29 +201,29 @@ class _Training:
         record = {**values, "epoch": epoch, "iteration": self._state["iterations"]}
         self._run.log(**record)
         if self._driver and self._run.is_leader:
-            self._driver.take(record | {"step": self._run._custody.progress.step})
+            self._driver.take(record | {"step": self._run._step_index})
 
     def _call_back(self, method: str, *arguments: object) -> None:
         for callback in self._recipe.callbacks:
             Logger(callback).tell(method, *arguments)
 
     def _save(self, label: str) -> None:
-        model, optimizer = (self._run.output_dir / name for name in results.weight_files(label))
-        model.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(self._trainee.module.state_dict(), model)
-        torch.save(self._trainee.optimizer_state.state_dict(), optimizer)
+        parts = self._trainee.module, self._trainee.optimizer_state
+        for part, name in zip(parts, results.weight_files(label), strict=True):
+            self._run._save(part.state_dict(), name)
 
     def _export(self) -> None:
         collate = self._recipe.collate or torch.utils.data.default_collate
         features = to_device(_pair(collate([self._train_set[0]] * 2))[0], self._run.device)
         path = (self._run.output_dir / results.weight_files("final")[0]).with_suffix(".onnx")
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             any_size = ({0: torch.export.Dim.AUTO},)
             module = self._trainee.module.eval()
             torch.onnx.export(module, (features,), path, dynamic_shapes=any_size, verbose=False)
         except Exception as error:  # The weights are safe, and worth more than a failed job.
             reason = str(error).strip().partition("\n")[0]
-            self._run._member.link.note(f"warning: the model could not be saved as ONNX: {reason}")
+            self._run._note(f"warning: the model could not be saved as ONNX: {reason}")
 
 
 class _Model:

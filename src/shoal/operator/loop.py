@@ -76,7 +76,9 @@ class Operator:
                 if job["kind"] == names.ELASTIC_JOB.name:
                     elastic.reconcile(household, time.time())
                     continue
-                is_checked = is_checked or self._check_who_serves_mpi_jobs()
+                if not is_checked:
+                    self._check_who_serves_mpi_jobs()
+                    is_checked = True
                 if self._serves_mpi_jobs:
                     mpi.reconcile(household, time.time())
             except ShoalError as error:
@@ -84,9 +86,8 @@ class Operator:
             except Exception as error:  # One job's malformed template must not stop the others.
                 household.complain(f"its spec cannot be used: {error!r}")
 
-    def _check_who_serves_mpi_jobs(self) -> bool:
+    def _check_who_serves_mpi_jobs(self) -> None:
         is_ours = schemas.is_shoals(self._api.resources(names.MPI_JOB.api_version))
         if not is_ours and self._serves_mpi_jobs is not False:
             _log.info("MPIJob is defined by another operator, and is left to that one")
         self._serves_mpi_jobs = is_ours
-        return True

@@ -45,7 +45,8 @@ def set_up(mirror: Mirror) -> FolderJob:
     folder = JobFolder.named(spec.name)
     record = JobRecord(FORMAT, spec, os.environ[TOKEN_VARIABLE], dict(os.environb))
     if folder.exists():
-        folder.write_record(record)
+        with contextlib.suppress(OSError):  # On a full volume, the old one will do.
+            folder.write_record(record)
         return FolderJob(folder)
     term = Term(standing.term, spec.name, workers=tuple(standing.roster), ended=not standing.roster)
     folder.create(record, standing.job or JobStatus.first(spec, ""), term)

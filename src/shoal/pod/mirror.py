@@ -27,6 +27,7 @@ class Mirror:
         self._turn = threading.Lock()
         self._published: tuple[object, object, float] = (None, None, 0.0)
         self._job: FolderJob
+        self._watch: Informer
         self.resource = self._api.patch(self.read(), {"status": {"incumbent": self._pod}}, "status")
         """It may lag a little."""
 
@@ -37,7 +38,9 @@ class Mirror:
 
     def follow(self, job: FolderJob) -> None:
         self._job, own = job, f"metadata.name={self._name}"
-        Informer(self._api, names.ELASTIC_JOB, self._api.namespace, self._take, field_selector=own)
+        self._watch = Informer(
+            self._api, names.ELASTIC_JOB, self._api.namespace, self._take, field_selector=own
+        )
 
     def publish(self) -> None:
         with self._turn:
@@ -59,10 +62,14 @@ class Mirror:
         self._api.patch(self.resource, {"spec": {"replicas": workers}}, "scale")
 
     def is_being_deleted(self) -> bool:
+        """A token that no longer works proves nothing: it goes with a pod that is forced out."""
         try:
             return "deletionTimestamp" in self.read()["metadata"]
-        except ApiError as error:  # Its role may have gone first.
-            return error.code in (401, 403, 404)
+        except ApiError as error:
+            is_seen_to_go = (
+                "deletionTimestamp" in self.resource["metadata"] or not self._watch.all()
+            )
+            return error.code == 404 or (is_seen_to_go and self._watch.is_filled.is_set())
 
     def _take(self, resource: Object) -> None:
         standing = Standing.of(resource)

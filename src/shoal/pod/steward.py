@@ -7,17 +7,19 @@ import threading
 import time
 from collections.abc import Callable
 
+from shoal.client.folder_job import FolderJob
 from shoal.depot.shelves import Shelves
 from shoal.errors import ShoalError
+from shoal.job import processes
 from shoal.job.launch import Succession
 from shoal.job.lease import FolderLease
 from shoal.kubernetes.api import Api
-from shoal.pod import counter, founding
+from shoal.pod import founding, server
 from shoal.pod.mirror import Mirror
 from shoal.pod.wishes import Wishes
-from shoal.pod.workplace import reap_orphans
 
 _TICK = 0.1
+_HEALTHY_BEATS = 30
 
 
 def run(name: str) -> None:
@@ -27,18 +29,21 @@ def run(name: str) -> None:
     job = founding.set_up(mirror)
     lines, spec = job.log(), job.folder.read_record().spec
     lines.keep_last(0)
-    founding.begin(job, mirror.resource)
+    try:
+        founding.begin(job, mirror.resource)
+    except OSError as error:  # Its files can still be downloaded.
+        print(f"shoal: cannot start the job: {error}")
     wishes = Wishes(job, mirror)
     shelves = Shelves(job.folder.path, job.folder.local_side_of(spec.output_dir or ""))
-    counter.serve(job, wishes, shelves)
+    server.serve(job, wishes, shelves)
     mirror.follow(job)
     for duty in (mirror.publish, wishes.carry_out):
         threading.Thread(target=_repeat, args=(duty,), daemon=True).start()
     succession = Succession(job.folder, FolderLease(job.folder), spec.liveness_timeout)
     while not is_stopped.is_set():
-        reap_orphans()
-        if (term := job.folder.read_term()) and not term.ended:
-            succession.consider(term)
+        _reap_orphans()
+        with contextlib.suppress(ShoalError, OSError):
+            _keep_a_coordinator(job, succession)
         for line in lines.read():
             print(line.show())
         time.sleep(_TICK)
@@ -49,15 +54,39 @@ def run(name: str) -> None:
     os._exit(0)
 
 
+def _keep_a_coordinator(job: FolderJob, succession: Succession) -> None:
+    if (term := job.folder.read_term()) is None or term.ended:
+        return
+    if (
+        term.number == succession.last_started
+        and term.beat > succession.first_beat + _HEALTHY_BEATS
+    ):
+        succession.on_contact()
+    if not succession.is_hopeless:
+        succession.consider(term)
+    elif term.holder and not processes.find(term.holder):
+        job.abort(f"its coordinator keeps dying; see {job.folder.daemon_log} in the launcher pod")
+        succession.on_contact()  # For when it is resumed.
+
+
 def _repeat(duty: Callable[[], None]) -> None:
     complaint = ""
     while True:
         try:
             duty()
             complaint = ""
-        except ShoalError as error:  # Training does not need the API server.
+        except (ShoalError, OSError) as error:  # Training needs neither the API nor the disk.
             if str(error) != complaint:
                 print(f"shoal: {error}")
             complaint = str(error)
             time.sleep(1)
         time.sleep(_TICK)
+
+
+def _reap_orphans() -> None:
+    """They all fall to a container's first process."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        pass

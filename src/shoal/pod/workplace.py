@@ -1,6 +1,5 @@
 """What both kinds of pod do first."""
 
-import os
 from pathlib import Path
 
 from shoal.kubernetes import bundle, names
@@ -13,12 +12,3 @@ def unpack_files() -> bool:
     if has_any := Path(names.BUNDLE_PATH).is_dir():
         bundle.unpack(Path(names.BUNDLE_PATH), WORKING_DIR)
     return has_any
-
-
-def reap_orphans() -> None:
-    """They all fall to a container's first process."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        pass

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from shoal.errors import UsageError
+from shoal.job.spec import DEFAULT_MAX_WORKERS
 
 SBATCH_FLAGS = ("partition", "account", "qos", "time", "gres", "constraint")
 PREEMPTIBLE_FLAGS = ("partition", "qos")
@@ -16,7 +17,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     workers: int | Literal["auto"] | None = None
     min_workers: int = 1
-    max_workers: int = 1000
+    max_workers: int = DEFAULT_MAX_WORKERS
     gpus: int | None = None
     procs: int | None = None
     cpu: str | None = None

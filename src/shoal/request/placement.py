@@ -11,7 +11,7 @@ from shoal.backends.slurm import allocation
 from shoal.errors import UsageError
 from shoal.job.hosts import read_choice
 from shoal.job.settings import PLACES
-from shoal.job.spec import Slurm
+from shoal.job.spec import DEFAULT_MAX_WORKERS, Slurm
 from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
 from shoal.units import parse_duration
 
@@ -46,8 +46,8 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
             options.max_workers,
             bool(hosts) or on in (None, "local", "ssh"),
         )
-        if not fields["is_dynamic"] and workers == Options().max_workers:
-            raise UsageError(f"--workers auto asks {on} for --max-workers, so give that too")
+        if not fields["is_dynamic"] and workers == DEFAULT_MAX_WORKERS:
+            raise UsageError(f"--workers auto asks {on} for all of --max-workers; give a lower one")
     if fields["backend"] in ("local", "ssh") and re.fullmatch(r"-?\d{1,9}", options.priority or ""):
         fields["priority"] = int(options.priority or 0)
     if workers is None:

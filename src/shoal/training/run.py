@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from shoal.checkpoint.saver import Interval
 from shoal.data import seeding
 from shoal.data.loader import Recipe
 from shoal.data.sources import Source, check_dataset, open_source
 from shoal.errors import ShoalError, UsageError
+from shoal.job.output import open_filesystem
 from shoal.training import evaluation
 from shoal.training.audit import Auditor
 from shoal.training.endings import Endings, is_breaking
@@ -147,6 +149,25 @@ class Run:
             # What is logged before the first loop waits until it is known whether the job resumes.
             leads = self._member.holds_state and self.is_leader
             self._outputs.log(values | {"step": self._custody.progress.step}, leads=leads)
+
+    # For FabricModel, which is built on this class.
+
+    @property
+    def _step_index(self) -> int:
+        return self._custody.progress.step
+
+    def _checkpoint_every(self, steps: int) -> None:
+        self._custody.saver.interval = Interval(steps=steps)
+
+    def _note(self, text: str) -> None:
+        self._member.link.note(text)
+
+    def _save(self, value: object, name: str) -> None:
+        """Straight to the job's output, even at a URL, so that it outlives this replica."""
+        filesystem, root = open_filesystem(self._outputs.location)
+        filesystem.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
+        with filesystem.open(f"{root}/{name}", "wb") as file:
+            torch.save(value, file)
 
     def _open(self, plan: Plan, recipe: Recipe) -> Source:
         size = plan.global_batch_size

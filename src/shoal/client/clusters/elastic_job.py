@@ -2,13 +2,12 @@
 launcher pod, which is reached through the API server."""
 
 import base64
-import contextlib
 import functools
 from typing import Any, BinaryIO
 
 from shoal.client.clusters.resource import ResourceJob
 from shoal.control.connection import Connection, wait_at_most
-from shoal.control.messages import Abort, Reply, Resume, Scale
+from shoal.control.messages import Abort, Resume, Scale
 from shoal.depot.caller import Caller
 from shoal.depot.protocol import OUTPUT, SCHEME
 from shoal.errors import ShoalError
@@ -96,7 +95,7 @@ class ElasticJob(ResourceJob):
     def _depot(self) -> Any:
         from shoal.depot.filesystem import DepotFileSystem  # fsspec is slow to import.
 
-        return DepotFileSystem(caller=Caller(self._dial, _PATIENCE))
+        return DepotFileSystem(caller=Caller(self._connect, 0))
 
     @functools.cached_property
     def _token(self) -> str:
@@ -104,6 +103,9 @@ class ElasticJob(ResourceJob):
         if secret is None:
             raise ShoalError(f"job {self.name} has lost its Secret")
         return base64.b64decode(secret["data"][names.TOKEN_KEY]).decode()
+
+    def _connect(self) -> Connection:
+        return self._patiently(self._dial)
 
     def _dial(self) -> Connection:
         token = self._token
@@ -121,14 +123,4 @@ class ElasticJob(ResourceJob):
 
     def _ask(self, request: Scale | Resume | Abort, timeout: float = 0.0) -> None:
         """Once only: a change of size must not be made twice."""
-        with contextlib.closing(Caller(self._dial, _PATIENCE).connect()) as launcher:
-            launcher.wait = wait_at_most(timeout + 3 * _PATIENCE)
-            try:
-                launcher.send(request)
-                reply: Reply = launcher.receive(Reply)
-            except OSError as error:
-                raise ShoalError(
-                    f"the launcher of job {self.name} did not answer ({error}); "
-                    f"`shoal get {self.name}` shows where the job stands"
-                ) from error
-        reply.check()
+        self._put_to(self._connect(), request, timeout + 3 * _PATIENCE)

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from shoal.client.handle import Handle
 from shoal.errors import UsageError
-from shoal.kubernetes.api import Api
+from shoal.kubernetes.api import Api, ApiError
 from shoal.kubernetes.names import KINDS, Object
+
+T = TypeVar("T")
 
 _TIME_TO_GO = 180.0
 
@@ -29,8 +32,22 @@ class ResourceJob(Handle):
 
     def _look_up(self) -> Object | None:
         first = self._first_seen
-        found = self._api.get(KINDS[first["apiVersion"], first["kind"]], self.name)
+        found = self._patiently(
+            lambda: self._api.get(KINDS[first["apiVersion"], first["kind"]], self.name)
+        )
         return found if found and found["metadata"]["uid"] == first["metadata"]["uid"] else None
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self.patience
+        while True:
+            try:
+                return call()
+            except (ApiError, ConnectionError) as error:
+                if time.monotonic() > deadline or (
+                    isinstance(error, ApiError) and not error.will_pass
+                ):
+                    raise
+            time.sleep(2 * self.poll_interval)
 
     def _change(self, **spec: object) -> None:
         self._api.patch(self._first_seen, {"spec": spec})
