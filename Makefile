@@ -11,7 +11,8 @@ test: .venv/.dev
 
 # This and chaos need root, and Debian or Ubuntu.
 test-clusters: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist loadgroup tests/clusters
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal tests/clusters -m 'not kubernetes'
+	$(BIN)/pytest -q tests/clusters -m kubernetes
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel.sh

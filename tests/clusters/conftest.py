@@ -43,8 +43,9 @@ def space(cluster, tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "cluster" in item.fixturenames:  # There is one, so one process has all its tests.
-            item.add_marker(pytest.mark.xdist_group("kubernetes"))
+        # These run by themselves: all pods together get the CPU share of one process.
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.kubernetes)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -87,9 +87,9 @@ model, first = make()""",
 
 
 def test_keras_on_the_torch_backend(lab):
-    alone, three = (fabric(lab, "keras", engines_number=n, effective_batch_size=24) for n in (1, 3))
-    assert alone["hash"] == three["hash"]
-    assert three["calls"][0][3] == 3 and three["calls"][-2][3]["accuracy"] > 0.8
+    alone, pair = (fabric(lab, "keras", engines_number=n, effective_batch_size=16) for n in (1, 2))
+    assert alone["hash"] == pair["hash"]
+    assert pair["calls"][0][3] == 2 and pair["calls"][-2][3]["accuracy"] > 0.8
 
 
 def test_onnx(lab):
