@@ -26,7 +26,7 @@ def fabric(lab, style="newer", **settings):
 
 def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab):
     wide = fabric(lab, engines_number=4, num_dataloader_threads=1)
-    assert "no GPU on local, so this trains on the CPU" in wide["said"]
+    assert "no GPU was found, so this trains on the CPU" in wide["said"]
     steps = [call for call in wide["calls"] if call[0] == "train"]
     assert [call[1:4] for call in steps] == [[4 * n + 4, n // 4, 4] for n in range(12)]
     *_, (kind, _, epoch, metrics), end = wide["calls"]
@@ -56,6 +56,32 @@ def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab):
     trial.wait()
     assert trial.log().count(wide["hash"]) == 2
     assert len(shoal.jobs()) == 3
+
+
+def test_training_twice_goes_on_with_the_schedule_and_never_from_an_old_folder(lab, capsys):
+    class Decay:
+        def on_epoch_end(self, epoch, save_model):
+            self.scheduler.step()
+
+    model, decay = torch.nn.Linear(1, 1), Decay()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    decay.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    data = [(torch.zeros(1), torch.tensor(0.0))] * 4
+    fabric = FabricModel(
+        model, lambda: (data, data), torch.nn.MSELoss(), optimizer, user_callback=decay
+    )
+    options = {"num_dataloader_threads": 0, "liveness_timeout": 60}
+    fabric.train(3, 2, output_dir="out", **options)
+    shown = capsys.readouterr()
+    assert "after epoch 3, on the test set: loss" in shown.out
+    assert (shown.err.count("UserWarning: Using a target size"), "overridden" in shown.err) == (
+        1,
+        False,
+    )
+    with pytest.raises(UsageError, match="holds another training"):
+        fabric.train(1, 2, output_dir="out", **options)
+    fabric.train(1, 2, **options)
+    assert (decay.scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (4, 0.25)
 
 
 def test_a_function_is_a_job(lab):
@@ -107,6 +133,7 @@ def test_mistakes_are_named_before_a_job_starts(lab):
     for arguments, complaint in (
         ({}, r"cannot send datasets_function -> cache -> \['lock'\], a lock"),
         ({"worker_device_type": "gpu"}, "there is none on local"),
+        ({"engine_number": 2}, "write engines_number"),
         ({"worker_nums": 2}, "write worker_num"),
         ({"effective_batch_size": 12}, "a multiple of batch_size"),
         ({"max_restarts": "3"}, "max_restarts is wrong"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -24,11 +25,13 @@ def watch(
     job.outlast_outages()
     lines, display = lines or job.log(), _display(job.name)
 
+    warned: set[str] = set()
+
     def follow() -> JobStatus:
         while True:
             status = job.status()
             for line in lines.read():
-                _relay(line, has_a_panel=isinstance(display, _Panel))
+                _relay(line, warned, has_a_panel=isinstance(display, _Panel))
             on_tick()
             display.show(status)
             if not status.status.is_active:
@@ -48,12 +51,15 @@ def watch(
         raise
 
 
-def _relay(line: log.Line, *, has_a_panel: bool) -> None:
+def _relay(line: log.Line, warned: set[str], *, has_a_panel: bool) -> None:
     """The job's events are the launcher's lines. A panel shows the latest itself."""
     if line.stream == "out":
         print(line.text, flush=True)
     elif line.instance == log.LAUNCHER and (not has_a_panel or line.text.startswith("warning")):
         say(line.text)
+    elif re.search(r":\d+: \w*Warning: ", line.text) and line.text not in warned:
+        warned.add(line.text)  # Each replica gives it.
+        print(line.text, file=sys.stderr, flush=True)
 
 
 class _Text:
@@ -82,7 +88,7 @@ class _Panel:
             self._losses = dict(list(self._losses.items())[::2])
         text = describe_progress(status)
         if not status.status.is_active:
-            loss = "" if status.loss is None else f", loss {status.loss:.4g}"
+            loss = "" if status.loss is None else f"; last step's loss {status.loss:.4g}"
             text = status.epitaph().removeprefix(f"job {self._job} ").partition("\n")[0] + loss
         event = status.events[-1].message if status.events and status.status.is_active else ""
         done = f'value="{status.step}" max="{status.total_steps}"' if status.total_steps else ""

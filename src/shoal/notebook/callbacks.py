@@ -27,6 +27,14 @@ class LoggerCallback:
     """A base for loggers, which need none. Each method is optional, in either form."""
 
 
+class EpochPrinter:
+    """The driver's logger, where the user gives none."""
+
+    def log_test_metrics(self, metrics: Mapping[str, float], _iteration: int, epoch: int) -> None:
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        print(f"after epoch {epoch + 1}, on the test set: {figures}", flush=True)
+
+
 class CallbackState:
     """The attributes of a callback that can be tracked, so that a newcomer's is in step."""
 
@@ -78,7 +86,7 @@ class Logger:
             return
         first = next(iter(inspect.signature(call).parameters), "")
         if "loss" in first.lower():  # The older form: loss, a percentage, and batches done.
-            call(metrics["loss"], 100 * metrics.get("accuracy", 0.0), batches)
+            call(metrics["loss"], 100 * metrics.get("accuracy", float("nan")), batches)
         else:
             call(dict(metrics), *rest)
 

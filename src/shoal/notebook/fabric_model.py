@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import os
 import secrets
 import sys
@@ -16,18 +17,21 @@ from shoal.api import functions
 from shoal.api.job import Job, checked
 from shoal.api.watching import watch
 from shoal.backends.choice import backend_for
+from shoal.checkpoint.archive import Archive
 from shoal.client.directory import Cluster
 from shoal.client.download import zipped
 from shoal.client.progress import say
 from shoal.errors import ShoalError, UsageError
+from shoal.job import output
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
 from shoal.notebook import placing, results, training
-from shoal.notebook.callbacks import Driver
+from shoal.notebook.callbacks import CallbackState, Driver, EpochPrinter
 from shoal.notebook.trainee import Trainee
 from shoal.request.hardware import Hardware, as_count
 from shoal.request.options import Options
 from shoal.request.resolve import resolve
+from shoal.state import codec
 
 _MOST = 10**9
 
@@ -88,7 +92,7 @@ class FabricModel:
             fn_args,
             save_to_onnx or enable_onnx,
         )
-        self._driver_logger = driver_logger_callback or driver_logger
+        self._driver_logger = driver_logger_callback or driver_logger or EpochPrinter()
         self._own_output: Path | None = None
         self.job_id = None
 
@@ -126,10 +130,17 @@ class FabricModel:
             raise UsageError(f"effective_batch_size must be a multiple of batch_size, {batch_size}")
         if clashes := kwargs.keys() & {"workers", "max_workers", "gpus", "procs", "command"}:
             raise UsageError(f"train() takes no {clashes.pop()}; give engines_number or worker_num")
-        options = functions.read_options(kwargs, also=placing.KEYWORDS)
+        options = functions.read_options(
+            kwargs, also=(*placing.KEYWORDS, *inspect.signature(self.train).parameters)
+        )
         if "SHOAL_WORKER" in os.environ:
             self._train_as_a_replica(schedule)
             return
+        if options.output_dir and not Archive(output.normalize(options.output_dir)).is_empty():
+            raise UsageError(
+                f"{options.output_dir} holds another training, which would replace this model and "
+                "its settings; choose another output_dir, or call resume(job_id) to continue that"
+            )
         useful = min(hardware.workers, -(-micro_batches // hardware.devices))
         options, notes = _place(
             options, replace(hardware, workers=useful), choice.insists, keywords
@@ -177,20 +188,24 @@ class FabricModel:
                 job.resume()
 
         def feed_the_driver() -> None:
-            for line in metrics.read() if self._driver_logger else ():
+            for line in metrics.read():
                 driver.take(msgspec.json.decode(line))
 
         driver.logger.tell("on_train_begin")
         try:
             status = checked(watch(handle, feed_the_driver, lines))
         except KeyboardInterrupt:
-            say(f"the model is as it was; its resume() continues job {job.name}")
+            say(f"the model is as it was; its resume() takes job {job.name} up again")
             raise
         if status.status is State.SUSPENDED:
             raise ShoalError(f"job {job.name} was suspended; this model's resume() continues it")
-        weights, optimizer_state = results.final_states(handle)
+        weights, optimizer_state, callback_states = results.final_states(handle)
         self._recipe.trainee.module.load_state_dict(weights)
         self._recipe.trainee.optimizer_state.load_state_dict(optimizer_state)
+        for callback, state in zip(
+            self._recipe.callbacks, codec.decode(*callback_states), strict=False
+        ):
+            CallbackState(callback).load_state_dict(state)
         driver.logger.tell("on_train_end")
 
     def _parts(self) -> dict[str, object]:
@@ -221,7 +236,7 @@ def _place(
                 f"{spec.backend}; leave it out, or ask for cpu"
             )
         hardware = replace(hardware, device_type="cpu", mig=None)
-        notes.append(f"there is no GPU on {spec.backend}, so this trains on the CPU")
+        notes.append("no GPU was found, so this trains on the CPU")
     on = "ssh" if spec.allocation else spec.backend  # An allocation's nodes are given, like hosts.
     options, idle = placing.as_options(options, on, hardware, keywords)
     return options, notes + idle

@@ -14,6 +14,7 @@ from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
 
 NAME_PREFIX = "fabric"
+CALLBACKS_FILE = "model/train/callbacks.pth"
 
 
 def weight_files(label: str) -> tuple[str, str]:
@@ -25,7 +26,10 @@ def weight_files(label: str) -> tuple[str, str]:
 def final_states(job: Handle) -> list[Any]:
     filesystem, root = job.open_output()
     try:
-        files = [filesystem.cat_file(f"{root}/{name}") for name in weight_files("final")]
+        files = [
+            filesystem.cat_file(f"{root}/{name}")
+            for name in (*weight_files("final"), CALLBACKS_FILE)
+        ]
     except FileNotFoundError as error:
         raise ShoalError(
             f"job {job.name} has left no weights in {job.status().output_dir}"

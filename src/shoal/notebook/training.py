@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from shoal.errors import UsageError
 from shoal.notebook import results
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
 from shoal.notebook.trainee import Trainee, accuracy
+from shoal.state import codec
 from shoal.training import Run, Step, join
 
 
@@ -54,6 +56,8 @@ class Schedule:
 def joined(seed: int) -> Run:
     """A script under a launcher may train several times, and joins once."""
     set_folders()
+    # A scheduler looks for a mark of its own on the optimizer, which pickling has removed.
+    warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
     return join(seed=seed)
 
 
@@ -108,6 +112,7 @@ class _Training:
         self._logger.tell("on_train_end")
         if run.is_leader:
             self._save("final")
+            self._save_callbacks()
             (run.output_dir / "val_dict_list.json").write_text(json.dumps(self._state["tests"]))
             if self._recipe.saves_onnx:
                 self._export()
@@ -212,6 +217,17 @@ class _Training:
         for part, name in zip(parts, results.weight_files(label), strict=True):
             self._run._save(part.state_dict(), name)
 
+    def _save_callbacks(self) -> None:
+        """As plain values and tensors, so that the notebook loads no pickled code."""
+        tensors: list[Tensor] = []
+
+        def keep(_path: object, tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        states = [CallbackState(callback).state_dict() for callback in self._recipe.callbacks]
+        self._run._save((codec.encode(states, (), keep), tensors), results.CALLBACKS_FILE)
+
     def _export(self) -> None:
         collate = self._recipe.collate or torch.utils.data.default_collate
         features = to_device(_pair(collate([self._train_set[0]] * 2))[0], self._run.device)
@@ -263,6 +279,8 @@ def _datasets(returned: Any) -> tuple[Any, Any]:
         or not hasattr(returned[0], "__len__")
     ):
         raise UsageError("datasets_function must return (train, test): datasets that have a length")
+    if any(isinstance(part, DataLoader) for part in returned):
+        raise UsageError("datasets_function must return datasets, not DataLoaders; train() batches")
     return returned[0], returned[1]
 
 
