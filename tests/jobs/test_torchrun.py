@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from shoal.client.folder_job import FolderJob
+from shoal.job import aliases
 from shoal.job.store import JobFolder
 from tests.acts import expect_size, gate, kill
 from tests.harness import PATIENCE, Trial, python, shoal, wait_until
@@ -65,6 +66,7 @@ def test_the_environment_is_that_of_the_real_torchrun(lab, port):
     ours = environments(shoal("torchrun", *flags).stdout)
     assert len(theirs) == 2
     for their, our in zip(theirs, ours, strict=True):
+        their |= aliases.python_path(aliases.FOLDER, their)
         differing = {name for name in their if their[name] != our.get(name)}
         assert differing <= {
             *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RUN_ID"),

@@ -43,9 +43,8 @@ HOST_OPTIONS = (
         "--host-discovery-script", metavar="SCRIPT", help="Prints them; is run every second."
     ),
 )
-ON = click.option(
-    "--on", metavar="|".join(PLACES), type=click.Choice(PLACES), help="Where the job is."
-)
+PLACE = click.Choice(PLACES, case_sensitive=False)
+ON = click.option("--on", type=PLACE, help="Where the job is.")
 CLUSTER_OPTIONS = (
     click.option("--context", help="For Kubernetes: the kubeconfig's context."),
     click.option("--namespace", "-n", help="For Kubernetes."),

@@ -2,8 +2,7 @@
 
 import click
 
-from shoal.cli.options import CLUSTER_OPTIONS, HOST_OPTIONS, Decorator, duration
-from shoal.job.settings import PLACES
+from shoal.cli.options import CLUSTER_OPTIONS, HOST_OPTIONS, PLACE, Decorator, duration
 from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS
 
 
@@ -12,7 +11,7 @@ def _for_pods(*flags: str, metavar: str, help: str, multiple: bool = True) -> De
 
 
 PLACEMENT_OPTIONS = (
-    click.option("--on", metavar="|".join(PLACES), help="[default: as the other options imply]"),
+    click.option("--on", type=PLACE, help="[default: as the other options imply]"),
     *HOST_OPTIONS,
     *(click.option(f"--{flag}", help=f"For Slurm: sbatch's --{flag}.") for flag in SBATCH_FLAGS),
     *(

@@ -110,6 +110,7 @@ def _restart(job: FolderJob, record: JobRecord, workers: int) -> None:
         folder.write_record(record)
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
+        status.samples_per_second_by_size = old.samples_per_second_by_size
         status.goodput, status.active_seconds = old.goodput, old.active_seconds
         folder.write_status(status)
         start(folder, record, term, locks)
@@ -137,7 +138,7 @@ def _claim(held: contextlib.ExitStack, output_dir: str, spec: JobSpec) -> list[i
 
 def _name_is_taken(name: str) -> UsageError:
     return UsageError(
-        f"a job named {name!r} exists already; choose another --name, or `shoal delete {name}`"
+        f"a job named {name!r} exists already; choose another name, or `shoal delete {name}`"
     )
 
 

@@ -6,10 +6,10 @@ from shoal.job.status import JobStatus, State
 
 _FIELDS = {
     "step": ("step", "Steps that are done."),
-    "loss": ("loss", "The latest step's."),
-    "workers": ("workers", "Those that the job has or awaits."),
-    "replicas": ("world_size", "Those that are training."),
-    "samples_per_second": ("samples_per_second", "Over the last ten seconds."),
+    "loss": ("loss", "The loss of the latest step."),
+    "workers": ("workers", "Workers that the job has or awaits."),
+    "replicas": ("world_size", "Replicas that are training."),
+    "samples_per_second": ("samples_per_second", "Throughput over the last ten seconds."),
     "goodput_ratio": ("goodput", "The share of its active time in steps that were kept."),
 }
 _LABELS = ("name", "namespace")
@@ -17,7 +17,12 @@ _LABELS = ("name", "namespace")
 
 def exposition(statuses: list[JobStatus]) -> bytes:
     registry = CollectorRegistry()
-    states = Gauge("shoal_job_status", "1 for its own.", (*_LABELS, "status"), registry=registry)
+    states = Gauge(
+        "shoal_job_status",
+        "1 for the status that the job has, and 0 for the others.",
+        (*_LABELS, "status"),
+        registry=registry,
+    )
     gauges = {
         field: Gauge(f"shoal_job_{name}", meaning, _LABELS, registry=registry)
         for name, (field, meaning) in _FIELDS.items()

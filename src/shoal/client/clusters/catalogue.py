@@ -77,7 +77,7 @@ def _send(api: Api, body: Object, *, may_update: bool) -> Object:
         resource = api.apply(body) if may_update and name else api.create(body)
     except ApiError as error:
         if error.code == 409 and is_a_job:
-            cure = f"choose another --name, or `shoal delete {name} -n {api.namespace}`"
+            cure = f"choose another name, or `shoal delete {name} -n {api.namespace}`"
             raise UsageError(f"a job named {name!r} exists already; {cure}") from error
         if error.code == 404 and is_a_job and not api.resources(body["apiVersion"]):
             raise UsageError(f"the cluster knows no {body['kind']}; {_INSTALL}") from error

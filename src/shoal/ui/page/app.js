@@ -1,6 +1,6 @@
 // The list of jobs, and the way from the address to a view.
 
-import { ask, badge, duration, fill, h, isActive, number, repeat, report, steps, table } from "./dom.js";
+import { ask, badge, duration, fill, h, number, repeat, report, steps, table } from "./dom.js";
 import { showJob } from "./job.js";
 
 function showList(main, signal) {
@@ -24,7 +24,7 @@ function row(job) {
   return [
     h("a", { href: `#${address}` }, job.name),
     badge(job.status),
-    isActive(job) ? number(job.workers) : "–",
+    number(job.workers),
     steps(job),
     number(job.loss),
     number(job.samples_per_second),

@@ -84,15 +84,18 @@ function drawChanges(changes, x, bottom, width) {
   const places = changes.map((event) => Math.min(x(event.time), width - RIGHT));
   return changes.map((event, index) => {
     const at = places[index], room = (places[index + 1] ?? width + LABEL_WIDTH) - at;
-    const hasRoom = room > LABEL_WIDTH && at + LABEL_WIDTH < width;
-    const pause = hasRoom && event.pause !== undefined ? ` ${duration(event.pause)}` : "";
+    const pause = event.pause === undefined ? "" : duration(event.pause);
+    const fitsAfter = room > LABEL_WIDTH && at + LABEL_WIDTH < width;
+    const fitsBefore = at - (places[index - 1] ?? 0) > 2 * LABEL_WIDTH;
+    const [side, offset] = fitsAfter ? ["start", 8] : ["end", -8];
     return h(
       "g",
       { class: `change ${event.change}` },
       h("title", {}, event.message),
       h("rect", { x: at - 4, y: 0, width: 8, height: bottom }),
       h("line", { x1: at, x2: at, y1: 15, y2: bottom }),
-      room > 5 && h("text", { x: at - 5, y: 11 }, SIGNS[event.change] + pause),
+      h("text", { x: at, y: 11, "text-anchor": "middle" }, SIGNS[event.change]),
+      (fitsAfter || fitsBefore) && h("text", { x: at + offset, y: 11, "text-anchor": side }, pause),
     );
   });
 }
