@@ -1,18 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters test-wheel chaos demo lint bench crds
+.PHONY: test test-clusters test-wheel tools chaos demo lint bench crds
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit tests/jobs
+	$(PYTEST) tests/unit tests/jobs
 
 # This and chaos need root, and Debian or Ubuntu.
-test-clusters: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(BIN)/pytest -q -n 2 --dist worksteal tests/clusters -m 'not kubernetes'
-	$(BIN)/pytest -q tests/clusters -m kubernetes
+test-clusters: tools
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) tests/clusters -m 'not kubernetes'
+	$(PYTEST) tests/clusters -m kubernetes
+
+tools: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian .tools/.kubernetes
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel.sh
@@ -45,6 +48,11 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 	tests/clusters/install.sh
 	mkdir -p .tools && touch $@
 
+# After the others: it needs apt's lists, and micromamba's cache to itself.
+.tools/.kubernetes: tests/clusters/kubernetes-testbed.sh | .tools/.debian .tools/seaweedfs/bin/weed
+	tests/clusters/kubernetes-testbed.sh install .tools/kubernetes
+	touch $@
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -53,7 +61,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,notebook,s3]'
+	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,s3]'
 	touch $@
 
 .venv/.bench: .venv/.dev benchmarks/requirements.txt

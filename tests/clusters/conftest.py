@@ -27,8 +27,8 @@ def site(bed):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    with Cluster() as cluster:
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
 
 
@@ -43,7 +43,7 @@ def space(cluster, tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # These run by themselves: all pods together get the CPU share of one process.
+        # These run apart from the rest: all pods together get the CPU share of one process.
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.kubernetes)
 

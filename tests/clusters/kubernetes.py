@@ -18,13 +18,18 @@ _BIN = Path(sys.executable).parent
 
 
 class Cluster:
-    folder = (ROOT / ".tools/kubernetes").resolve()
+    """Each test process has its own, since some tests take the operator away."""
+
+    def __init__(self, folder):
+        self.folder = folder
 
     def __enter__(self):
+        programs = (ROOT / ".tools/kubernetes").resolve()
+        for path in (programs / "conda", programs / "deb", *programs.glob("installed-*")):
+            (self.folder / path.name).symlink_to(path)
         compileall.compile_dir(ROOT / "src", quiet=1)  # Pods cannot write there.
         shared = ROOT, Path(sys.prefix).resolve(), sys.base_prefix
         env = os.environ | {"SHOAL_BIN": str(_BIN)}
-        subprocess.run([_SCRIPT, "down", self.folder], check=True)
         subprocess.run([_SCRIPT, "up", self.folder, *shared], check=True, env=env)
         try:
             self.install()
