@@ -21,11 +21,11 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PATIENCE = int(os.environ.get("SHOAL_TEST_PATIENCE", "150"))
 
 
-def wait_until(condition, what="a condition"):
+def wait_until(condition, what="a condition", rest=0.02):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(rest)
     return found
 
 

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.harness import PATIENCE, wait_until
+from tests import harness
+from tests.harness import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 SHOAL_IMAGE, PLAIN_IMAGE, BUSYBOX = (
@@ -15,6 +16,11 @@ SHOAL_IMAGE, PLAIN_IMAGE, BUSYBOX = (
 )
 _SCRIPT = Path(__file__).with_name("kubernetes-testbed.sh")
 _BIN = Path(sys.executable).parent
+
+
+def wait_until(condition, what="a condition"):
+    """Each look starts a process, and would otherwise take a core from the pods."""
+    return harness.wait_until(condition, what, rest=1.0)
 
 
 class Cluster:

@@ -8,8 +8,8 @@ import sys
 import pytest
 import yaml
 
-from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE
-from tests.harness import EXAMPLES, wait_until
+from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE, wait_until
+from tests.harness import EXAMPLES
 
 IDLE = "--", "sh", "-c", "echo up $RANK; while sleep 0.2; do :; done"
 COUNTER = """

@@ -6,8 +6,8 @@ import sys
 
 import yaml
 
-from tests.clusters.kubernetes import BUSYBOX, PLAIN_IMAGE
-from tests.harness import EXAMPLES, shoal, wait_until
+from tests.clusters.kubernetes import BUSYBOX, PLAIN_IMAGE, wait_until
+from tests.harness import EXAMPLES, shoal
 
 SLEEP = {"name": "worker", "image": BUSYBOX, "command": ["sleep", "999"]}
 
