@@ -18,6 +18,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_MFD_CLOEXEC = 1
 
 
 def die_with_parent(parent: int) -> None:
@@ -81,9 +82,17 @@ class Segment:
 
     def __init__(self, size: int) -> None:
         label = f"shoal-{secrets.token_hex(8)}"
-        self.name = SegmentName(os.getpid(), close_with(self, os.memfd_create(label)), label)
+        self.name = SegmentName(os.getpid(), close_with(self, _create_memfd(label)), label)
         os.ftruncate(self.name.fd, size)
         self.memory = mmap.mmap(self.name.fd, size)
+
+
+def _create_memfd(label: str) -> int:
+    """Through libc: a Python that was built for old systems, as conda's is, has no such call."""
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def map_segment(name: SegmentName) -> mmap.mmap:

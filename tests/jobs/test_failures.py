@@ -11,7 +11,7 @@ import pytest
 from shoal.errors import ShoalError
 from shoal.job.status import State
 from tests.acts import expect_size, gate, kill, scale, send
-from tests.harness import python, shoal
+from tests.harness import PROGRAMS, python, shoal
 
 CLASSIFIER = python("classifier.py")
 SET_UP = """\
@@ -48,6 +48,35 @@ def test_an_error_on_every_replica_fails_the_job_with_its_traceback(lab):
 def test_an_error_before_joining_is_shown(lab):
     trial = lab.start(lab.script("import torch\nimport no_such_module"), workers=2, max_restarts=1)
     assert "No module named 'no_such_module'" in trial.wait(State.FAILED).traceback
+
+
+def with_python_changed(lab, change):
+    """The environment of a job whose interpreters each run `change` as they start."""
+    (lab.folder / "site").mkdir()
+    (lab.folder / "site/sitecustomize.py").write_text(f"import os\n{change}")
+    return {"PYTHONPATH": f"{lab.folder}/site:{PROGRAMS}"}
+
+
+def test_a_python_without_memfd_create_will_do(lab, calm):
+    env = with_python_changed(lab, "vars(os).pop('memfd_create', None)")
+    assert lab.start(CLASSIFIER, env=env).result() == calm(CLASSIFIER)["hash"]
+
+
+def test_an_agent_that_crashes_says_why(lab):
+    change = "import mmap\nclass Broken:\n  def __init__(*_): 1 / 0\nmmap.mmap = Broken"
+    env = with_python_changed(lab, change)
+    trial = lab.start(CLASSIFIER, env=env, max_restarts=0)
+    trial.wait_for(lambda: trial.status().status is State.FAILED)
+    assert f"the agent of {trial.name}-worker-0 crashed: ZeroDivisionError" in trial.events()
+    assert "mmap.mmap(" in trial.log()
+
+
+def test_an_agent_that_cannot_start_leaves_word(lab):
+    env = with_python_changed(lab, "import sys\nsys.modules['shoal.agent.door'] = None")
+    trial = lab.start(CLASSIFIER, env=env, max_restarts=0)
+    trial.wait_for(lambda: trial.status().status is State.FAILED)
+    assert trial.status().message.endswith(f"see {trial.job.folder.daemon_log}")
+    assert "shoal.agent.door" in trial.job.folder.daemon_log.read_text()
 
 
 def test_an_error_on_one_replica_is_a_death_like_any_other(lab, calm):

@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import socket
+import traceback
 
 from shoal.agent.door import Door
 from shoal.agent.environment import Surroundings
@@ -68,6 +69,12 @@ class Agent:
                 map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED
             )
             return done.pop().result()
+        except Exception as error:
+            # Now, since the coordinator kills an agent that has hung up.
+            self._uplink.send(Output("err", traceback.format_exc().rstrip()))
+            name = self._config.spec.worker_name(self._index)
+            self._uplink.send(Note(f"the agent of {name} crashed: {error!r}"))
+            raise
         finally:
             self._spawner.close()
             self._door.close()

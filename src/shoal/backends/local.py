@@ -111,7 +111,7 @@ class LocalBackend(PooledBackend):
         self._starting = {key: task for key, task in self._starting.items() if not task.done()}
         self._dying = {p: seat for p, seat in self._dying.items() if processes.is_alive(p)}
         return super().poll() + [
-            Ended(worker)
+            Ended(worker, self._where_to_look())
             for attempt, worker in self._workers.items()
             if worker.node
             and attempt not in self._starting
@@ -125,6 +125,13 @@ class LocalBackend(PooledBackend):
             self._template.stop()
         await asyncio.gather(*self._starting.values(), return_exceptions=True)
         processes.wait_until_gone(self._dying, _KILL_TIMEOUT)
+
+    def _where_to_look(self) -> str:
+        """An agent that dies before it has called can only leave its last words there."""
+        with contextlib.suppress(OSError):
+            if self._folder.daemon_log.stat().st_size:
+                return f"died: see {self._folder.daemon_log}"
+        return ""
 
     def _shares_its_room(self) -> bool:
         return self._is_bounded
