@@ -39,8 +39,9 @@ def test_a_walk_through(lab):
     submitted = shoal("submit", *options, " ".join(ENDLESS))
     assert "Job walk has been submitted" in submitted.stdout
     assert "--image: ignored" in submitted.stderr
+    # The list shows what the coordinator last stored, which `get` may be ahead of.
+    wait_until(lambda: re.search(r"^walk +RUNNING +2 +\d+/4000000 ", shoal("list").stdout, re.M))
     wait_until(lambda: get("walk")["samples_per_second"])
-    assert re.search(r"^walk +RUNNING +2 +\d+/4000000 ", shoal("list").stdout, re.M)
 
     assert shoal("scaleout", "etjob", "--name=walk", "--count=1", "--timeout=1m").returncode == 0
     status = get("walk")

@@ -109,6 +109,17 @@ def test_output_is_redirected_teed_and_filtered(lab):
     }
 
 
+@pytest.mark.parametrize("is_a_flag", [True, False])
+def test_the_prefix_of_teed_lines_follows_a_template(lab, monkeypatch, is_a_flag):
+    template = "${hostname} ${role_name} ${rank}/${local_rank} $other: "
+    monkeypatch.setenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "x" if is_a_flag else template)
+    flags = ["--nproc-per-node=2", "--tee=1", *["--log-line-prefix-template", template] * is_a_flag]
+    result = shoal("torchrun", *flags, "--no-python", "echo", "hello")
+    assert sorted(result.stdout.splitlines()) == [
+        f"{socket.gethostname()} default {rank}/{rank} $other: hello" for rank in (0, 1)
+    ]
+
+
 def test_a_failure_is_final_by_default_and_gives_its_status(lab):
     result = shoal("torchrun", "--standalone", "--no-python", "sh", "-c", "echo try; exit 7")
     assert (result.returncode, result.stdout) == (7, "try\n")

@@ -125,7 +125,7 @@ def test_variables(monkeypatch):
         ("horovodrun -np 2 --min-np 3 t", "^-np 2 is below --min-np 3$"),
         ("horovodrun -np 4 --min-np 2 --max-np 3 t", "^-np 4 is above --max-np 3$"),
         ("horovodrun -np 2 -H a:1 --hostfile f t", "not allowed with"),
-        ("horovodrun -np 2 --m 1 t", "--m is ambiguous"),
+        ("horovodrun -np 2 --m 1 t", "--m is ambiguous|ambiguous option: --m "),
         ("horovodrun -np 2 --blacklist-cooldown-range 9 1 t", "shorter time first"),
         (
             "ddlrun -H a,b --accelerators 2 t --ddl_options='-mode b:4x2'",

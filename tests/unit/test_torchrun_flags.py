@@ -19,7 +19,7 @@ def test_every_flag_of_the_real_torchrun_is_known():
 
     values = {"signals_to_handle": "SIGTERM", "rdzv_conf": "a=1", "rdzv_backend": "c10d"}
     for action in get_args_parser()._actions:
-        for spelling in set(action.option_strings) - {"-h", "--help"}:
+        for spelling in action.option_strings * (action.dest not in ("help", "print_completion")):
             value = [] if action.nargs == 0 else [values.get(action.dest, "1")]
             parsed = flags.parse([spelling, *value, "train.py"], {})
             assert getattr(parsed, action.dest) != getattr(flags.parse(["x"], {}), action.dest) or (
@@ -83,6 +83,7 @@ def test_no_flag_is_dropped_silently(idle):
         ("--rdzv-conf=join_timeout=soon a.py", "not a number"),
         ("--tee=4 a.py", "not 0 to 3"),
         ("--signals-to-handle=SIGKILL a.py", "not a signal that can be handled"),
+        ("--print-completion zsh", "Shoal has its own"),
         ("--no-such-flag a.py", "--no-such-flag"),
         ("--nnodes=1", "required: SCRIPT"),
     ],

@@ -186,14 +186,14 @@ class Agent:
         return process
 
     async def _forward(self, slot: int, message: Output | FromReplica) -> None:
+        rank = self._replicas[slot].rank
         if isinstance(message, Output):
             if style := self._config.spec.habits.line_prefix:
-                rank, is_timed = self._replicas[slot].rank, style != "rank"
-                text = log.with_rank(message.text, rank, message.stream, is_timed=is_timed)
+                text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")
                 message = Output(message.stream, text)
-            self._manner.show(slot, message)
+            self._manner.show(slot, rank, message)
         if not self._uplink.is_open and isinstance(message, Note):
-            self._manner.show(slot, Output("err", f"shoal: {message.text}"))
+            self._manner.show(slot, rank, Output("err", f"shoal: {message.text}"))
         await self._uplink.forward(message)
 
     async def _watch_spawner(self) -> Farewell:

@@ -17,5 +17,5 @@ class Manner:
         """Returns the replica's command, and may change its environment."""
         return spec.command
 
-    def show(self, slot: int, output: Output) -> None:
+    def show(self, slot: int, rank: int, output: Output) -> None:
         """The job's log gets it in any case."""

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from shoal.errors import UsageError
 from shoal.launchers.arguments import Parser, explained
@@ -60,6 +60,10 @@ def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argp
     streams = {"default": "0", "type": explained(_streams), "metavar": "STREAMS"}
     add("redirects", "to files: 1 stdout, 2 stderr, 3 both, or as in 0:1,1:2", "-r", **streams)
     add("tee", "to files, and here with a prefix", "-t", **streams)
+    macros = "for --tee, with ${role_name}, ${local_rank}, ${rank} and ${hostname}"
+    add(
+        "log-line-prefix-template", macros, default=env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+    )
     add("local-ranks-filter", "the ranks to show, as in 0,2", default="", type=explained(_ranks))
     for stream in ("stdout", "stderr"):
         text = "copy the lines with any of these words to a file"
@@ -70,6 +74,7 @@ def parse(arguments: Sequence[str], env: Mapping[str, str] = os.environ) -> argp
     add("shutdown-timeout", "seconds from SIGTERM to SIGKILL", default=grace, type=float)
     for name in IDLE_FLAGS:
         add(name, "has no effect, and says so")
+    add("print-completion", argparse.SUPPRESS, type=explained(_refuse_completion))
     switch("legacy", "stand in for torch.distributed.launch, and pass --local-rank")
     switch("use-env", "with --legacy, do not pass --local-rank")
     add("output-dir", "for a program on Shoal's loop; a rerun resumes from it")
@@ -91,6 +96,10 @@ IDLE_FLAGS = {
     "logs-specs": "log files are laid out as by torchrun's default",
     "numa-binding": "processes are not bound to cores; use --no-python with numactl",
 }
+
+
+def _refuse_completion(_shell: str) -> NoReturn:
+    raise UsageError("Shoal has its own completion, which docs/commands.md describes")
 
 
 def _match(pattern: str, text: str, form: str) -> list[int]:

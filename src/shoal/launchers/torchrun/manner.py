@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import signal
+import socket
+import string
 import sys
 from collections import Counter
 from pathlib import Path
@@ -51,12 +53,12 @@ class TorchrunManner(Manner):
         script_ends = len(spec.command) - len(options.command) + 1
         return (*spec.command[:script_ends], f"--local-rank={slot}", *spec.command[script_ends:])
 
-    def show(self, slot: int, output: Output) -> None:
+    def show(self, slot: int, rank: int, output: Output) -> None:
         options, name = self._options, f"std{output.stream}"
         self._seeker.reflect(output)
         is_teed = _covers(options.tee, slot, output)
         is_filed = is_teed or _covers(options.redirects, slot, output)
-        prefix = f"[{options.role}{slot}]:" if is_teed else ""
+        prefix = self._prefix(slot, rank) if is_teed else ""
         lines = [f"{prefix}{line}\n" for line in output.text.split("\n")]
         if is_filed:
             _append(self._log_folder(slot) / f"{name}.log", f"{output.text}\n")
@@ -67,6 +69,12 @@ class TorchrunManner(Manner):
             _append(self._log_folder(slot).parent / f"filtered_{name}.log", "".join(matching))
         with contextlib.suppress(OSError):  # The terminal is gone, and the job need not be.
             print("".join(lines), end="", file=getattr(sys, name), flush=True)
+
+    def _prefix(self, slot: int, rank: int) -> str:
+        template = self._options.log_line_prefix_template or "[${role_name}${local_rank}]:"
+        return string.Template(template).safe_substitute(
+            role_name=self._options.role, local_rank=slot, rank=rank, hostname=socket.gethostname()
+        )
 
     def _log_folder(self, slot: int) -> Path:
         folder, chosen = self._seeker.folder, self._options.log_dir
