@@ -5,7 +5,17 @@ The first line of its docstring is its entry in `--help`.
 
 from collections.abc import Callable, Iterable
 
-from benchmarks.measures import churn, listing, memory, resize, scale, state, throughput, traffic
+from benchmarks.measures import (
+    churn,
+    listing,
+    memory,
+    page,
+    resize,
+    scale,
+    state,
+    throughput,
+    traffic,
+)
 from benchmarks.report import Row
 
 MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
@@ -23,5 +33,6 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "memory": memory.measure,
     "bytes": traffic.measure,
     "list": listing.measure,
+    "ui": page.measure,
     "coordinator": scale.measure,
 }

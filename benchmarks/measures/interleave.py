@@ -1,5 +1,6 @@
 """Taking samples from several contenders in turn."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -26,3 +27,9 @@ def take_turns(
     """Launch each job once and sample its turns, while the other jobs wait at their gates."""
     with ExitStack() as running:
         return interleave([partial(sample, running.enter_context(job)) for job in jobs], repeats)
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    started = time.monotonic()
+    action()
+    return 1000 * (time.monotonic() - started)

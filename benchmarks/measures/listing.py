@@ -4,14 +4,13 @@ import re
 import shutil
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks import processes
 from benchmarks.jobs.shoal_job import shoal
-from benchmarks.measures.interleave import interleave
+from benchmarks.measures.interleave import interleave, milliseconds
 from benchmarks.report import Row, at_most
 
 JOBS = 1000
@@ -29,7 +28,7 @@ def measure(repeats: int) -> Iterator[Row]:
         listed = len(set(re.findall(r"ended-\d+", list_jobs())))
         if listed != JOBS:
             raise processes.BenchmarkError(f"`shoal list` showed {listed} of {JOBS} jobs")
-        trials = [partial(_milliseconds, action) for action in (list_jobs, import_torch)]
+        trials = [partial(milliseconds, action) for action in (list_jobs, import_torch)]
         listing, importing = interleave(trials, repeats)
     label = f"`shoal list` with {JOBS:,} ended jobs"
     yield Row(label, "ms", listing, "`import torch`", importing, at_most(0.25))
@@ -42,9 +41,3 @@ def _create_ended_jobs(home: Path, output: Path) -> None:
         folder = shutil.copytree(home / "jobs" / original, home / "jobs" / name)
         for file in (folder / "job.json", folder / "status.json"):
             file.write_text(file.read_text().replace(original, name))
-
-
-def _milliseconds(action: Callable[[], object]) -> float:
-    started = time.monotonic()
-    action()
-    return 1000 * (time.monotonic() - started)
