@@ -1,5 +1,6 @@
 """Jobs on hosts that are reached by ssh."""
 
+import json
 import re
 
 import pytest
@@ -47,6 +48,31 @@ def test_discovered_hosts_resize_the_job(site, calm):
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert trial.sizes() == [1, 2, 1]
     assert "worker-0 was withdrawn with its slot on node1" in trial.events()
+
+
+def test_two_jobs_share_the_hosts(site, calm):
+    site.plan(
+        expect_size(0, 2),
+        *(gate("alone", step=3, rank=0), expect_size(4, 1)),
+        *(gate("shared", step=8, rank=0), expect_size(9, 2)),
+    )
+    hosts = "--hosts=node1,node2"
+    trial = site.submit(hosts, "--workers=auto", "--", *CLASSIFIER)
+    trial.wait_for_act("gate")
+    line = "hostname > seat.draft; mv seat.draft seat; until [ -e stop ]; do sleep 0.1; done"
+    site.shoal("submit", "--name=second", hosts, "--workers=1", "--", "sh", "-c", line)
+    trial.open_gate("alone")
+    trial.wait_for((site.folder / "seat").exists, "the second job to run")
+    jobs = json.loads(site.shoal("top", "-o", "json").stdout)["jobs"]
+    slots, seat = {job["job"]: job["slots"] for job in jobs}, (site.folder / "seat").read_text()
+    assert slots["second"] == [f"{seat.strip()}:0"]
+    assert sorted(slots["job"] + slots["second"]) == ["node1:0", "node2:0"]
+    site.write("stop", "")
+    trial.open_gate("shared")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert [entry["step"] for entry in trial.trace("step", rank=0)] == list(range(20))
+    assert trial.sizes() == [2, 1, 2]
+    site.wait_until_idle()
 
 
 def test_a_new_coordinator_keeps_the_discovered_workers(site):
