@@ -12,6 +12,15 @@ class UsageError(ShoalError, ValueError):
     """Bad usage or input."""
 
 
+class NoSuchJobError(UsageError):
+    """It is not where it was looked for."""
+
+
+def no_such_job(name: str, namespace: str = "") -> NoSuchJobError:
+    rest = f" in {namespace}" if namespace else "; `shoal list` shows your jobs"
+    return NoSuchJobError(f"there is no job named {name!r}{rest}")
+
+
 def missing_extra(extra: str, purpose: str) -> UsageError:
     return UsageError(
         f"{purpose} needs the {extra} extra; in Shoal's checkout: pip install '.[{extra}]'"

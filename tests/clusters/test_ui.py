@@ -136,7 +136,8 @@ def test_only_its_own_page_with_the_token_gets_in(lab, link, page):
     for path, method in ((delete, "POST"), ("/metrics", "GET"), ("/api/jobs", "GET")):
         assert request(link, path, method, Authorization="Bearer guess")[0] == 401
         assert request(link, path, method, Host="rebound.test")[0] == 403
-    assert [request(link, path)[0] for path in (delete, "/../server.py")] == [404, 404]
+    for path in (delete, "/../server.py", "/api/jobs/absent/status"):
+        assert request(link, path)[0] == 404
     assert trial.job.folder.exists()
     assert (lab.folder / "home/ui-token").stat().st_mode & 0o077 == 0
 

@@ -186,6 +186,11 @@ def test_the_reset_limit(lab):
     assert "more than --reset-limit 0" in trial.wait(State.FAILED).message
 
 
+def test_horovodrun_gives_up_in_the_words_of_its_own_flag(lab):
+    trial = lab.start(["false"], max_restarts=1, habits=Habits(tool="horovodrun"))
+    assert "without progress (--reset-limit)" in trial.wait(State.FAILED).message
+
+
 def test_a_job_that_lacks_the_slots_to_start_gives_up(lab):
     trial = lab.start(["true"], habits=Habits(workers_to_start=2, wait_limit=1))
     assert "of the 2 workers that it needs for 1 s" in trial.wait(State.FAILED).message

@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.client.folder_job import FolderJob
 from shoal.client.handle import Handle
-from shoal.errors import ShoalError, UsageError
+from shoal.errors import ShoalError, no_such_job
 from shoal.job.settings import read_settings
 from shoal.job.spec import MAX_NAME_LENGTH
 from shoal.job.status import JobStatus, State
@@ -57,7 +57,7 @@ def find(name: str, scope: Scope) -> Handle:
                 return job
         except ShoalError as error:
             trouble = trouble or error
-    raise trouble or UsageError(f"there is no job named {name!r}; `shoal list` shows your jobs")
+    raise trouble or no_such_job(name)
 
 
 def find_listed(name: str, namespace: str, scope: Scope) -> Handle:
@@ -70,7 +70,7 @@ def find_listed(name: str, namespace: str, scope: Scope) -> Handle:
         with contextlib.suppress(ShoalError):
             if job := clusters.find(name, Cluster(context, namespace)):
                 return job
-    raise UsageError(f"there is no job named {name!r} in {namespace}")
+    raise no_such_job(name, namespace)
 
 
 def statuses(

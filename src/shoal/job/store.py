@@ -28,7 +28,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from shoal.errors import ShoalError, UsageError
+from shoal.errors import ShoalError, UsageError, no_such_job
 from shoal.job.log import FOLDER as LOG_FOLDER
 from shoal.job.spec import JobSpec, check_name
 from shoal.job.status import JobStatus
@@ -94,7 +94,7 @@ class JobFolder:
     def find(cls, name: str) -> "JobFolder":
         folder = cls.named(name)
         if not folder.exists():
-            raise UsageError(f"there is no job named {name!r}; `shoal list` shows your jobs")
+            raise no_such_job(name)
         return folder
 
     @classmethod

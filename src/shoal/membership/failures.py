@@ -72,10 +72,10 @@ class Failures:
         sites = Counter(death.site for death in self._deaths if death.site)
         return next((site for site, deaths in sites.items() if deaths >= 2), None)
 
-    def verdict(self, max_restarts: int, *, state_survives: bool) -> Finish | None:
+    def verdict(self, max_restarts: int, flag: str, *, state_survives: bool) -> Finish | None:
         if self._recoveries > max_restarts:
             restarts = plural(max_restarts, "restart")
-            reason = f"gave up after {restarts} without progress (--max-restarts)"
+            reason = f"gave up after {restarts} without progress ({flag})"
             return self.finish(reason if max_restarts else "no restart is allowed")
         origins = {death.failure and death.failure.origin for death in self._deaths}
         workers = {death.worker for death in self._deaths}

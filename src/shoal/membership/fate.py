@@ -85,6 +85,7 @@ class Fate:
             self.failures.record(death, wave)
             self.outcome = self.outcome or self.failures.verdict(
                 self._spec.restarts_allowed(uses_shoal=self.uses_shoal),
+                "--reset-limit" if self._spec.habits.tool == "horovodrun" else "--max-restarts",
                 state_survives=any(r.has_trained and not r.ended for r in self._workers.replicas),
             )
         replaced = not (self.outcome or worker.leaving or self.is_winding_up)

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
-from shoal.errors import ShoalError, UsageError
+from shoal.errors import NoSuchJobError, ShoalError, UsageError
 from shoal.job.store import home
 from shoal.network import LOOPBACK
 from shoal.ui import prometheus
@@ -105,6 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
                 call = desk.look if route == "look" else desk.act
                 answer = desk.jobs() if route == "jobs" else call(parts[0], parts[1], query)
                 self._send(msgspec.json.encode(answer), "application/json")
+        except NoSuchJobError as error:
+            self._refuse(HTTPStatus.NOT_FOUND, str(error))
         except UsageError as error:
             self._refuse(HTTPStatus.BAD_REQUEST, str(error))
         except (ShoalError, OSError) as error:
