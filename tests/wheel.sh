@@ -12,7 +12,7 @@ export SHOAL_HOME=$scratch/home
 "${PYTHON:-python3}" -m venv venv
 pip="venv/bin/pip --quiet --disable-pip-version-check"
 if [ "${1:-}" = git ]; then
-    source="git+file://$root"
+    source="git+file://localhost$root" # An older pip refuses a URL with no host.
 else
     $pip wheel --no-deps "$root"
     source="file://$(echo "$scratch"/shoal-*.whl)"
