@@ -44,6 +44,35 @@ def signal_one(world):
         world.chance.choice(list(world.agents.values())).wants_to_leave = True
 
 
+def grow_and_withdraw(world):
+    size = min(len(world.core.workers.lasting) + 2, world.spec.max_workers)
+    added = world.core.scale(size)
+    for _ in range(world.chance.randrange(20)):
+        world.tick()
+    world.core.withdraw([w for w in added if not summary.is_settled(world.core, w, world.now)])
+
+
+def recall_one(world):
+    if len(staying := world.core.workers.staying) > 1:
+        worker = world.chance.choice(staying)
+        world.core.on_recall(worker.index, worker.attempt, "was preempted")
+
+
+def expire_one(world):
+    if world.agents:
+        agent = world.chance.choice(list(world.agents.values()))
+        size = max(len(world.core.workers.lasting), world.spec.min_workers)
+        size = min(size, world.spec.max_workers)  # A new coordinator counts leavers too.
+        world.core.on_expiry(agent.index, agent.attempt)
+        world.core.scale(size)
+
+
+def cancel_one(world):
+    if world.agents:
+        agent = world.chance.choice(list(world.agents.values()))
+        world.core.on_cancel(agent.index, agent.attempt, world.now)
+
+
 def kill_agent(world):
     if world.agents:
         world.kill_agent(world.chance.choice(list(world.agents.values())))
@@ -69,11 +98,11 @@ def disturb(world, faults):
 
 
 def check_it_settles_and_succeeds(world):
-    if world.outcome:  # Every worker was sent away.
-        assert world.outcome.state is State.SUSPENDED
-        return
     for _ in range(100):
         world.tick(orderly=True)
+    if world.outcome:  # Every worker that had the state was sent away.
+        assert world.outcome.state is State.SUSPENDED
+        return
     changed = world.core.scale(4)
     size = 4 * world.spec.replicas_per_worker
 
@@ -93,7 +122,7 @@ def check_it_settles_and_succeeds(world):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_planned_changes_lose_no_step_and_spend_no_restart(seed):
     world = make_world(seed, max_restarts=0)
-    disturb(world, [resize, signal_one])
+    disturb(world, [resize, signal_one, grow_and_withdraw, recall_one, expire_one])
     check_it_settles_and_succeeds(world)
     assert world.redone == 0
 
@@ -104,6 +133,9 @@ def test_the_job_recovers_from_any_faults(seed):
     faults = [
         resize,
         signal_one,
+        recall_one,
+        expire_one,
+        cancel_one,
         kill_agent,
         kill_replica,
         freeze_or_thaw,
@@ -190,13 +222,42 @@ def test_expiring_workers_stay_until_their_successors_have_the_state(seed):
     for _ in range(3):
         old = world.chance.sample(world.core.workers.lasting, world.chance.randint(1, 3))
         for worker in old:
-            worker.is_expiring = True
+            world.core.on_expiry(worker.index, worker.attempt)
         world.core.scale(3)
         while any(worker in world.core.workers.values() for worker in old):
             world.tick()
             assert sum(worker.holds_state for worker in world.core.workers.values()) >= 3
             assert world.now < 200
     assert (world.redone, world.checkpoint, len(world.core.workers)) == (0, 0, 3)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_expiring_worker_trains_on_when_its_successor_is_recalled(size):
+    world = make_world(0, workers=size, min_workers=size)
+    run_until(world, lambda: world.furthest)
+    world.core.on_expiry(0, world.core.workers[0].attempt)
+    (successor,) = world.core.scale(size)
+    world.tick(orderly=True)
+    world.core.on_recall(successor.index, successor.attempt, "was preempted")
+    run_until(world, lambda: world.furthest > 50)
+    assert list(world.core.workers) == list(range(size))
+
+
+@pytest.mark.parametrize("report_is_late_by", [2, 100])
+def test_a_recovery_waits_briefly_for_a_holder_whose_report_is_late(report_is_late_by):
+    world = make_world(0)
+    run_until(world, lambda: world.generations)
+    late, victim, _ = world.agents.values()
+    survivor, report = late.processes[0], world._report
+    world._report = lambda agent: agent is late or report(agent)
+    run_until(world, lambda: world.furthest)
+    victim.processes[0].exit, broke_at = Exit(-9), world.furthest
+    for _ in range(report_is_late_by):
+        world.tick(orderly=True)
+    is_in_time = world.furthest == broke_at
+    world._report = report
+    run_until(world, lambda: world.furthest > broke_at + 20)
+    assert is_in_time == (survivor.exit is None) == (report_is_late_by == 2)
 
 
 def test_a_gang_is_not_restarted_for_a_newcomer_that_is_still_importing():

@@ -3,7 +3,7 @@
 from shoal.errors import ShoalError, UsageError
 from shoal.membership import summary
 from shoal.membership.core import Membership
-from shoal.membership.roster import Worker, name_some
+from shoal.membership.roster import REMOVED, Worker, name_some
 from shoal.units import plural
 
 _TRIES_TO_START = 3
@@ -38,9 +38,8 @@ class Resize:
                 "current step"
             )
         dying = next(filter(_keeps_dying, late), None)
-        for worker in late:
-            worker.leaving = worker.leaving or "was withdrawn before it joined"
-        if refused and refused.leaving != "was removed":
+        self._core.withdraw(late)
+        if refused and refused.leaving != REMOVED:
             raise ShoalError(f"{refused.name} was refused: {refused.refusal}")
         if late:
             reason = f"did not join within {timeout:g} s"

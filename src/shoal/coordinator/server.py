@@ -195,17 +195,11 @@ class Coordinator:
             case Ended(record, explanation):
                 core.on_agent_gone(record.index, record.attempt, now, explanation)
             case Recalled(record, reason):
-                if worker := core.find(record.index, record.attempt):
-                    worker.leaving = worker.leaving or reason
+                core.on_recall(record.index, record.attempt, reason)
             case Expiring(record):
-                if (worker := core.find(record.index, record.attempt)) and not worker.is_expiring:
-                    worker.is_expiring = True
-                    core.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
+                core.on_expiry(record.index, record.attempt)
             case Cancelled(record):
-                # One that is leaving already may yet save the state.
-                if (worker := core.find(record.index, record.attempt)) and not worker.leaving:
-                    worker.leaving = "was cancelled"
-                    core.on_agent_gone(record.index, record.attempt, now)
+                core.on_cancel(record.index, record.attempt, now)
                 self._office.record(wanted=len(core.workers.lasting))
             case Reinstated():
                 self._office.record(

@@ -23,7 +23,7 @@ from shoal.membership.failures import Death
 from shoal.membership.fate import Fate
 from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
-from shoal.membership.roster import LOST, Contact, Patience, Replica, Roster, Worker
+from shoal.membership.roster import LOST, REMOVED, Contact, Patience, Replica, Roster, Worker
 from shoal.membership.seats import find_seat
 from shoal.network import LOOPBACK
 from shoal.units import plural
@@ -77,8 +77,12 @@ class Membership:
         first = max(self.workers, default=-1) + 1
         added = [self.workers.add(Worker(first + offset)) for offset in range(size - len(lasting))]
         for worker in lasting[size:]:
-            worker.leaving = "was removed"
+            worker.leaving = REMOVED
         return added + lasting[size:]
+
+    def withdraw(self, newcomers: list[Worker]) -> None:
+        for worker in newcomers:
+            worker.leaving = worker.leaving or "was withdrawn before it joined"
 
     def learn_own_host(self, host: str) -> None:
         """Where other hosts find the coordinator's, and so the workers on it."""
@@ -120,6 +124,21 @@ class Membership:
             if replica and replica.launch == said.launch and not replica.ended:
                 news |= self._update(replica, said, now)
         return news
+
+    def on_recall(self, index: int, attempt: int, reason: str) -> None:
+        if worker := self.find(index, attempt):
+            worker.leaving = worker.leaving or reason
+
+    def on_expiry(self, index: int, attempt: int) -> None:
+        if (worker := self.find(index, attempt)) and not worker.is_expiring:
+            worker.is_expiring = True
+            self.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
+
+    def on_cancel(self, index: int, attempt: int, now: float) -> None:
+        # One that is leaving already may yet save the state.
+        if (worker := self.find(index, attempt)) and not worker.leaving:
+            worker.leaving = "was cancelled"
+            self.on_agent_gone(index, attempt, now)
 
     def on_agent_gone(self, index: int, attempt: int, now: float, explanation: str = "") -> None:
         worker = self.find(index, attempt)
@@ -269,7 +288,8 @@ class Membership:
     def _relieve(self) -> None:
         staying, uses_shoal = self.workers.staying, self.fate.uses_shoal
         working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
-        surplus = len(working) - len(self.workers.lasting)
+        # A successor that was recalled has left a gap in the size, but has relieved nobody.
+        surplus = len(working) - max(len(self.workers.lasting), self.spec.min_workers)
         for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
             worker.leaving = "handed over ahead of its time limit"
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from shoal.control.messages import Assignment, Mode, Phase
 from shoal.membership.roster import FOUNDING_GRACE, Patience, Replica, count_workers
 
-STALL_GRACE = 0.25
-"""Members notice a death before its report arrives, so a broken group is not retried at once."""
+REPORT_GRACE = 0.25
+"""Agents report apart, so what one says of a broken group may come before what explains it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,13 @@ class Generation:
         return not all(
             (member.holds_state or member.is_ready) and member.worker.is_present
             for member in self.members
+        )
+
+    def may_have_unknown_holders(self) -> bool:
+        """Some have met, so a newcomer that is yet to report may have got the state there."""
+        return any(self._says(m, Phase.TRAINING, Phase.STALLED) for m in self.members) and any(
+            m.is_ready and m.worker.is_present and m.standing.generation < self.number
+            for m in self.members
         )
 
     def _says(self, member: Replica, *phases: Phase) -> bool:
@@ -89,8 +96,13 @@ class Generations:
         current = self.current
         lost = current is not None and current.number in self._void
         given_up = current is not None and current.was_given_up()
-        if current and current is not self.formed and not lost and not given_up:
-            return  # One change at a time, or a stream of them would starve a state transfer.
+        if current and current is not self.formed:
+            if not lost and not given_up:
+                return  # One change at a time, or a stream of them would starve a state transfer.
+            if current.may_have_unknown_holders() and not self._patience.has_lasted(
+                REPORT_GRACE, now
+            ):
+                return  # A holder that sat out the recovery would fall behind, and be restarted.
 
         reachable = [replica for replica in replicas if replica.worker.is_present]
         if any(replica.holds_state for replica in replicas):
@@ -102,7 +114,7 @@ class Generations:
             self.current = None
             return
         if current and (list(current.members), current.mode) == (members, mode):
-            if given_up and not self._patience.has_lasted(STALL_GRACE, now):
+            if given_up and not self._patience.has_lasted(REPORT_GRACE, now):
                 return
             if not given_up and current.save_at == save_at:
                 return

@@ -20,6 +20,9 @@ FOUNDING_GRACE = 10.0
 LOST = "was lost"
 """A worker's reason for leaving, where nobody will start it again."""
 
+REMOVED = "was removed"
+"""A worker's reason for leaving, where the job was made smaller."""
+
 _NO_STANDING = Standing()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
