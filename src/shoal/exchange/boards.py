@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import socket
@@ -9,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 from torch.distributed.rendezvous import rendezvous
 
 from shoal.job.store import home
@@ -16,7 +18,7 @@ from shoal.network import EVERY_INTERFACE
 
 _HOSTFILE_VARIABLES = ("OMPI_MCA_orte_default_hostfile", "I_MPI_HYDRA_HOST_FILE", "HYDRA_HOST_FILE")
 _RUN_IDENTITY = (
-    *("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    *("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "I_MPI_HYDRA_UUID"),
     *("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
 )
 
@@ -38,11 +40,12 @@ class StoreBoard:
 
 
 class FileBoard:
-    """In SHOAL_HOME."""
+    """In SHOAL_HOME, under a name of the run's own: two of one command must not swap ranks."""
 
     def __init__(self, launcher: str, size: int, cleanup: contextlib.ExitStack) -> None:
         step = os.environ.get("SLURM_STEP_ID") if launcher == "srun" else None
-        identity = (*map(os.environ.get, _RUN_IDENTITY), step, size, sys.argv)
+        mpiexec = _address_of_mpiexec() if launcher == "mpiexec" else None
+        identity = (*map(os.environ.get, _RUN_IDENTITY), step, mpiexec, size, sys.argv)
         self._path = home() / "meetings" / hashlib.sha256(ascii(identity).encode()).hexdigest()
         self._cleanup = cleanup
         self.cure = f"it left no word in {home()}; set SHOAL_HOME to a folder that all hosts share"
@@ -102,3 +105,13 @@ class PodBoard:
 
 
 Board = StoreBoard | FileBoard | PodBoard
+
+
+def _address_of_mpiexec() -> str | None:
+    """No variable tells MPICH's runs apart, but each host's proxy is told whom to call."""
+    for ancestor in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            for flag, value in itertools.pairwise(ancestor.cmdline()):
+                if flag == "--control-port":
+                    return value
+    return None
