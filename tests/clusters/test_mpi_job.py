@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import pytest
 import yaml
 
 from tests.clusters.kubernetes import BUSYBOX, PLAIN_IMAGE, wait_until
@@ -25,13 +26,19 @@ def mpi_job(name, line, workers=1, **spec):
     }
 
 
-def test_mpirun_trains_mnist_over_ssh(space):
+MPIRUN = {
+    "OpenMPI": "mpirun --allow-run-as-root --bind-to none --merge-stderr-to-stdout -x PYTHONPATH "
+    "-x OMP_NUM_THREADS=1",
+    "MPICH": "mpiexec.hydra -genv OMP_NUM_THREADS 1",
+}
+
+
+@pytest.mark.parametrize("implementation", MPIRUN)
+def test_mpirun_trains_mnist_over_ssh(space, implementation):
     program = f"{sys.executable} -m shoal exec {sys.executable} {EXAMPLES}/horovod_mnist.py"
-    line = (
-        "mpirun --allow-run-as-root --bind-to none -np 4 --merge-stderr-to-stdout "
-        f"-x PYTHONPATH -x OMP_NUM_THREADS=1 {program}"
-    )
+    line = f"{MPIRUN[implementation]} -np 4 {program}"
     job = mpi_job("mnist", line, 2, slotsPerWorker=2, runPolicy={"cleanPodPolicy": "Running"})
+    job["spec"]["mpiImplementation"] = implementation
     launcher, worker = (r["template"]["spec"] for r in job["spec"]["mpiReplicaSpecs"].values())
     launcher["containers"][0] |= {"image": PLAIN_IMAGE, "resources": {"requests": {"cpu": "100m"}}}
     devices = {"habana.ai/gaudi": 2, "cpu": "100m"}

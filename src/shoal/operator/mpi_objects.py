@@ -123,7 +123,7 @@ def _mpi_variables(job: Object) -> dict[str, str]:
             "I_MPI_PERHOST": str(_slots(job)),
             "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": _SSH_OPTIONS,
         },
-        "MPICH": {"HYDRA_HOST_FILE": _HOSTFILE, "HYDRA_LAUNCH_EXTRA_ARGS": _SSH_OPTIONS},
+        "MPICH": {"HYDRA_HOST_FILE": _HOSTFILE, "HYDRA_LAUNCHER_EXTRA_ARGS": _SSH_OPTIONS},
     }[_implementation(job)]
 
 
