@@ -1,5 +1,6 @@
 """ElasticJobs on a real cluster, with the operator in a pod under its own role."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -129,6 +130,36 @@ def test_mnist_ends_as_a_calm_run_whatever_the_cluster_does(space, lab):
     for name in ("model.pt", "model.safetensors"):
         assert (space.folder / "results/job" / name).stat().st_size > 800_000
     wait_until(lambda: list(space.objects("pods")) == ["job-launcher"], "the workers to go")
+
+
+@contextlib.contextmanager
+def api_server_cut_off(cluster):
+    """From the pods; the test's own commands come by loopback."""
+    chain = "chain in { type filter hook input priority 0; iif != lo tcp dport 6443 drop; }"
+    cluster.run("nft", f"table ip outage {{ {chain}; }}")
+    try:
+        yield
+    finally:
+        cluster.run("nft", "delete table ip outage")
+
+
+def test_training_goes_on_without_the_api_server(space):
+    (space.folder / "count.py").write_text(COUNTER + "    print('step', step.index)\n")
+    space.submit("--workers=2", "python count.py")
+    space.wait_for_workers(2)
+
+    def latest_step():
+        printed = space.kubectl("logs", "job-launcher", "--tail=20").stdout
+        return max(map(int, re.findall(r"\bstep (\d+)$", printed, re.MULTILINE)), default=0)
+
+    with api_server_cut_off(space.cluster):
+        space.kubectl("delete", "pod", "job-worker-1", "--wait=false")
+        goal = latest_step() + 800  # Longer than a request's timeout, and the liveness timeout.
+        wait_until(lambda: latest_step() > goal, "steps during the outage")
+        assert set(space.objects("pods")) == {"job-launcher", "job-worker-0"}
+    space.wait_for_workers(2, without=["job-worker-1"])
+    told = events(space.status())
+    assert not re.search("died|killed|resuming|took over", told), told
 
 
 def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
