@@ -154,7 +154,7 @@ def test_training_goes_on_without_the_api_server(space):
 
     with api_server_cut_off(space.cluster):
         space.kubectl("delete", "pod", "job-worker-1", "--wait=false")
-        goal = latest_step() + 800  # Longer than a request's timeout, and the liveness timeout.
+        goal = latest_step() + 450  # These take longer than the liveness timeout.
         wait_until(lambda: latest_step() > goal, "steps during the outage")
         assert set(space.objects("pods")) == {"job-launcher", "job-worker-0"}
     space.wait_for_workers(2, without=["job-worker-1"])

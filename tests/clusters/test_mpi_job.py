@@ -4,7 +4,6 @@ import json
 import re
 import sys
 
-import pytest
 import yaml
 
 from tests.clusters.kubernetes import BUSYBOX, PLAIN_IMAGE, wait_until
@@ -26,19 +25,13 @@ def mpi_job(name, line, workers=1, **spec):
     }
 
 
-MPIRUN = {
-    "OpenMPI": "mpirun --allow-run-as-root --bind-to none --merge-stderr-to-stdout -x PYTHONPATH "
-    "-x OMP_NUM_THREADS=1",
-    "MPICH": "mpiexec.hydra -genv OMP_NUM_THREADS 1",
-}
-
-
-@pytest.mark.parametrize("implementation", MPIRUN)
-def test_mpirun_trains_mnist_over_ssh(space, implementation):
+def test_mpirun_trains_mnist_over_ssh(space):
     program = f"{sys.executable} -m shoal exec {sys.executable} {EXAMPLES}/horovod_mnist.py"
-    line = f"{MPIRUN[implementation]} -np 4 {program}"
+    line = (
+        "mpirun --allow-run-as-root --bind-to none -np 4 --merge-stderr-to-stdout "
+        f"-x PYTHONPATH -x OMP_NUM_THREADS=1 {program}"
+    )
     job = mpi_job("mnist", line, 2, slotsPerWorker=2, runPolicy={"cleanPodPolicy": "Running"})
-    job["spec"]["mpiImplementation"] = implementation
     launcher, worker = (r["template"]["spec"] for r in job["spec"]["mpiReplicaSpecs"].values())
     launcher["containers"][0] |= {"image": PLAIN_IMAGE, "resources": {"requests": {"cpu": "100m"}}}
     devices = {"habana.ai/gaudi": 2, "cpu": "100m"}
@@ -59,6 +52,23 @@ def test_mpirun_trains_mnist_over_ssh(space, implementation):
     assert float(re.findall(r"accuracy ([\d.]+)", printed)[-1]) > 0.85
     assert space.shoal("logs", "mnist", "-i", "launcher").stdout == printed
     wait_until(lambda: "mnist-worker-0" not in space.objects("pods"), "the workers to be removed")
+
+
+def test_mpich_starts_ranks_that_need_not_know_the_launchers_name(space):
+    show = (
+        "import os, psutil, horovod.torch as hvd; hvd.init(); "
+        "os.write(1, repr([hvd.size(), *psutil.Process().parent().cmdline()]).encode())"
+    )
+    line = f"mpiexec.hydra {sys.executable} -m shoal exec {sys.executable} -c '{show}'"
+    job = mpi_job("job", line, 2, mpiImplementation="MPICH")
+    launcher, worker = (r["template"]["spec"] for r in job["spec"]["mpiReplicaSpecs"].values())
+    launcher["containers"][0]["image"] = PLAIN_IMAGE
+    worker["containers"] = [{"name": "worker", "image": PLAIN_IMAGE}]
+    space.apply(job)
+    space.kubectl("wait", "mpijob/job", "--for=condition=Succeeded", "--timeout=140s")
+    ((name, pod),) = space.objects("pods", "--field-selector=status.phase=Succeeded").items()
+    called = re.findall(r"\[2, \S+ '--control-port', '(\S+):", space.kubectl("logs", name).stdout)
+    assert called == [pod["status"]["podIP"]] * 2
 
 
 def test_the_same_file_runs_on_this_machine(lab):

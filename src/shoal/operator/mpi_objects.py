@@ -14,6 +14,9 @@ _SSH_OPTIONS = (
     "-o ConnectionAttempts=10 -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null "
     "-o LogLevel=ERROR"
 )
+# With these, workers call back to the launcher's address. Its name reaches DNS only after it has
+# started, and a worker that asks too early leaves mpirun waiting for ever.
+_INTERFACE_VARIABLES = {"Intel": "I_MPI_HYDRA_IFACE", "MPICH": "HYDRA_IFACE"}
 
 
 def worker_count(job: Object) -> int:
@@ -77,6 +80,8 @@ def launcher_job(job: Object) -> Object:
     metadata, spec, container = _pod(job, "Launcher", f"{name}-launcher", "OnFailure")
     metadata["labels"][names.OWNER_LABEL] = job["metadata"]["uid"]
     add_variables(container, _mpi_variables(job))
+    if (variable := _INTERFACE_VARIABLES.get(_implementation(job))) and not spec.get("hostNetwork"):
+        add_variables(container, {variable: "eth0"})
     if not job["spec"].get("runLauncherAsWorker"):
         add_variables(container, {"NVIDIA_VISIBLE_DEVICES": "", "NVIDIA_DRIVER_CAPABILITIES": ""})
     files = {"name": f"{name}-config", "defaultMode": 0o555}
