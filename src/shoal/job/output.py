@@ -26,7 +26,7 @@ class InUseError(UsageError):
     def __init__(self, output_dir: str, owner: str) -> None:
         super().__init__(
             f"{owner or 'another job'} is writing to {output_dir}; "
-            "stop it first, or choose another --output-dir"
+            "stop it first, or choose another --output-dir (SHOAL_OUTPUT_DIR, outside a Shoal job)"
         )
         self.owner = owner
 

@@ -105,6 +105,9 @@ class Endings:
         led = member.holds_state and member.rank == 0
         if led:
             self._outputs.fill_the_gap()
+        step, _ = member.custody.saver.saved or (0, 0)
+        if led and step and member.departed and not self._supervised:
+            member.link.note(f"stopped, with a checkpoint of step {step}")
         if led and not self._outputs.upload() and not member.departed:
             os._exit(1)  # No success without the output.
         member.link.close()

@@ -30,6 +30,10 @@ from shoal.network import Address
 _STRANDED_AFTER = 2.0
 """Seconds for which a replica with no coordinator waits for a peer."""
 
+_LATE_AFTER, _ABSENT_AFTER = 60.0, 1800.0
+"""For another launcher's ranks to reach their first step. One may be preparing data; or it may have
+died, which not every launcher notices."""
+
 
 class Link:
     """By itself, the link of a script that runs with no launcher."""
@@ -120,6 +124,26 @@ class FixedLink(Link):
         if self.standing.phase is Phase.TRAINING:  # Some rank has had a signal.
             self.ask_to_leave()
         return super().wait_for(wanted)
+
+    def wait_unless(self, is_moot: Callable[[Assignment], bool]) -> Callable[[int, int], None]:
+        in_training = super().wait_unless(is_moot)
+
+        def wait(fd: int, event: int) -> None:
+            (self._wait_to_begin if self.standing.rank is None else in_training)(fd, event)
+
+        return wait
+
+    def _wait_to_begin(self, fd: int, event: int) -> None:
+        with contextlib.suppress(TimeoutError):
+            return wait_at_most(_LATE_AFTER)(fd, event)
+        self.note(f"waiting for the other ranks of {self._launcher} to reach their first step")
+        try:
+            wait_at_most(_ABSENT_AFTER - _LATE_AFTER)(fd, event)
+        except TimeoutError:
+            raise ShoalError(
+                f"another rank of {self._launcher} did not reach its first step within "
+                f"{_ABSENT_AFTER:g} s; if it has failed, its error is above"
+            ) from None
 
 
 class AgentLink(Link):
