@@ -98,9 +98,15 @@ def disturb(world, faults):
 
 
 def check_it_settles_and_succeeds(world):
+    may_suspend = world.outcome or all(
+        agent.wants_to_leave or world.core.workers[agent.index].leaving
+        for agent in world.agents.values()
+        if any(p.step is not None and p.exit is None for p in agent.processes.values())
+    )
     for _ in range(100):
         world.tick(orderly=True)
-    if world.outcome:  # Every worker that had the state was sent away.
+    if world.outcome:
+        assert may_suspend, "a worker that had the state was not sent away"
         assert world.outcome.state is State.SUSPENDED
         return
     changed = world.core.scale(4)
