@@ -12,6 +12,10 @@ class UsageError(ShoalError, ValueError):
     """Bad usage or input."""
 
 
+class UnfitError(ShoalError):
+    """This worker cannot take part in the job, which can go on without it."""
+
+
 class NoSuchJobError(UsageError):
     """It is not where it was looked for."""
 

@@ -21,6 +21,7 @@ from shoal.checkpoint.saver import Saver
 from shoal.job.status import State
 from shoal.state.tracked import TrackedState
 from shoal.training.custody import Custody
+from shoal.training.link import Link
 from tests.acts import gate, kill, send, suspend
 from tests.harness import python, shoal, wait_until
 
@@ -147,7 +148,7 @@ def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
 def test_another_replicas_draft_is_no_reason_not_to_save(out):
     def save_as_a_new_replica():
         saver = Saver(Archive(out), pytest.fail)
-        custody = Custody(TrackedState(torch.device("cpu")), saver, None, "", pytest.fail)
+        custody = Custody(TrackedState(torch.device("cpu")), saver, None, "", Link())
         custody.progress.step = 5
         custody.save_unless_another_has()
         return saver.saved == (5, 0)
@@ -183,23 +184,6 @@ def test_a_checkpoint_of_another_script_is_refused_and_kept(lab, suspended, argu
     trial = lab.start(python("classifier.py", *arguments), workers=2, output_dir=suspended)
     assert cause in trial.wait(State.FAILED).message
     assert checkpoints(suspended) == before
-
-
-def test_a_full_disk_warns_and_training_goes_on(lab, calm, suspended):
-    before = checkpoints(suspended)
-    command = lab.script(
-        "import torch, classifier, fsspec.implementations.local as local\n"
-        "real = local.LocalFileSystem._open\n"
-        "def full(self, path, mode='rb', *rest, **options):\n"
-        "    return open('/dev/full', mode) if 'w' in mode else real(self, path, mode)\n"
-        "local.LocalFileSystem._open = full\n"
-        "classifier.main()\n"
-    )
-    trial = lab.start([*command, "--checkpoint-every", "3"], output_dir=suspended)
-    assert trial.result() == calm(CLASSIFIER)["hash"]
-    assert "the checkpoint of step 12 could not be written" in trial.events()
-    assert "No space left on device" in trial.events()
-    assert sorted(Path(suspended, "checkpoints").iterdir()) == before
 
 
 def test_two_jobs_cannot_share_a_folder(lab, out):

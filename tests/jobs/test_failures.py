@@ -276,16 +276,18 @@ def test_a_leader_left_in_eval_mode_is_caught(lab):
     assert "model is in eval mode on some replicas" in trial.wait(State.FAILED).message
 
 
-def test_leader_only_draws_before_the_inner_loop_get_a_warning(lab):
-    script = SET_UP.replace("    for batch", "    if run.is_leader: torch.rand(1)\n    for batch")
-    trial = lab.start(lab.script(script), workers=2)
-    trial.wait()
-    assert trial.events().count("drew different amounts of random numbers") == 1
+@pytest.mark.parametrize("draw", ["torch.randn(1)", "np.random.randn()", "own.random()"])
+def test_leader_only_draws_before_a_shared_one_are_caught(lab, draw):
+    draws = f"    if run.is_leader: {draw}\n    noise = {draw}\n    for batch"
+    script = "import numpy as np\nown = np.random.default_rng(0)\n" + SET_UP
+    trial = lab.start(lab.script(script.replace("    for batch", draws)), workers=2)
+    assert "the replicas drew different amounts" in trial.wait(State.FAILED).message
 
 
-def test_leader_only_sampling_at_the_end_of_a_step_is_harmless(lab):
+def test_leader_only_sampling_that_no_shared_draw_follows_is_harmless(lab):
     body = "if run.is_leader: model.eval(); model(torch.rand(1, 12, device=run.device))"
-    script = SET_UP.replace("    for batch", "    model.train()\n    for batch") + f"    {body}"
+    alone = "model.train(); run.is_leader and torch.rand(1)"
+    script = SET_UP.replace("    for batch", f"    {alone}\n    for batch") + f"    {body}"
     trial = lab.start(lab.script(script), workers=2)
     trial.wait()
     assert "warning" not in trial.events()

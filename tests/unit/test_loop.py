@@ -2,7 +2,6 @@
 
 import copy
 import math
-import signal
 import tracemalloc
 
 import pytest
@@ -12,19 +11,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
-from shoal.training import start
 
 SIZES = {"batch_size": 4, "global_batch_size": 12}
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
-    yield shoal.join()
-    start._installed.close()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+def run(rejoining):
+    return shoal.join()
 
 
 @pytest.fixture
@@ -211,9 +204,8 @@ def test_the_number_of_steps_is_known_ahead(run, data):
         len(run.steps(data, **SIZES))
 
 
-def test_an_untracked_or_idle_optimizer_gets_one_warning(run, model, data, capsys):
+def test_an_idle_optimizer_gets_one_warning(run, model, data, capsys):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in run.steps(data, epochs=1, **SIZES):
         optimizer.step()
-    untracked, idle = capsys.readouterr().err.splitlines()
-    assert ("is not tracked" in untracked, "no gradients" in idle) == (True, True)
+    assert capsys.readouterr().err.count("no gradients") == 1

@@ -1,10 +1,11 @@
 """The checkpoints in one output folder."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 from msgspec import Struct
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from shoal.checkpoint import layout, manifest, tensor_file
 from shoal.checkpoint.manifest import DamageError
+from shoal.checkpoint.retries import retrying
 from shoal.errors import ShoalError
 from shoal.job import output
 from shoal.state.progress import Progress, Signature
 from shoal.state.snapshot import Outline, Snapshot
 
 KEPT = 3
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -43,13 +47,13 @@ class _Contents(Struct):
 class Archive:
     def __init__(self, output_dir: str) -> None:
         self.location = f"{output_dir}/{layout.FOLDER}"
-        self._files, root = output.open_filesystem(output_dir)
-        self._root = f"{root}/{layout.FOLDER}"
-        self._is_local = isinstance(self._files, LocalFileSystem)
+        self.files, root = output.open_filesystem(output_dir)
+        self.root = f"{root}/{layout.FOLDER}"
+        self._is_local = isinstance(self.files, LocalFileSystem)
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Either adds a whole checkpoint, or raises and leaves the earlier ones as they were."""
-        folder = f"{self._root}/{layout.new_name(checkpoint.position)}"
+        folder = f"{self.root}/{layout.new_name(checkpoint.position)}"
         try:
             self._write(folder, checkpoint)
         except BaseException:
@@ -61,9 +65,9 @@ class Archive:
         """The furthest whole checkpoint. Damaged ones are passed over, but never all of them."""
         damage = []
         try:
-            for _, name in self._finished():
+            for _, name in self._retrying(lambda: list(self._finished())):
                 try:
-                    return self._read(name)
+                    return self._retrying(functools.partial(self._read, name))
                 except DamageError as error:
                     damage.append(f"checkpoint {name} is damaged: {error}")
                     warn(damage[-1])
@@ -79,7 +83,7 @@ class Archive:
 
     def is_empty(self) -> bool:
         with contextlib.suppress(Exception):  # `load_newest` will name the cause.
-            return not any(self._finished())
+            return not self._retrying(lambda: any(self._finished()))
         return False
 
     def holds(self, position: layout.Position) -> bool:
@@ -88,9 +92,12 @@ class Archive:
             return any(at == position for at, _ in self._finished())
         return False
 
+    def _retrying(self, work: Callable[[], T]) -> T:
+        return retrying(work, is_local=self._is_local)
+
     def _all(self) -> list[tuple[layout.Position, str]]:
         """Furthest first."""
-        names = self._list(self._root)
+        names = self._list(self.root)
         return sorted(((at, name) for name in names if (at := layout.position(name))), reverse=True)
 
     def _finished(self) -> Iterator[tuple[layout.Position, str]]:
@@ -98,20 +105,20 @@ class Archive:
 
     def _is_finished(self, name: str) -> bool:
         """One that has lost its manifest since is finished, and damaged."""
-        files = self._list(f"{self._root}/{name}")
+        files = self._list(f"{self.root}/{name}")
         return layout.MANIFEST in files or (bool(files) and layout.DRAFT not in files)
 
     def _list(self, folder: str) -> list[str]:
         try:
-            paths = self._files.ls(folder, detail=False)
+            paths = self.files.ls(folder, detail=False)
         except FileNotFoundError:
             return []
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     def _write(self, folder: str, checkpoint: Checkpoint) -> None:
-        self._files.makedirs(folder, exist_ok=True)
+        self.files.makedirs(folder, exist_ok=True)
         draft = f"{folder}/{layout.DRAFT}"
-        self._files.pipe_file(draft, b"")
+        self.files.pipe_file(draft, b"")
         checksums = {}
         for name, tensors in _by_file(checkpoint.snapshot).items():
             with self._create(f"{folder}/{name}") as file:
@@ -124,10 +131,10 @@ class Archive:
         with self._create(draft if self._is_local else path) as file:
             file.write(manifest.seal(contents))
         if not self._is_local:  # An object appears whole by itself.
-            self._files.rm_file(draft)
+            self.files.rm_file(draft)
         else:
-            self._files.mv(draft, path)
-            for directory in (folder, self._root):  # Durable, before an older one is pruned.
+            self.files.mv(draft, path)
+            for directory in (folder, self.root):  # Durable, before an older one is pruned.
                 fd = os.open(directory, os.O_RDONLY)
                 with contextlib.suppress(OSError):
                     os.fsync(fd)
@@ -135,20 +142,20 @@ class Archive:
 
     @contextlib.contextmanager
     def _create(self, path: str) -> Iterator[BinaryIO]:
-        with self._files.open(path, "wb") as file:
+        with self.files.open(path, "wb") as file:
             yield file
             if self._is_local:
                 file.flush()
                 os.fsync(file.fileno())
 
     def _read(self, name: str) -> Checkpoint:
-        folder = f"{self._root}/{name}"
+        folder = f"{self.root}/{name}"
         try:
-            text = self._files.cat_file(f"{folder}/{layout.MANIFEST}")
+            text = self.files.cat_file(f"{folder}/{layout.MANIFEST}")
             contents = manifest.unseal(text, _Contents, name)
             snapshot = Snapshot(contents.outline, [s.allocate() for s in contents.outline.specs])
             for file_name, tensors in _by_file(snapshot).items():
-                with self._files.open(f"{folder}/{file_name}", "rb") as file:
+                with self.files.open(f"{folder}/{file_name}", "rb") as file:
                     checksum = tensor_file.read_into(file, tensors)
                 if checksum != contents.checksums[file_name]:
                     fault = "does not match its checksum" if checksum else "is truncated"
@@ -167,14 +174,14 @@ class Archive:
                 if self._is_finished(name) and (at in kept or len(kept) < KEPT):
                     kept.add(at)
                 else:
-                    self._remove(f"{self._root}/{name}")
+                    self._remove(f"{self.root}/{name}")
 
     def _remove(self, folder: str) -> None:
         with contextlib.suppress(Exception):
             # The draft last: without it, what a kill leaves here would look like damage.
             for name in sorted(self._list(folder), key=layout.DRAFT.__eq__):
-                self._files.rm(f"{folder}/{name}", recursive=True)
-            self._files.rm(folder, recursive=True)
+                self.files.rm(f"{folder}/{name}", recursive=True)
+            self.files.rm(folder, recursive=True)
 
 
 def _by_file(snapshot: Snapshot) -> dict[str, dict[str, Tensor]]:

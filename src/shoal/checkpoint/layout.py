@@ -15,6 +15,7 @@ import secrets
 FOLDER = "checkpoints"
 MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
+PROBE = ".probe"
 STATE_FILE = "shoal-state.safetensors"
 
 Position = tuple[int, int]

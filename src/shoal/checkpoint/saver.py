@@ -5,11 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 
+from shoal.checkpoint import retries
 from shoal.checkpoint.archive import Archive, Checkpoint
 from shoal.checkpoint.layout import Position
 from shoal.errors import UsageError
 from shoal.state.snapshot import Outline, Snapshot
 from shoal.units import parse_duration
+
+_LONGEST_PAUSE = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,22 +34,37 @@ class Interval:
 
 
 class Saver:
-    def __init__(self, archive: Archive, warn: Callable[[str], None]) -> None:
+    def __init__(self, archive: Archive, report: Callable[[str], None]) -> None:
+        """`report` is told the new `trouble` whenever that begins or ends."""
         self.archive = archive
         self.saved: Position | None = (0, 0)
         """The checkpoint that exists or is being written. The start needs none."""
         self.interval = Interval()
-        self._warn = warn
+        self.trouble = ""
+        """Why the latest checkpoint could not be written."""
+        self._report = report
         self._copy: Snapshot | None = None
         self._writer: threading.Thread | None = None
-        self._idle_since = time.monotonic()
+        self._saved_at = self._retry_at = time.monotonic()
+        self._pauses = retries.pauses(_LONGEST_PAUSE)
+
+    @property
+    def age(self) -> float:
+        """Seconds since the job's last checkpoint, whoever wrote it. The leader's is passed on."""
+        return time.monotonic() - self._saved_at
+
+    @age.setter
+    def age(self, seconds: float) -> None:
+        self._saved_at = time.monotonic() - seconds
 
     def is_due(self, step: int) -> bool:
-        if self.interval.steps:
-            return step % self.interval.steps == 0
+        if self.interval.steps and step % self.interval.steps == 0:
+            return True
         if self._writer and self._writer.is_alive():
             return False
-        return 0 < self.interval.seconds <= time.monotonic() - self._idle_since
+        if self.trouble:
+            return time.monotonic() >= self._retry_at
+        return 0 < self.interval.seconds <= self.age
 
     def wants_room(self, step: int) -> bool:
         """Whether the first checkpoint is at least half way due."""
@@ -54,7 +72,7 @@ class Saver:
             return False
         if self.interval.steps:
             return 2 * (step % self.interval.steps) >= self.interval.steps
-        return 0 < self.interval.seconds <= 2 * (time.monotonic() - self._idle_since)
+        return 0 < self.interval.seconds <= 2 * self.age
 
     def reserve_room(self, outline: Outline) -> None:
         """Filling new memory takes several times as long as copying into memory in use."""
@@ -85,12 +103,14 @@ class Saver:
         self._writer.start()
 
     def _write(self, checkpoint: Checkpoint) -> None:
+        before = self.trouble
         try:
             self.archive.save(checkpoint)
-        except Exception as error:
-            self.saved = None
-            self._warn(
-                f"warning: the checkpoint of step {checkpoint.progress.step} could not be written "
-                f"to {self.archive.location}, where the earlier ones are intact: {error}"
-            )
-        self._idle_since = time.monotonic()
+        except Exception as error:  # Each file system has errors of its own.
+            self.saved, self._retry_at = None, time.monotonic() + next(self._pauses)
+            cause = str(error).partition("\n")[0][:300] or type(error).__name__
+            self.trouble = f"cannot write checkpoints to {self.archive.location}: {cause}"
+        else:
+            self.age, self.trouble, self._pauses = 0.0, "", retries.pauses(_LONGEST_PAUSE)
+        if bool(before) != bool(self.trouble):
+            self._report(self.trouble)

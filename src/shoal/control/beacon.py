@@ -34,6 +34,7 @@ class Activity(IntEnum):
     OUTSIDE_THE_INNER_LOOP = 3
     WAITING = 4
     """For other replicas."""
+    COPYING_STATE = 5
 
 
 class Beacon:

@@ -99,6 +99,20 @@ class Phase(Enum):
     """On its way out. It takes part in nothing more."""
 
 
+class LoopAtExit(Enum):
+    """What a script that ends has done with a loop that it left early. Only its agent learns its
+    exit status, and each value says why one of them is a fault."""
+
+    OPEN = (
+        "the script ended after an exception had left its loop, so the last step may be half done "
+        "and has no checkpoint; leave the loop with `break`, or let the exception through"
+    )
+    CLOSED = (
+        "the script failed while it held its loop's iterator, which was taken for the loop's end; "
+        "remove the newest checkpoint before you resume, and fail with sys.exit"
+    )
+
+
 class Failure(Struct, frozen=True):
     """An exception that ended a replica."""
 
@@ -108,6 +122,8 @@ class Failure(Struct, frozen=True):
     traceback: str
     fatal: bool
     """A restart cannot help."""
+    is_local: bool = False
+    """It is this worker's trouble alone."""
 
 
 class Standing(Message, frozen=True):
@@ -130,6 +146,11 @@ class Standing(Message, frozen=True):
     failure: Failure | None = None
     trouble: str = ""
     """Why its group broke."""
+    save_trouble: str = ""
+    """Why its latest checkpoint could not be written."""
+    waits_to_save: bool = False
+    """It cannot end until that is mended."""
+    loop_at_exit: LoopAtExit | None = None
     has_checkpoints: bool = True
     """If not, the job cannot outlive the last replica that holds its state."""
     shares_output: bool = True

@@ -7,6 +7,17 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import xxhash
+
+Key = tuple[int | str, ...]
+
+GLOBAL_GENERATORS = (
+    torch.default_generator,
+    vars(np.random.mtrand)["_rand"],
+    vars(random)["_inst"],
+)
+
+digest = xxhash.xxh3_64_intdigest
 
 
 def derive(*key: int | str) -> int:
@@ -21,6 +32,19 @@ def reseed(*key: int | str) -> None:
         torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def digests() -> dict[str, int]:
+    """Of each global generator's whole state, which includes a normal value that it has cached."""
+    _, key, *rest = np.random.get_state()
+    _, words, normal = random.getstate()
+    on_gpu = torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""
+    return {
+        "torch": digest(torch.get_rng_state().numpy().tobytes()),
+        "torch.cuda": digest(on_gpu),
+        "numpy.random": digest(np.asarray(key).tobytes() + repr(rest).encode()),
+        "random": digest(repr((hash(words), normal)).encode()),
+    }
 
 
 @contextlib.contextmanager

@@ -1,15 +1,15 @@
 """Which samples make up a step's global batch. That depends on the epoch and offset alone."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.data import seeding
+from shoal.data import batches
 from shoal.data.permutation import shuffled
+from shoal.data.streams import StreamReader
 from shoal.errors import UsageError
 
 _SHUFFLED_AT_ONCE = 8192
@@ -101,16 +101,16 @@ class _Stream:
         self._dataset, self._seed, self._size, self._drop_last = dataset, seed, size, drop_last
         self._epoch = -1
         self._offset = 0
-        self._samples: Iterator[Any] = iter(())
         self._current: list[Any] = []
         self._next: list[Any] = []
+        self._opening: batches.Digest | None = None
 
     def cut(self, epoch: int, offset: int) -> Cut:
         if epoch != self._epoch or offset < self._offset:
             self._rewind(epoch)
         while self._offset < offset:
             self._offset += 1
-            self._current, self._next = self._next, self._read(self._offset + 1)
+            self._current, self._next = self._next, self._read()
         if not self._current:
             raise UsageError(
                 f"the stream ended before step {offset} of epoch {epoch}, which the job has "
@@ -129,15 +129,27 @@ class _Stream:
 
     def _rewind(self, epoch: int) -> None:
         self._epoch, self._offset = epoch, 0
-        seeding.reseed(self._seed, "stream", epoch)
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
-        self._samples = iter(self._dataset)
-        self._current, self._next = self._read(0), self._read(1)
+        if epoch and self._opening:
+            self._check_repeatable()
+        self._reader = self._open(epoch)
+        self._current, self._next = self._read(), self._read()
         if not self._current:
             raise _too_small(self._size) if self._drop_last else UsageError("the dataset is empty")
+        if epoch == 0:
+            self._opening = batches.digest(self._current)
 
-    def _read(self, offset: int) -> list[Any]:
-        seeding.reseed(self._seed, "stream", self._epoch, offset)
-        samples = list(itertools.islice(self._samples, self._size))
+    def _check_repeatable(self) -> None:
+        """A newcomer reads only the epoch that the job is in."""
+        opening, self._opening = self._opening, None
+        if batches.digest(self._open(0).read()) != opening:
+            raise UsageError(
+                "the stream is not repeatable: its first epoch began otherwise when it was read "
+                "again. Let it take the epoch from set_epoch(epoch), and keep no count of its own"
+            )
+
+    def _open(self, epoch: int) -> StreamReader:
+        return StreamReader(self._dataset, self._size, (self._seed, "stream", epoch), epoch=epoch)
+
+    def _read(self) -> list[Any]:
+        samples = self._reader.read()
         return [] if self._drop_last and len(samples) < self._size else samples

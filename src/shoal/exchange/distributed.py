@@ -3,25 +3,51 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec import Struct
 from torch import Tensor
 
 from shoal import network
 from shoal.exchange.errand import Errand
 from shoal.exchange.group import Group
-from shoal.exchange.transport import Arrival, Give, Take
+from shoal.exchange.transport import Arrival, Give, SetupError, Take, reaching_a_peer
 
 _TIMEOUT = timedelta(minutes=10)
 """Only frees an abandoned thread. Replicas are together before they swap, and the coordinator
 says who is dead."""
 
+CONNECT_PATIENCE = {"cpu": 60.0, "cuda": 300.0}
+"""Seconds without news from any replica."""
+
 _RELAY_INTERVAL = 0.0005
 _SWAP_TAG, _UNANSWERED_TAG = 0, 1
+
+
+class _News(Struct, array_like=True):
+    is_done: bool
+    error: str
+    is_late: bool
+    entries: dict[str, bytes]
+
+
+def _blame(news: list[_News], spoke: set[int], patience: float) -> None:
+    """One rank at a time, and the leader last, so that somebody is always left to train."""
+    if failed := [rank for rank, said in enumerate(news) if said.error]:
+        raise SetupError(failed[-1], f"could not connect to the others: {news[failed[-1]].error}")
+    waiting = [rank for rank, said in enumerate(news) if not said.is_done]
+    if waiting and news[0].is_late:
+        silent = [rank for rank in waiting if rank not in spoke]
+        raise SetupError(
+            (silent or waiting)[-1],
+            f"did not connect to the others within {patience:g} s; check the firewall, and "
+            "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+        )
 
 
 class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
@@ -51,19 +77,26 @@ class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
         if not self.check(keys):
             raise RuntimeError("the group broke while it was connecting")
 
-    def relay(self, group: Group, finished: threading.Event) -> None:
-        """Pass entries round until every replica has finished with them."""
+    def relay(self, group: Group, connecting: Errand[Any], patience: float) -> None:
+        """Pass entries round until every replica has finished with them. Raises SetupError."""
+        heard_at, spoke = time.monotonic(), set[int]()
         try:
-            everyone_finished = False
-            while not everyone_finished:
-                done = finished.wait(_RELAY_INTERVAL)
+            while True:
+                is_done = connecting.done.wait(_RELAY_INTERVAL)
                 with self._changed:
                     unsent, self._unsent = self._unsent, {}
-                news = group.share((done, unsent), tuple[bool, dict[str, bytes]])
-                everyone_finished = all(done for done, _ in news)
+                error = connecting.error if is_done else None
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0] if error else ""
+                is_late = time.monotonic() - heard_at > patience
+                news = group.share(_News(is_done, cause[:400], is_late, unsent), _News)
+                spoke.update(rank for rank, said in enumerate(news) if said.entries)
+                _blame(news, spoke, patience)
+                if all(said.is_done for said in news):
+                    return
                 with self._changed:
-                    for _, entries in news:
-                        self._entries.update(entries)
+                    for said in news:
+                        self._entries.update(said.entries)
+                        heard_at = time.monotonic() if said.entries else heard_at
                     self._changed.notify_all()
         finally:
             with self._changed:
@@ -83,7 +116,7 @@ class Distributed:
         self._store = _RelayedStore()
         connect = self._connect_nccl if device.type == "cuda" else self._connect_gloo
         errand = Errand(lambda: connect(group.rank, group.size, host))
-        self._store.relay(group, errand.done)
+        self._store.relay(group, errand, CONNECT_PATIENCE[device.type])
         self._backend = errand.result(group.wait)
 
     def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
@@ -91,16 +124,18 @@ class Distributed:
         if not gives and not takes:
             return list
         inboxes = [self._inbox(take) for take in takes]
-        if grouped:  # NCCL deadlocks on a send and a receive that are not issued as one.
-            backend._start_coalescing()
-        works = [
-            backend.recv([inbox.view(torch.uint8)], take.peer, _SWAP_TAG)
-            for take, inbox in zip(takes, inboxes, strict=True)
-        ]
-        works += [backend.send([g.values.view(torch.uint8)], g.peer, _SWAP_TAG) for g in gives]
-        if grouped:
-            works = [backend._end_coalescing()]
+        with reaching_a_peer(RuntimeError):
+            if grouped:  # NCCL deadlocks on a send and a receive that are not issued as one.
+                backend._start_coalescing()
+            works = [
+                backend.recv([inbox.view(torch.uint8)], take.peer, _SWAP_TAG)
+                for take, inbox in zip(takes, inboxes, strict=True)
+            ]
+            works += [backend.send([g.values.view(torch.uint8)], g.peer, _SWAP_TAG) for g in gives]
+            if grouped:
+                works = [backend._end_coalescing()]
 
+        @reaching_a_peer(RuntimeError)
         def arrival() -> list[Tensor]:
             for work in works:
                 work.wait()

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from shoal import linux
 from shoal.control.connection import Wait
+from shoal.exchange.transport import StandstillError
 
 T = TypeVar("T")
 
@@ -22,23 +23,30 @@ class Errand(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.done = threading.Event()
         self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         thread = threading.Thread(target=self._run, args=(work,), name="shoal-errand", daemon=True)
         _threads.add(thread)
         thread.start()
 
-    def result(self, wait: Wait) -> T:
-        """Raises OSError if the work failed, or `wait` gave up on it."""
-        wait(self._bell, select.POLLIN)
-        if self._error:
-            raise ConnectionError(str(self._error).partition("\n")[0]) from self._error
+    def result(self, wait: Wait, progress: Callable[[], int] = int) -> T:
+        """Raises what the work or `wait` raised. A standstill counts only if `progress` agrees."""
+        while True:
+            before = progress()
+            try:
+                wait(self._bell, select.POLLIN)
+                break
+            except StandstillError:
+                if progress() == before:
+                    raise
+        if self.error:
+            raise self.error
         return self._value
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
             self._value = work()
         except Exception as error:
-            self._error = error
+            self.error = error
         self.done.set()
         os.eventfd_write(self._bell, 1)
 

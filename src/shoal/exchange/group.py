@@ -5,6 +5,7 @@ takes one connection per replica to form, and any death closes one of them at on
 """
 
 import contextlib
+import itertools
 import os
 import queue
 import select
@@ -20,6 +21,7 @@ from shoal.control import wire
 from shoal.control.connection import Connection, Wait, wait_at_most
 from shoal.control.messages import Assignment
 from shoal.errors import ShoalError
+from shoal.exchange.transport import reaching_a_peer
 from shoal.linux import wait_for_bell
 from shoal.network import is_loopback
 
@@ -51,6 +53,7 @@ class Doorway:
         self._waiting: dict[tuple[int, int], Connection] = {}
         threading.Thread(target=self._accept, name="shoal-doorway", daemon=True).start()
 
+    @reaching_a_peer()
     def connect(self, assignment: Assignment, wait: Wait) -> list[Connection]:
         """Rank 0's links to the others, or another rank's to rank 0."""
         if assignment.rank == 0:
@@ -92,7 +95,7 @@ class Doorway:
 
 
 class Group:
-    """Every method raises OSError if the group breaks, or if `wait` gives it up."""
+    """Every method raises ConnectionError if the group breaks, or if `wait` gives it up."""
 
     def __init__(self, rank: int, size: int, links: list[Connection], wait: Wait) -> None:
         self.rank = rank
@@ -117,6 +120,7 @@ class Group:
         for link in self._links:
             link.wait = wait
 
+    @reaching_a_peer()
     def agree(
         self, topic: str, report: R, decide: Callable[[list[R]], V], kinds: tuple[Any, Any]
     ) -> V:
@@ -147,6 +151,7 @@ class Group:
         """Everyone's value, by rank."""
         return self.agree("connecting", value, list, (kind, list[kind]))
 
+    @reaching_a_peer()
     def barrier(self) -> None:
         mark = memoryview(bytearray(1))
         if self.rank:
@@ -160,15 +165,16 @@ class Group:
     def hand_out(self, ranks: list[int], header: object, blocks: Iterable[memoryview]) -> None:
         """From rank 0. The others call `take_header`, then `take_block` for each block."""
         links = [self._links[rank - 1] for rank in ranks]
-        for link in links:
-            link.send(header)
-        for block in blocks:
-            for link in links:
-                link.write(block)
+        for block in itertools.chain([memoryview(wire.frame(header))], blocks):
+            with reaching_a_peer():
+                for link in links:
+                    link.write(block)
 
+    @reaching_a_peer()
     def take_header(self, kind: Any) -> Any:
         return self._links[0].receive(kind, _PEER_LIMIT)
 
+    @reaching_a_peer()
     def take_block(self, target: memoryview) -> None:
         self._links[0].read_into(target)
 

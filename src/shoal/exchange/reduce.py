@@ -66,7 +66,7 @@ class Mesh:
                 if stream:
                     stream.synchronize()
 
-            Errand(work).result(self.group.wait)
+            Errand(work).result(self.group.wait, lambda: reduction.arrivals)
         if self.near.links_anyone:
             self.group.barrier()
             reduction.fetch_neighbours_slices()
@@ -82,6 +82,7 @@ class _Reduction:
     ) -> None:
         self._near, self._far, self._rank = mesh.near, mesh.far, mesh.group.rank
         self._partial, self._offers, self._scale = partial, offers, scale
+        self.arrivals = 0
         self._total = partial.slabs[0].memory
         chunk = _CHUNK[mesh.device.type if mesh.far else "shared"]
         self._slices = partial.layout.slices(present, mesh.group.size, chunk)
@@ -101,6 +102,7 @@ class _Reduction:
                     outbound.append(self._swap_totals(self._far, due))
         for arrival in outbound:
             arrival()
+            self.arrivals += 1
 
     def fetch_neighbours_slices(self) -> None:
         for turn in range(max(map(len, self._slices))):
@@ -129,6 +131,7 @@ class _Reduction:
         sums: dict[Node, Tensor] = {}
         for nodes, arrival in requests:
             sums.update(zip(nodes, arrival(), strict=True))
+            self.arrivals += 1
         root = self._partial.root
         for piece in self._pieces(self._rank, turn):
             sums.update(self._own_parts(piece))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.exchange.group import Group
-from shoal.exchange.transport import Arrival, Give, Take
+from shoal.exchange.transport import Arrival, Give, Take, reaching_a_peer
 from shoal.linux import Segment, SegmentName, map_segment
 
 
@@ -19,7 +19,8 @@ class Mappings:
 
     def open(self, name: SegmentName) -> Tensor:
         if name not in self._mapped:
-            self._mapped[name] = torch.frombuffer(map_segment(name), dtype=torch.uint8)
+            with reaching_a_peer():
+                self._mapped[name] = torch.frombuffer(map_segment(name), dtype=torch.uint8)
         return self._mapped[name]
 
     def keep_only(self, names: set[SegmentName | None]) -> None:

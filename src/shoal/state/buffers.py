@@ -4,22 +4,27 @@ Every micro-batch starts from the step's opening buffers, and those that micro-b
 kept. So they too are independent of who computes what.
 """
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import Tensor, nn
+from torch import Tensor
 
+from shoal.state import codec
 from shoal.state.tensors import Packed, dtype_name, dtype_named
+from shoal.state.tracked import TrackedState
 
 _Shape = tuple[torch.dtype, torch.Size] | None
 _ALIGNMENT = 16
 
 
 class NewBuffers(Struct, array_like=True):
-    values: Packed
-    shapes: list[tuple[str, tuple[int, ...]] | None] | None
+    values: Packed | None = None
+    shapes: list[tuple[str, tuple[int, ...]] | None] | None = None
     """Given only if some buffer changed its shape or type."""
+    attributes: Any = None
+    """Encoded, with their tensors apart."""
+    tensors: list[Packed] = []
 
 
 class _Bundle:
@@ -37,51 +42,66 @@ class _Bundle:
 
 
 class Buffers:
-    def __init__(self, models: Iterable[nn.Module], device: torch.device) -> None:
-        parts = {id(part): part for model in models for part in model.modules()}
+    def __init__(self, state: TrackedState, device: torch.device) -> None:
         self._slots = [
             (part._buffers, name)
-            for part in parts.values()
+            for part in state.parts
             for name, buffer in part._buffers.items()
             if name not in part._non_persistent_buffers_set and _is_writable(buffer)
         ]
+        self._attributes = state.attributes
         self._device = device
         self._originals: list[Tensor | None] = []
         self._opening: _Bundle | None = None
         self._latest: _Bundle | None = None
 
     def remember(self) -> None:
+        """The caller sees to the modules' attributes, whose changes it wants to know of."""
         if self._slots:
-            self._originals = self._current()
+            self._originals = self.current()
             self._opening = self._gather(self._opening)
-
-    def changes(self) -> NewBuffers | None:
-        if self._opening is None:
-            return None
-        latest = self._latest = self._gather(self._latest)
-        if latest.shapes != self._opening.shapes:
-            shapes = [(dtype_name(s[0]), tuple(s[1])) if s else None for s in latest.shapes]
-            return NewBuffers(Packed.of(latest.block), shapes)
-        unchanged = torch.equal(latest.block, self._opening.block)
-        return None if unchanged else NewBuffers(Packed.of(latest.block), None)
 
     def restore(self) -> None:
         if self._opening:
             self._scatter(self._opening)
+        self._attributes.restore()
+
+    def take_changes(self) -> NewBuffers:
+        """Restores, and returns what that has undone."""
+        new = NewBuffers()
+        if self._opening:
+            latest = self._latest = self._gather(self._latest)
+            if latest.shapes != self._opening.shapes:
+                new.shapes = [(dtype_name(s[0]), tuple(s[1])) if s else None for s in latest.shapes]
+            if new.shapes or not torch.equal(latest.block, self._opening.block):
+                new.values = Packed.of(latest.block)
+            self._scatter(self._opening)
+
+        def keep(_: codec.Path, tensor: Tensor) -> int:
+            new.tensors.append(Packed.of(tensor))
+            return len(new.tensors) - 1
+
+        if replaced := self._attributes.restore():
+            new.attributes = codec.encode(replaced, (), keep)
+        return new
 
     def adopt(self, new: NewBuffers) -> None:
-        assert self._opening is not None
-        if new.shapes is not None:
-            shapes = [(dtype_named(s[0]), torch.Size(s[1])) if s else None for s in new.shapes]
-            self._opening = _Bundle(shapes, self._device)
-        self._opening.block.copy_(new.values.unpack())
-        self._scatter(self._opening)
+        if new.values:
+            assert self._opening is not None
+            if new.shapes is not None:
+                shapes = [(dtype_named(s[0]), torch.Size(s[1])) if s else None for s in new.shapes]
+                self._opening = _Bundle(shapes, self._device)
+            self._opening.block.copy_(new.values.unpack())
+            self._scatter(self._opening)
+        if new.attributes:
+            tensors = [packed.spec.place(packed.unpack(), self._device) for packed in new.tensors]
+            self._attributes.adopt(codec.decode(new.attributes, tensors))
 
-    def _current(self) -> list[Tensor | None]:
+    def current(self) -> list[Tensor | None]:
         return [owner[name] for owner, name in self._slots]
 
     def _gather(self, bundle: _Bundle | None) -> _Bundle:
-        current = self._current()
+        current = self.current()
         shapes = list(map(_shape_of, current))
         if bundle is None or bundle.shapes != shapes:
             bundle = _Bundle(shapes, self._device)
@@ -96,7 +116,7 @@ class Buffers:
                 owner[name] = original
             else:
                 owner[name] = None if view is None else torch.empty_like(view)
-        _copy(self._current(), bundle.views)
+        _copy(self.current(), bundle.views)
 
 
 def _shape_of(tensor: Tensor | None) -> _Shape:

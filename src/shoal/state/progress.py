@@ -5,7 +5,14 @@ from msgspec import Struct
 Signature = dict[str, str]
 """Facts about a call that all replicas, and the checkpoint that it resumes, must share."""
 
+Settings = dict[str, str]
+"""What a script has said of its optimizers, schedules and limits by the time of a call."""
+
 DATA_DIGEST = "the digest of the first micro-batch"
+OBJECTS_DIGEST = "the digest of the first micro-batch's objects"
+"""In its place, for a batch that is not plain data, or that a dataset's own generator drew."""
+DIGESTS = (DATA_DIGEST, OBJECTS_DIGEST)
+PARAMETER_ORDER = "the checksum of the parameters' order"
 LIMITS = ("epochs", "max_steps")
 
 
@@ -25,6 +32,8 @@ class Progress(Struct):
     audit_due: bool = False
     exact: bool = True
     """False once the job has mixed hardware or library versions."""
+    settings: list[Settings] = []
+    """Of each call so far."""
 
     @property
     def call(self) -> int:
@@ -55,5 +64,7 @@ def first_difference(
                     f"the datasets differ: {difference}. Look for an unseeded split or transform, "
                     "or an order that comes from a set or a folder listing"
                 )
+            if key == PARAMETER_ORDER:
+                return f"{difference}. Look for layers that are built in the order of a set"
             return difference
     return None

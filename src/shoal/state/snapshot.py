@@ -35,6 +35,8 @@ class Outline(Struct):
     modules: dict[str, ModuleFlags] = {}
     entries: list[Entry] = []
     specs: list[TensorSpec] = []
+    groups: dict[str, list[list[str]]] = {}
+    """The names of each optimizer's parameters, which its state knows by position."""
 
 
 @dataclass
@@ -72,13 +74,18 @@ class Snapshot:
             target.copy_(tensor)
         return Snapshot(self.outline, targets)
 
+    def tensor_digests(self) -> list[int]:
+        return [xxhash.xxh3_64_intdigest(raw_bytes(tensor)) for tensor in self.tensors]
+
     def digests(self) -> dict[str, int]:
         """A checksum for each tensor, and for each top-level key of the other values."""
-        hashes = [xxhash.xxh3_64_intdigest(raw_bytes(tensor)) for tensor in self.tensors]
+        hashes = self.tensor_digests()
         found = {f"{e.owner}.{e.key}": hashes[e.tensor] for e in self.outline.entries}
         for name, form in self.outline.values.items():
             is_mapping = isinstance(form, list) and form[0] in ("dict", "ordered")
             for key, value in form[1] if is_mapping else [("", form)]:
                 digest = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(value))
                 found.setdefault(f"{name}.{key}", digest)
+        for name, groups in self.outline.groups.items():
+            found[f"{name}.params"] = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(groups))
         return found

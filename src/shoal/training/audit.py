@@ -5,7 +5,7 @@ import time
 from msgspec import Struct
 
 from shoal.errors import ShoalError
-from shoal.state.progress import DATA_DIGEST, Signature, first_difference
+from shoal.state.progress import DIGESTS, Signature, first_difference
 from shoal.training.member import Member
 
 _TIME_SHARE = 1 / 300
@@ -30,7 +30,7 @@ class Auditor:
         values; any other difference is the script's doing, and an error."""
         member, custody = self._member, self._member.custody
         began_at = time.thread_time()
-        digests = custody.state.snapshot().digests() if member.size > 1 else {}
+        digests = custody.state.snapshot(with_attributes=False).digests() if member.size > 1 else {}
 
         def copy(names: list[str]) -> None:
             if names:
@@ -43,7 +43,7 @@ class Auditor:
 
     def _to_copy(self, statements: list[_Statement]) -> list[str]:
         progress, lead = self._member.custody.progress, statements[0]
-        ignoring = () if progress.exact else (DATA_DIGEST,)
+        ignoring = () if progress.exact else DIGESTS
         names = set()
         for rank, other in enumerate(statements[1:], start=1):
             where = f"on rank {rank}", "on the leader"

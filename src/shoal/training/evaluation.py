@@ -14,8 +14,10 @@ from shoal.control.beacon import Activity
 from shoal.data import seeding
 from shoal.data.batches import to_device
 from shoal.data.loader import Order, Recipe
+from shoal.data.streams import StreamReader
 from shoal.errors import UsageError
 from shoal.state.buffers import Buffers
+from shoal.training.draws import Draws
 from shoal.training.member import Member, RedoError
 
 _Result = tuple[int, dict[str, float]]
@@ -29,14 +31,16 @@ def evaluate(
     batch_size: int,
     seed: int,
     device: torch.device,
+    draws: Draws,
 ) -> dict[str, float]:
-    models = list(member.custody.state.modules.values())
-    buffers = Buffers(models, device)
+    state = member.custody.state
+    models, buffers = list(state.modules.values()), Buffers(state, device)
     streams = isinstance(recipe.dataset, IterableDataset)
     what = "a stream" if streams else f"{len(recipe.dataset)} samples"
     topic = f"evaluating {what} in batches of {batch_size} at step {member.custody.progress.step}"
     done: dict[int, _Result] = {}
     with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
+        state.attributes.remember()
         buffers.remember()
         while True:
             share = []
@@ -46,8 +50,10 @@ def evaluate(
                 if index not in done:
                     with member.link.beacon.doing(Activity.LOADING_DATA):
                         batch = to_device(recipe.load(order), device)
-                    seeding.reseed(seed, "evaluate", index)
-                    with member.link.beacon.doing(Activity.COMPUTING_A_BATCH):
+                    with (
+                        member.link.beacon.doing(Activity.COMPUTING_A_BATCH),
+                        draws.keyed("evaluate", index),
+                    ):
                         done[index] = len(order.numbers), _as_floats(measure(batch))
                     buffers.restore()
                 share.append(done[index])
@@ -63,11 +69,9 @@ def _orders(dataset: Any, size: int, seed: int) -> Iterator[Order]:
             numbers = range(start, min(start + size, len(dataset)))
             yield Order((seed, "load to evaluate", start), numbers, None)
         return
-    seeding.reseed(seed, "stream to evaluate")
-    stream = iter(dataset)
+    reader = StreamReader(dataset, size, (seed, "stream to evaluate"), epoch=None, stride=size)
     for start in itertools.count(0, size):
-        seeding.reseed(seed, "stream to evaluate", start)
-        if not (samples := list(itertools.islice(stream, size))):
+        if not (samples := reader.read()):
             return
         yield Order((seed, "load to evaluate", start), range(start, start + len(samples)), samples)
 

@@ -14,6 +14,8 @@ from shoal.exchange import tree
 from shoal.exchange.layout import Layout
 from shoal.exchange.partial import Gradients, Offer, PartialSum, Slabs, add_into
 from shoal.state.buffers import NewBuffers
+from shoal.training import hooks
+from shoal.training.data_check import DataCheck, Reload
 from shoal.training.guards import Conduct, Guards
 from shoal.training.member import Member, RedoError
 from shoal.training.tally import PackedTally, Tally
@@ -29,6 +31,7 @@ class _Report(Struct, array_like=True):
     buffers: NewBuffers | None
     pace: float
     conduct: Conduct
+    reload: Reload | None
 
 
 class Verdict(Struct, array_like=True):
@@ -39,6 +42,9 @@ class Verdict(Struct, array_like=True):
     buffers: NewBuffers | None
     paces: tuple[float, ...] | None
     audit: bool
+    reload: bool
+    """Whether the next pass checks its data."""
+    checkpoint_age: float
 
 
 class Workspace:
@@ -79,6 +85,7 @@ class GradientSum:
         self,
         member: Member,
         guards: Guards,
+        data_check: DataCheck,
         layout: Layout,
         slabs: Slabs,
         micro_batches: int,
@@ -89,10 +96,11 @@ class GradientSum:
         self.tally = Tally()
         """Of the micro-batch in hand."""
         self.buffers: NewBuffers | None = None
+        self.reload: Reload | None = None
         self.pace = 0.0
         self._moving = False
         self._member, self._layout, self._slabs = member, layout, slabs
-        self._guards, self._samples = guards, samples
+        self._guards, self._data_check, self._samples = guards, data_check, samples
         self._modes: dict[str, bytes] = {}
         self._partial = PartialSum(layout, slabs, micro_batches, self.share)
         self._gradients: Gradients = {}
@@ -106,7 +114,8 @@ class GradientSum:
         # Token counts are not known ahead, so the sample count stands in for their sum until
         # the exchange. With the default weights there is nothing left to correct.
         share = loss * (weight / self._samples)
-        (scale(share) if scale else share).backward()
+        with hooks.held_back(self._layout.parameters):
+            (scale(share) if scale else share).backward()
         self._collect()
 
     def finish_micro_batch(self, index: int) -> None:
@@ -116,13 +125,15 @@ class GradientSum:
         self._tallies[index, index + 1] = self.tally
         self._gradients, self.tally = {}, Tally()
 
+    def stop_the_clock(self) -> None:
+        self.pace = (time.monotonic() - self.began_at) / len(self.share) if self.share else 0.0
+
     def exchange(
-        self, topic: str, draws: tuple[float, ...], wants_audit: Callable[[], bool]
+        self, topic: str, draws: dict[str, int], wants_audit: Callable[[], bool]
     ) -> tuple[Verdict, Tally]:
         """One round, after which the parameters hold the whole batch's gradient."""
         member, partial = self._member, self._partial
         tallies = [tree.fold(node, self._tallies, operator.add).pack() for node in partial.nodes]
-        self.pace = (time.monotonic() - self.began_at) / len(self.share) if self.share else 0.0
         report = _Report(
             self._layout.checksum,
             partial.offer(),
@@ -131,6 +142,7 @@ class GradientSum:
             self.buffers,
             self.pace,
             Conduct(draws, self._modes),
+            self.reload,
         )
         group = member.group
         decide = functools.partial(self._decide, wants_audit=wants_audit)
@@ -187,9 +199,17 @@ class GradientSum:
             )
         paces = self._member.balancer.observe(root[1], [report.pace for report in reports])
         offers = [report.offer for report in reports]
-        # Rank 0 always computes micro-batch 0.
+        custody = self._member.custody
         return Verdict(
-            offers, present, len(masks) > 1, tally.pack(), reports[0].buffers, paces, wants_audit()
+            offers,
+            present,
+            len(masks) > 1,
+            tally.pack(),
+            reports[0].buffers,  # Rank 0 always computes micro-batch 0.
+            paces,
+            wants_audit(),
+            self._data_check.compare([report.reload for report in reports], custody.progress.step),
+            custody.saver.age,
         )
 
     def _correction(self, verdict: Verdict) -> float:

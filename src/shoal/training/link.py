@@ -1,11 +1,13 @@
 """A replica's line to the rest of its job. It is never on a step's path."""
 
 import contextlib
+import math
 import os
 import select
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,11 +26,15 @@ from shoal.control.messages import (
 )
 from shoal.errors import ShoalError
 from shoal.exchange.foreign import Place
+from shoal.exchange.transport import StandstillError
 from shoal.linux import map_segment, wait_for_bell
 from shoal.network import Address
 
 _STRANDED_AFTER = 2.0
-"""Seconds for which a replica with no coordinator waits for a peer."""
+"""Seconds for which a replica with no coordinator waits for a peer, before it saves the state."""
+
+STANDSTILL, _LONGEST_STANDSTILL = 60.0, 600.0
+"""Seconds without progress after which an exchange or a transfer is given up, and tried again."""
 
 _LATE_AFTER, _ABSENT_AFTER = 60.0, 1800.0
 """For another launcher's ranks to reach their first step. One may be preparing data; or it may have
@@ -45,6 +51,9 @@ class Link:
         self.beacon = beacon.Beacon(bytearray(beacon.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         """Runs on the thread that received it."""
+        self.on_stranded: Callable[[], None] = lambda: None
+        self._stranded, self._standstill = _STRANDED_AFTER, STANDSTILL
+        self._work = ""
         self._news = os.eventfd(0, os.EFD_CLOEXEC)
 
     def publish(self, **changes: Any) -> None:
@@ -52,6 +61,12 @@ class Link:
 
     def note(self, text: str) -> None:
         print(f"shoal: {text}", file=sys.stderr)
+
+    def report_saving(self, trouble: str, *, is_blocked: bool = False) -> None:
+        """`trouble` is empty once checkpoints are written again."""
+        if bool(trouble) != bool(self.standing.save_trouble):
+            self.note(trouble or "checkpoints are being written again")
+        self.publish(save_trouble=trouble, waits_to_save=is_blocked)
 
     def pass_on(self, message: FromReplica) -> None:
         """To the coordinator, if there is one."""
@@ -75,28 +90,61 @@ class Link:
                 wait_for_bell(self._news)
         return assignment
 
+    def pause(self, seconds: float, unless: Callable[[Assignment], bool]) -> bool:
+        """Returns whether it was cut short."""
+        deadline = time.monotonic() + seconds
+        while not (self.assignment and unless(self.assignment)):
+            try:
+                wait_at_most(max(deadline - time.monotonic(), 0))(self._news, select.POLLIN)
+            except TimeoutError:
+                return False
+            wait_for_bell(self._news)
+        return True
+
+    @contextlib.contextmanager
+    def expecting_progress(self, work: str) -> Iterator[None]:
+        """All replicas are at that work, so a long wait for one means a path that has failed."""
+        outer, self._work = self._work, work
+        try:
+            yield
+        except StandstillError:
+            self._standstill = min(2 * self._standstill, _LONGEST_STANDSTILL)  # It may be slow.
+            raise
+        finally:
+            self._work = outer
+
     def wait_unless(self, is_moot: Callable[[Assignment], bool]) -> Callable[[int, int], None]:
-        """A way to wait for peers that gives up when the coordinator has, or there is none."""
+        """A way to wait for peers that gives up when the coordinator has."""
 
         def wait(fd: int, event: int) -> None:
             poller = select.poll()
             poller.register(fd, event)
             poller.register(self._news, select.POLLIN)
+            began_at, is_secured = time.monotonic(), False
             while True:
-                moot = self.assignment is not None and is_moot(self.assignment)
-                patience = _STRANDED_AFTER * 1000 if self.is_orphaned else None
-                ready = dict(poller.poll(0 if moot else patience))
+                is_lost = self.assignment is not None and is_moot(self.assignment)
+                give_up_after = self._standstill if self._work else math.inf
+                secure_after = self._stranded if self.is_orphaned and not is_secured else math.inf
+                left = min(give_up_after, secure_after) - (time.monotonic() - began_at)
+                timeout = 0 if is_lost else None if left == math.inf else max(left, 0) * 1000
+                ready = dict(poller.poll(timeout))
                 if fd in ready:
                     return
-                if moot or not ready:
+                if is_lost:
                     raise ConnectionAbortedError("a member was lost")
-                wait_for_bell(self._news)
+                if ready:
+                    wait_for_bell(self._news)
+                elif give_up_after <= secure_after:
+                    raise StandstillError(f"{self._work} made no progress for {give_up_after:g} s")
+                else:  # The peer may only be slow, so the group stays.
+                    is_secured, self._stranded = True, 2 * self._stranded
+                    self.on_stranded()
 
         return wait
 
     def _receive(self, message: Assignment | Orphaned) -> None:
         if isinstance(message, Orphaned):
-            self.is_orphaned = message.is_so
+            self.is_orphaned, self._stranded = message.is_so, _STRANDED_AFTER
         else:
             self.assignment = message
             self.on_assignment(message)
@@ -110,6 +158,7 @@ class FixedLink(Link):
         super().__init__()
         self.assignment = Assignment(1, place.rank, place.size, hub)
         self._launcher = place.launcher
+        self._standstill = _LONGEST_STANDSTILL  # There is no second try.
 
     def wait_for(
         self, wanted: Callable[[Assignment], bool], if_orphaned: Callable[[], None] | None = None

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,88 +12,59 @@ from msgspec.structs import replace
 from shoal import linux
 from shoal.control.beacon import Activity
 from shoal.control.messages import Gauge
-from shoal.data import batches, seeding
+from shoal.data import batches
 from shoal.data.loader import Loader, Order, Recipe
 from shoal.data.sources import Cut, Source
 from shoal.errors import UsageError
+from shoal.state import reach
 from shoal.state.buffers import Buffers
-from shoal.state.progress import DATA_DIGEST, Progress, Signature
+from shoal.state.marks import Probe, count_non_finite
+from shoal.state.progress import DATA_DIGEST, OBJECTS_DIGEST, Progress, Signature
 from shoal.training.audit import Auditor
+from shoal.training.data_check import DataCheck, Reload
+from shoal.training.draws import Draws
 from shoal.training.gradients import GradientSum, Workspace
 from shoal.training.guards import Guards
 from shoal.training.member import Member, RedoError
+from shoal.training.plan import Plan
 from shoal.training.step import Step
+from shoal.training.untracked import Untracked
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The arguments of `run.steps`."""
+class Shared:
+    """What outlasts a loop."""
 
-    batch_size: int
-    global_batch_size: int
-    epochs: int | None
-    max_steps: int | None
-    shuffle: bool
-    drop_last: bool
-    num_workers: int
-
-    def __post_init__(self) -> None:
-        for name in ("batch_size", "global_batch_size"):
-            check_count(name, getattr(self, name), 1)
-        for name in ("epochs", "max_steps", "num_workers"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), 0)
-        if self.global_batch_size % self.batch_size:
-            lower = max(self.global_batch_size // self.batch_size, 1) * self.batch_size
-            raise UsageError(
-                f"global_batch_size={self.global_batch_size} is not a multiple of "
-                f"batch_size={self.batch_size}; try {lower} or {lower + self.batch_size}"
-            )
-
-    def length(self, steps_per_epoch: int | None) -> int | None:
-        limits = [] if self.max_steps is None else [self.max_steps]
-        if steps_per_epoch is not None and self.epochs is not None:
-            limits.append(steps_per_epoch * self.epochs)
-        return min(limits, default=None)
-
-    def is_done(self, progress: Progress) -> bool:
-        return (
-            progress.stopped
-            or (self.epochs is not None and progress.epoch - progress.first_epoch >= self.epochs)
-            or (
-                self.max_steps is not None and progress.step - progress.first_step >= self.max_steps
-            )
-        )
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    member: Member
+    auditor: Auditor
+    seed: int
+    device: torch.device
+    data_check: DataCheck = field(default_factory=DataCheck)
+    workspace: Workspace = field(default_factory=Workspace)
 
 
 class Loop:
     def __init__(
-        self,
-        member: Member,
-        auditor: Auditor,
-        workspace: Workspace,
-        seed: int,
-        device: torch.device,
-        plan: Plan,
-        source: Source,
-        recipe: Recipe,
+        self, shared: Shared, plan: Plan, source: Source, recipe: Recipe, draws: Draws
     ) -> None:
-        self.member, self.auditor, self.seed = member, auditor, seed
+        member = self.member = shared.member
+        self.auditor, self.data_check = shared.auditor, shared.data_check
+        self.seed, self.device, self.draws = shared.seed, shared.device, draws
         self.state = member.custody.state
-        self.buffers = Buffers(self.state.modules.values(), device)
-        self.device = device
+        self.buffers = Buffers(self.state, self.device)
         self.guards = Guards(member.link.note)
+        self.untracked = Untracked(self.state)
         self.step: Step | None = None
-        self.has_stepped = False
+        self.steps_taken = 0
+        """By this process."""
+        self.non_finite = 0
+        """How many of the probe's values were so from the start."""
         self.pace = 0.0
-        self._workspace, self._plan, self._source, self._recipe = workspace, plan, source, recipe
-        self._loader = Loader(recipe, plan.num_workers, device, member.link.note)
+        self.plan = plan
+        self._workspace, self._source, self._recipe = shared.workspace, source, recipe
+        self._loader = Loader(recipe, plan.num_workers, self.device, member.link.note)
         self.streams = source.steps_per_epoch is None
+        self._probe = Probe()
         self._passes_per_step = 1
         self._is_warm = False
 
@@ -103,13 +74,13 @@ class Loop:
 
     def describe(self) -> Signature:
         """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
-        plan, first = self._plan, self._source.cut(0, 0)
-        order = Order.of(first, plan.batch_size, 0, (self.seed, "probe"))
+        plan, first = self.plan, self._source.cut(0, 0)
+        digest = self._loader.digest(Order.of(first, plan.batch_size, 0, (self.seed, "probe")))
         shared = ("batch_size", "global_batch_size", "shuffle", "drop_last", "epochs", "max_steps")
         signature = {name: str(getattr(plan, name)) for name in shared}
         if first.samples is None:
             signature["the dataset's length"] = str(len(self._recipe.dataset))
-        return signature | {DATA_DIGEST: batches.digest(self._recipe.load(order))}
+        return signature | {DATA_DIGEST if digest.is_plain else OBJECTS_DIGEST: digest.value}
 
     def get_ready(self) -> None:
         """What a newcomer can do before it joins, while the others train."""
@@ -135,20 +106,30 @@ class Loop:
         member.is_savable = lambda: self.step is None or self.step._is_untouched()
         self._workspace.reset()
         self.guards.watch(self.state.modules)
+        self.state.note_finite()
+        self.non_finite = count_non_finite(self.read_probe())
+        self.untracked.search(reach.script_variables())
+        self.data_check.is_due = progress.step == progress.first_step
         self._show_progress()
-        while not self._plan.is_done(progress):
+        while not self.plan.is_done(progress):
             member.link.beacon.show_activity(Activity.UNTIMED)
             between_steps(member, self.auditor)
-            if member.rank == 0:
-                member.custody.save_if_due()
+            is_finite = member.rank != 0 or member.custody.save_if_due()
             with member.link.beacon.doing(Activity.LOADING_DATA):
                 cut = self._source.cut(progress.epoch, progress.offset)
-            step = self.step = Step(self, cut)
-            self.has_stepped = True
+            step = self.step = Step(self, cut, is_finite=is_finite)
+            self.steps_taken += 1
             self.save_if_suspect()
             member.link.beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
-            seeding.reseed(self.seed, "before", step.index)
+            self.draws.begin_step(step.index)
+            if member.size > 1:
+                self.draws.mark()
             yield step
+            if self.step is not step:
+                raise UsageError(
+                    "this loop was ended by a later run.steps or run.track, and cannot go on; "
+                    "loops follow each other, and do not nest. Use another output folder"
+                )
             self._finish_step(step)
             if step._passes == 0:  # Changes of members ride on rounds, so each step has one.
                 member.meet_all(f"skipping step {step.index}")
@@ -159,6 +140,7 @@ class Loop:
             self._finish_step(self.step)
             self.progress.stopped = True
         self.close()
+        self.member.custody.check_finite(self.progress.step - 1)
         topic = f"ending its loop before step {self.progress.step}"
         while True:
             try:
@@ -166,12 +148,13 @@ class Loop:
                 break
             except RedoError:
                 continue
-        self.member.meet_all(topic, self.member.custody.save)
+        self.member.meet_all(topic, self.member.custody.save_or_fail)
         self.member.is_savable = lambda: False
 
     def close(self) -> None:
         self.member.link.beacon.show_activity(Activity.UNTIMED)
         self._loader.close()
+        self.draws.close()
 
     def save_if_suspect(self) -> None:
         assignment = self.member.link.assignment
@@ -188,21 +171,37 @@ class Loop:
     def begin_sum(self, cut: Cut) -> GradientSum:
         layout, slabs = self._workspace.prepare(self._trainable())
         return GradientSum(
-            self.member, self.guards, layout, slabs, self._micro_batches(cut), len(cut.numbers)
+            self.member,
+            self.guards,
+            self.data_check,
+            layout,
+            slabs,
+            self._micro_batches(cut),
+            len(cut.numbers),
         )
 
     def order(self, step: int, cut: Cut, index: int, repeat: int) -> Order:
-        return Order.of(cut, self._plan.batch_size, index, (self.seed, "load", step, index), repeat)
+        return Order.of(cut, self.plan.batch_size, index, (self.seed, "load", step, index), repeat)
 
     def load(self, order: Order, index: int) -> Any:
-        return self._loader.get(order, self._forecast(order.repeat, index))
+        batch = self._loader.get(order, self._forecast(order.repeat, index))
+        if index == 0 and self.data_check.is_due:
+            self.data_check.original = batches.digest(batch).value
+        return batches.to_device(batch, self.device)
+
+    def reload(self, order: Order) -> Reload:
+        return self.data_check.reload(self._loader, order)
+
+    def read_probe(self) -> list[torch.Tensor]:
+        buffers = [buffer for buffer in self.buffers.current() if buffer is not None]
+        return self._probe.read([*self.state.parameters.values(), *buffers])
 
     def _forecast(self, repeat: int, index: int) -> Iterator[Order]:
         """What this replica will load after micro-batch `index`, if nothing changes."""
         assert self.step is not None
         progress, after = replace(self.progress), (repeat, index)
         cut: Cut | None = self.step._cut
-        while cut and not self._plan.is_done(progress):
+        while cut and not self.plan.is_done(progress):
             share = self.member.share(self._micro_batches(cut))
             for place in itertools.product(range(max(self._passes_per_step, repeat + 1)), share):
                 if place > after:
@@ -216,17 +215,23 @@ class Loop:
         return [p for p in self.state.parameters.values() if p.requires_grad]
 
     def _micro_batches(self, cut: Cut) -> int:
-        return -(-len(cut.numbers) // self._plan.batch_size)
+        return -(-len(cut.numbers) // self.plan.batch_size)
 
     def _finish_step(self, step: Step) -> None:
         step._require_outside("leaving the outer loop")
+        self.state.check_parameters()
+        if (suspect := step._find_divergence()) is not None:
+            self.member.custody.check_finite(suspect)
+        self.untracked.check()
+        if self.steps_taken.bit_count() == 1:  # The script may have built more since.
+            self.untracked.search(reach.script_variables())
         self.step, self._passes_per_step = None, step._passes
         self.progress.finish_step(ends_epoch=step.ends_epoch)
         self._show_progress(step)
 
     def _show_progress(self, step: Step | None = None) -> None:
         beacon, progress = self.member.link.beacon, self.progress
-        length = self._plan.length(self._source.steps_per_epoch)
+        length = self.plan.length(self._source.steps_per_epoch)
         before, now = beacon.read(), time.monotonic()
         beacon.show_progress(
             Gauge(

@@ -10,7 +10,7 @@ from enum import Enum
 from msgspec import Struct
 
 from shoal.errors import ShoalError
-from shoal.state.progress import DATA_DIGEST, Progress, Signature, first_difference
+from shoal.state.progress import DIGESTS, Progress, Signature, first_difference
 
 
 class Claim(Struct):
@@ -28,6 +28,8 @@ class Claim(Struct):
     platform: str
     progress: Progress | None
     """Rank 0's; or, if that holds no state, the progress of the checkpoint that it has found."""
+    is_overwritten: bool = False
+    """A transfer broke off, and left it with neither the job's state nor the script's start."""
 
 
 class Outcome(Enum):
@@ -59,6 +61,8 @@ def rule(claims: list[Claim]) -> Ruling:
     between_steps = all(claim.between_steps for claim in holders)
     if stale or (holders and newcomers and not (lead.holds_state and between_steps)):
         return Ruling(Outcome.DISBAND, obsolete=stale)
+    if not holders and (spoilt := [rank for rank, c in newcomers.items() if c.is_overwritten]):
+        return Ruling(Outcome.DISBAND, obsolete=spoilt)
     if not newcomers:
         return Ruling(Outcome.TRAIN, latest, between_steps)
 
@@ -91,5 +95,5 @@ def rule(claims: list[Claim]) -> Ruling:
 
 def _difference(claim: Claim, lead: Claim, where: str) -> str | None:
     # On another platform, the same transforms may round differently.
-    ignoring = () if claim.platform == lead.platform else (DATA_DIGEST,)
+    ignoring = () if claim.platform == lead.platform else DIGESTS
     return first_difference(claim.signature, lead.signature, (where, "on the leader"), ignoring)

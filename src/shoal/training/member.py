@@ -1,5 +1,7 @@
 """A replica's place in its job: the group that it is in, and rounds that outlast a change of it."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -8,11 +10,12 @@ import torch
 
 from shoal.control.beacon import Activity
 from shoal.control.messages import Assignment, Mode, Phase
-from shoal.errors import EXIT_DEPARTED, ShoalError
+from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
 from shoal.exchange.group import Doorway, Group
 from shoal.exchange.reduce import Mesh
 from shoal.exchange.shared_memory import Mappings
 from shoal.exchange.shares import Balancer, split
+from shoal.exchange.transport import SetupError
 from shoal.state.progress import Progress
 from shoal.training.custody import Custody
 from shoal.training.link import Link
@@ -55,6 +58,7 @@ class Member:
         self._briefed = False
         self._call = 0
         self._streams = False
+        link.on_stranded = self._rescue
 
     @property
     def group(self) -> Group:
@@ -68,7 +72,15 @@ class Member:
         """Collective, the first time in each generation."""
         if self._mesh is None or self._mesh.device != device:
             host = self._host or self.group.local_host
-            self._mesh = Mesh(self.group, device, host, self._mappings)
+            if self._mesh:
+                self._mesh.close()
+                self._mesh = None
+            try:
+                self._mesh = Mesh(self.group, device, host, self._mappings)
+            except SetupError as error:
+                if error.rank == self.rank:
+                    raise UnfitError(str(error)) from error
+                raise
         return self._mesh
 
     # Joining.
@@ -114,11 +126,12 @@ class Member:
             with self.link.beacon.doing(Activity.WAITING):
                 ballot = heard_of_change, report
                 change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
-                if finish:
-                    finish(verdict)
-                prepared = True
-                self.group.barrier()
-        except OSError as error:
+                with self.link.expecting_progress("the exchange"):
+                    if finish:
+                        finish(verdict)
+                    prepared = True
+                    self.group.barrier()
+        except ConnectionError as error:
             self._recover(error, began_at, prepared=prepared)
             if self.round == number:
                 raise RedoError from None
@@ -129,7 +142,7 @@ class Member:
         self.link.beacon.show_rounds(self.round)
         return verdict
 
-    def meet_all(self, topic: str, leader_first: Callable[[], None] | None = None) -> None:
+    def meet_all(self, topic: str, leader_first: Callable[[], object] | None = None) -> None:
         """Returns when every member is here, and a leader has been through `leader_first`."""
         while True:
             if leader_first and self.rank == 0:
@@ -155,13 +168,23 @@ class Member:
             elif self._mode is Mode.TRAIN or not self._in_step:
                 return
             elif self._mode is Mode.STOP:
-                self.meet_all("stopping", self.custody.save)
-                self.depart()
+                if self._save_to_stop():
+                    self.depart()
             else:
                 if self.rank == 0:
                     self.custody.save_in_background()
                 self.link.wait_for(self._is_newer)
                 self._change_is_due = True
+
+    def _save_to_stop(self) -> bool:
+        """False if that failed, and the job has been told to go on."""
+        pause = functools.partial(self.link.pause, unless=self._is_newer)
+        while True:
+            is_saved = self.rank != 0 or self.custody.save_or_fail(pause)
+            with contextlib.suppress(RedoError):
+                return self.attempt("stopping", is_saved, all, (bool, bool))
+            if self._mode is not Mode.STOP:
+                return False
 
     def depart(self, *, obsolete: bool = False) -> NoReturn:
         self.resign(obsolete=obsolete)
@@ -189,7 +212,7 @@ class Member:
     def _has_newer_orders(self) -> bool:
         return self.link.assignment is not None and self._is_newer(self.link.assignment)
 
-    def _recover(self, error: OSError, began_at: float, *, prepared: bool) -> None:
+    def _recover(self, error: ConnectionError, began_at: float, *, prepared: bool) -> None:
         self.link.beacon.clear_site()
         self._give_up(str(error))
         self._regroup(began_at, prepared=prepared, between_steps=False)
@@ -221,6 +244,7 @@ class Member:
                 self.custody.signature if group.rank == 0 or not self.holds_state else {},
                 self.custody.platform,
                 self._progress_to_offer(group),
+                self.custody.is_overwritten,
             )
             ruling = group.agree("regrouping", claim, rule, (Claim, Ruling))
             if ruling.outcome is not Outcome.TRAIN:
@@ -228,7 +252,7 @@ class Member:
                 return False
             if ruling.progress:
                 self.custody.hand_over(group, ruling, holds_state=self.holds_state)
-        except OSError as error:
+        except ConnectionError as error:
             self._give_up(str(error))
             return False
         self._settle(group, ruling, time.monotonic() - began_at)
@@ -252,17 +276,17 @@ class Member:
         return self._group
 
     def _rescue(self) -> None:
-        """With the group broken and nobody to mend it, this may be the last copy of the state."""
+        """With a peer missing and no coordinator, this may be the last copy of the state."""
         if not self.holds_state:
             return
         step = self.custody.progress.step
         if not self.is_savable():
-            self.link.note(f"the group broke half way through step {step}, unfit for a checkpoint")
+            self.link.note(f"waiting with no coordinator, half way through step {step}")
             return
         time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
         self.custody.save_unless_another_has()
         if self.custody.saver.saved:
-            self.link.note(f"the group broke; holding the state, with a checkpoint of step {step}")
+            self.link.note(f"waiting with no coordinator, and with a checkpoint of step {step}")
 
     def _stand_by(self, ruling: Ruling, rank: int) -> None:
         if rank in ruling.obsolete:

@@ -27,7 +27,9 @@ class Outputs:
         self._take = Book(local_dir, url).take if writes_metrics else link.pass_on
         self._unwritten: deque[bytes] = deque(maxlen=_KEPT_LINES)
         """What this replica logged while another led, in case that one died before it did."""
-        self._has_warned = False
+        self._backlog: deque[Metrics | Rewind] = deque()
+        """What could not be written yet."""
+        self.trouble = ""
 
     @property
     def folder(self) -> Path:
@@ -57,10 +59,18 @@ class Outputs:
         command = module_command("shoal.job.upload", str(self._local), self.location)
         return subprocess.run(command).returncode == 0
 
-    def _write(self, entry: Metrics | Rewind) -> None:
+    def flush(self) -> None:
         try:
-            self._take(entry)
+            while self._backlog:
+                self._take(self._backlog[0])
+                self._backlog.popleft()
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                self._link.note(f"warning: metrics are not being written: {error}")
+            if not self.trouble:
+                self._link.note(f"keeping the metrics in memory until they can be written: {error}")
+            self.trouble = str(error)
+        else:
+            self.trouble = ""
+
+    def _write(self, entry: Metrics | Rewind) -> None:
+        self._backlog.append(entry)
+        self.flush()

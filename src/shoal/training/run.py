@@ -1,7 +1,9 @@
 """What `shoal.join` returns."""
 
+import functools
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,16 @@ from shoal.data.loader import Recipe
 from shoal.data.sources import Source, check_dataset, open_source
 from shoal.errors import ShoalError, UsageError
 from shoal.job.output import open_filesystem
-from shoal.training import evaluation
+from shoal.state import reach
+from shoal.state.progress import Progress, Settings
+from shoal.training import early_exit, evaluation
 from shoal.training.audit import Auditor
-from shoal.training.endings import Endings, is_breaking
-from shoal.training.gradients import Workspace
-from shoal.training.loop import Loop, Plan, between_steps, check_count
+from shoal.training.draws import Draws
+from shoal.training.endings import Endings
+from shoal.training.loop import Loop, Shared, between_steps
 from shoal.training.member import Member
 from shoal.training.outputs import Outputs
+from shoal.training.plan import Plan, check_count
 from shoal.training.step import Step
 
 Collate = Callable[[list[Any]], Any]
@@ -44,10 +49,12 @@ class Run:
         self._member, self._outputs, self._endings = member, outputs, endings
         self._custody = member.custody
         self._seed, self._forecast = seed, forecast
-        self._auditor = Auditor(member)
-        self._workspace = Workspace()
+        self._shared = Shared(member, Auditor(member), seed, device)
         self._calls = 0
         self._loop: Loop | None = None
+        self._iterator: Callable[[], Iterator[Step] | None] = lambda: None
+        """A weak reference to that loop's, which the script closes by dropping it."""
+        endings.close_loop = self._close_loop
 
     @property
     def rank(self) -> int:
@@ -76,8 +83,10 @@ class Run:
     def track(self, **state: Any) -> None:
         """Name all that training changes: objects with `state_dict` and `load_state_dict`, or
         plain dicts. Newcomers receive them, and checkpoints hold them."""
+        self._close_held_loop()
         if self._loop:
             raise UsageError("run.track belongs before or between loops, not inside one")
+        self._end_loop()
         self._custody.state.add(state)
         if self._member.holds_state:
             self._custody.progress.newly_tracked += state
@@ -103,8 +112,13 @@ class Run:
             batch_size, global_batch_size, epochs, max_steps, shuffle, drop_last, num_workers
         )
         check_dataset(dataset)
-        recipe = Recipe(dataset, collate_fn)
-        return _Steps(lambda: self._train(plan, recipe), lambda: self._open(plan, recipe), plan)
+
+        def start() -> Iterator[Step]:
+            iterator: Iterator[Step] = self._train(plan, Recipe(dataset, collate_fn), lambda: own())
+            own = weakref.ref(iterator)
+            return iterator
+
+        return _Steps(start, lambda: self._open(plan, dataset), plan)
 
     def evaluate(
         self,
@@ -121,22 +135,25 @@ class Run:
         check_count("batch_size", batch_size, 1)
         check_dataset(dataset)
 
-        def measure() -> dict[str, float]:
+        def measure(draws: Draws) -> dict[str, float]:
             recipe = Recipe(dataset, collate_fn)
             member = self._member
             is_savable, member.is_savable = member.is_savable, lambda: False  # It is in eval mode.
             try:
-                return evaluation.evaluate(member, recipe, fn, batch_size, self._seed, self.device)
+                return evaluation.evaluate(
+                    member, recipe, fn, batch_size, self._seed, self.device, draws
+                )
             finally:
                 member.is_savable = is_savable
 
         if self._loop and self._loop.step:  # Part of a step, which a newcomer never replays.
             self._loop.step._require_outside("run.evaluate")
-            return measure()
-        call = self._begin_call()
+            return measure(self._loop.draws)
+        call = self._begin_call({})
         if self._is_live(call, None):
-            between_steps(self._member, self._auditor)
-            self._finish_call(measure())
+            between_steps(self._member, self._shared.auditor)
+            self._finish_call(measure(self._new_draws()))
+        self._custody.script.end_call()
         result = self._custody.progress.history[call]
         if result is None:
             raise _other_script(call, "run.evaluate", "run.steps")
@@ -169,55 +186,80 @@ class Run:
         with filesystem.open(f"{root}/{name}", "wb") as file:
             torch.save(value, file)
 
-    def _open(self, plan: Plan, recipe: Recipe) -> Source:
+    def _open(self, plan: Plan, dataset: Any) -> Source:
         size = plan.global_batch_size
         return open_source(
-            recipe.dataset, self._seed, size, shuffle=plan.shuffle, drop_last=plan.drop_last
+            dataset, self._seed, size, shuffle=plan.shuffle, drop_last=plan.drop_last
         )
 
-    def _train(self, plan: Plan, recipe: Recipe) -> Iterator[Step]:
-        call, member = self._begin_call(), self._member
+    def _new_draws(self) -> Draws:
+        return Draws(self._seed, self._custody.state, reach.script_variables())
+
+    def _train(
+        self, plan: Plan, recipe: Recipe, iterator: Callable[[], Iterator[Step] | None]
+    ) -> Iterator[Step]:
         if not self._custody.state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
+        call, endings = self._begin_call(plan.limits), self._endings
         _refuse_ddp()
-        source = self._open(plan, recipe)
-        loop = Loop(
-            member, self._auditor, self._workspace, self._seed, self.device, plan, source, recipe
-        )
-        member.micro_batches = plan.global_batch_size // plan.batch_size
+        source = self._open(plan, recipe.dataset)
+        loop = Loop(self._shared, plan, source, recipe, self._new_draws())
+        self._member.micro_batches = plan.global_batch_size // plan.batch_size
+        self._custody.check_entry = functools.partial(_check_entry, plan, iterator)
         if self._is_live(call, loop):
-            self._loop = self._endings.loop = loop
+            self._loop = endings.loop = loop
+            self._iterator, endings.exit_status, endings.is_broken_off = iterator, None, False
+            callers = early_exit.Callers(sys._getframe().f_back)
             try:
                 yield from loop.steps()
             except GeneratorExit:
-                if is_breaking(sys._getframe().f_back):
-                    self._endings.run_or_exit(self._end_loop)
+                if self._loop is loop:
+                    endings.on_dropped(callers, sys._getframe().f_back)
+                raise
+            except BaseException:
+                endings.is_broken_off = True
                 raise
             finally:
-                self._loop = None
-                loop.close()
+                if self._loop is loop:
+                    self._loop = None
+                    loop.close()
             self._end_loop()
         elif self._custody.progress.history[call] is not None:
             raise _other_script(call, "run.steps", "run.evaluate")
         else:
             self._endings.passed_over_a_loop = True
+            self._custody.script.end_call()
             seeding.reseed(self._seed, "after call", call)
+
+    def _close_held_loop(self) -> None:
+        iterator = self._iterator() if self._loop else None
+        if iterator and early_exit.is_held(iterator, reach.script_variables()):
+            self._close_loop()
+
+    def _close_loop(self) -> None:
+        self._end_loop()
+        self._loop = None
 
     def _end_loop(self) -> None:
         if loop := self._endings.loop:
             loop.end()
-            self._endings.loop, self._endings.passed_over_a_loop = None, not loop.has_stepped
+            self._endings.loop, self._endings.passed_over_a_loop = None, not loop.steps_taken
             self._finish_call(None)
+            self._custody.script.end_call()
             seeding.reseed(self._seed, "after call", self._calls - 1)
 
-    def _begin_call(self) -> int:
+    def _begin_call(self, limits: Settings) -> int:
+        self._close_held_loop()
         if self._loop:
             raise UsageError(
                 "run.steps is already running; loops follow each other, and do not nest"
             )
         if self._member.departed:
             self._member.depart()
-        self._end_loop()  # One that was left by an exception, which the script caught.
+        self._end_loop()  # One that an exception has left, or whose function has returned.
+        self._custody.state.survey()
+        self._custody.script.begin_call(limits)
+        self._custody.check_entry = lambda _: None
         self._calls += 1
         return self._calls - 1
 
@@ -225,15 +267,17 @@ class Run:
         custody = self._custody
         if call < custody.progress.call:
             return False
-        custody.state.survey()
         with seeding.preserved():
             settings = {"the seed": str(self._seed), "threads": str(torch.get_num_threads())}
             settings["this call"] = "run.steps" if loop else "run.evaluate"
             custody.signature = settings | custody.state.describe()
-            if loop is None:
-                return self._member.enter(call, None, streams=False)
-            custody.signature |= loop.describe()
-            return self._member.enter(call, loop.get_ready, streams=loop.streams)
+            if loop:
+                custody.signature |= loop.describe()
+            get_ready = loop.get_ready if loop else None
+            is_live = self._member.enter(call, get_ready, streams=bool(loop and loop.streams))
+        if is_live:
+            custody.script.record(custody.progress.settings)
+        return is_live
 
     def _finish_call(self, result: dict[str, float] | None) -> None:
         self._custody.progress.finish_call(result)
@@ -258,6 +302,20 @@ class _Steps:
 
     def __iter__(self) -> Iterator[Step]:
         return self._start()
+
+
+def _check_entry(
+    plan: Plan, iterator: Callable[[], Iterator[Step] | None], progress: Progress
+) -> None:
+    plan.check_not_past(progress)
+    steps = (
+        iterator() if progress.step > progress.first_step and not plan.is_done(progress) else None
+    )
+    if steps and (counter := early_exit.find_counter(steps)):
+        raise UsageError(
+            f"{counter} counts this loop's steps from where each process begins, so the job cannot "
+            f"be joined or resumed at step {progress.step}; use max_steps, or step.index"
+        )
 
 
 def _other_script(call: int, here: str, there: str) -> ShoalError:

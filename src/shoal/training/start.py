@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import platform
 import random
@@ -13,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from shoal import linux
 from shoal.checkpoint.archive import Archive
@@ -24,9 +28,10 @@ from shoal.job import output
 from shoal.state.tracked import TrackedState
 from shoal.training.custody import Custody
 from shoal.training.endings import Endings
-from shoal.training.loop import check_count
 from shoal.training.member import Member
 from shoal.training.origin import find_origin
+from shoal.training.plan import check_count
+from shoal.training.resumption import OnEdit, check_on_edit
 from shoal.training.run import Run
 
 _installed = contextlib.ExitStack()
@@ -34,14 +39,23 @@ _installed = contextlib.ExitStack()
 _until_exit = contextlib.ExitStack()
 atexit.register(_until_exit.close)
 _launched = False
+_MOST_SHAPES = 1024
 
 
-def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None = "10m") -> Run:
+def join(
+    *,
+    seed: int = 0,
+    threads: int = 1,
+    checkpoint_every: int | str | None = "10m",
+    on_edit: OnEdit = "refuse",
+) -> Run:
     """Call it first: it seeds torch, NumPy and `random`, and selects deterministic kernels.
 
     `threads` is the number of CPU threads per replica; like the seed, it changes the bits.
     `checkpoint_every` is a number of steps or a duration; None leaves only the checkpoints at
     the end of a loop and on suspension.
+    `on_edit` is for a script that resumes with another learning rate or schedule than the job's:
+    "refuse" stops it, "apply" goes on with the script's, and "keep" with the job's.
     """
     global _launched
     if _launched:
@@ -50,14 +64,15 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
     _launched = origin.doorway is not None
-    saver = Saver(Archive(outputs.location), link.note)
-    custody = Custody(TrackedState(device), saver, outputs, _platform(device), link.note)
+    saver = Saver(Archive(outputs.location), link.report_saving)
+    custody = Custody(TrackedState(device), saver, outputs, _platform(device), link, on_edit)
     member = Member(link, custody, origin.doorway)
     endings = Endings(member, outputs)
     endings.install()  # From here on, the job hears of an error.
     _installed.callback(endings.uninstall)
-    hook = functools.partial(_on_optimizer_step, endings)
-    _installed.enter_context(register_optimizer_step_pre_hook(hook))
+    before, after = (functools.partial(hook, endings) for hook in (_before_step, _after_step))
+    _installed.enter_context(register_optimizer_step_pre_hook(before))
+    _installed.enter_context(register_optimizer_step_post_hook(after))
 
     if origin.must_claim_output:
         lock = output.claim(outputs.location, f"process {os.getpid()}")
@@ -65,6 +80,7 @@ def join(*, seed: int = 0, threads: int = 1, checkpoint_every: int | str | None 
             _installed.callback(os.close, lock)
     check_count("seed", seed, 0)
     check_count("threads", threads, 1)
+    check_on_edit(on_edit)
     wants_shared_memory()
     saver.interval = Interval.parse(checkpoint_every)
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
@@ -79,12 +95,31 @@ def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:
     # Filling every new tensor guards against reading garbage, which is a bug in any case.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
+    _compile_by_shape_alone()
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.manual_seed(seed % 2**64)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def _compile_by_shape_alone() -> None:
+    """Left to itself, `torch.compile` picks kernels by the shapes that its process has seen so
+    far, and after a few shapes gives up and runs the code uncompiled."""
+    dynamo = importlib.import_module("torch._dynamo")
+    dynamo.config.automatic_dynamic_shapes = False
+    dynamo.config.recompile_limit = dynamo.config.accumulated_recompile_limit = _MOST_SHAPES
+    dynamo.config.fail_on_recompile_limit_hit = True
+
+    def refuse_dynamic_shapes(_: object) -> None:
+        if not dynamo.config.assume_static_by_default:
+            raise UsageError(
+                "torch.compile(dynamic=True) picks its kernels by the first shape that each "
+                "process sees; leave `dynamic` out, and pad the batches to a few shapes"
+            )
+
+    dynamo.callback.on_compile_start(refuse_dynamic_shapes)
 
 
 def _platform(device: torch.device) -> str:
@@ -98,8 +133,13 @@ def _platform(device: torch.device) -> str:
     return f"torch {torch.__version__} and NumPy {np.__version__} on {hardware}"
 
 
-def _on_optimizer_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
+def _before_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
     if (loop := endings.loop) and loop.step:
         loop.step._require_outside("optimizer.step()")
         if loop.member.rank == 0:
-            loop.guards.on_optimizer_step(optimizer, is_tracked=loop.state.holds(optimizer))
+            loop.guards.on_optimizer_step(optimizer)
+
+
+def _after_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
+    if (loop := endings.loop) and loop.step:
+        loop.untracked.after_step_of(optimizer, loop.step.index)

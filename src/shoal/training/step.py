@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from shoal.control.beacon import Activity
-from shoal.data import seeding
 from shoal.data.sources import Cut
 from shoal.errors import UsageError
+from shoal.state.marks import count_non_finite, same_bits
+from shoal.training import hooks
 from shoal.training.gradients import GradientSum
-from shoal.training.guards import next_draws
 from shoal.training.member import RedoError
 from shoal.training.tally import as_value
 
@@ -35,7 +35,7 @@ class Step:
     epoch: int
     ends_epoch: bool
 
-    def __init__(self, loop: "Loop", cut: Cut) -> None:
+    def __init__(self, loop: "Loop", cut: Cut, *, is_finite: bool) -> None:
         self.index, self.epoch = loop.progress.step, loop.progress.epoch
         self.ends_epoch = cut.ends_epoch
         self._loop, self._cut = loop, cut
@@ -43,7 +43,11 @@ class Step:
         """Finished ones."""
         self._loss = math.nan
         self._totals: dict[str, Any] = {}
-        self._opening = loop.state.fingerprint()
+        loop.state.attributes.remember()
+        self._opening, self._opening_values = self._marks(), loop.read_probe()
+        self._is_touched = False
+        self._opened_finite = is_finite
+        self._had_a_bad_loss = False
         self._sum: GradientSum | None = None
         self._size = 0
         """Of the micro-batch in hand."""
@@ -101,9 +105,12 @@ class Step:
         if loop.step is not self:
             raise UsageError(f"step {self.index} is over; only the current step can be iterated")
         self._require_outside("iterating over the step again")
+        loop.state.check_parameters()
         for parameter in loop.state.parameters.values():
             parameter.grad = None
-        before, draws = loop.state.fingerprint(), next_draws(loop.device)
+        before = loop.state.fingerprint()
+        draws = loop.draws.since_mark() if loop.member.size > 1 else {}
+        self._is_touched |= loop.state.attributes.remember()
         loop.buffers.remember()
         try:
             while True:
@@ -119,10 +126,13 @@ class Step:
             raise
         finally:
             self._sum = None
-        seeding.reseed(loop.seed, "after", self.index, self._passes)
+        loop.draws.end_pass(self.index, self._passes)
+        if loop.member.size > 1:
+            loop.draws.mark()
         self._passes += 1
+        hooks.run_on_the_sum(loop.state.parameters.values())
 
-    def _attempt_pass(self, before: dict[str, object], draws: tuple[float, ...]) -> Iterator[Any]:
+    def _attempt_pass(self, before: dict[str, object], draws: dict[str, int]) -> Iterator[Any]:
         loop, member, beacon = self._loop, self._loop.member, self._loop.member.link.beacon
         total = self._sum = loop.begin_sum(self._cut)
         for index in total.share:
@@ -133,13 +143,20 @@ class Step:
             beacon.show_activity(Activity.LOADING_DATA)
             batch = loop.load(order, index)
             beacon.show_activity(Activity.COMPUTING_A_BATCH)
-            seeding.reseed(loop.seed, "compute", self.index, self._passes, index)
-            yield batch
+            with loop.draws.keyed("compute", self.index, self._passes, index):
+                yield batch
             self._check_no_gradients()
             if index == 0:
-                total.buffers = loop.buffers.changes()
-            loop.buffers.restore()
+                total.buffers = loop.buffers.take_changes()
+            else:
+                loop.buffers.restore()
             total.finish_micro_batch(index)
+        total.stop_the_clock()
+        if loop.data_check.is_due and (member.rank == 0 or loop.progress.exact):
+            order = loop.order(self.index, self._cut, 0, self._passes)
+            beacon.show_site(self.index, 0, order.numbers)
+            beacon.show_activity(Activity.LOADING_DATA)
+            total.reload = loop.reload(order)
         beacon.clear_site()
         beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         after = loop.state.fingerprint()
@@ -149,16 +166,43 @@ class Step:
         topic = f"in pass {self._passes + 1} over step {self.index}"
         verdict, tally = total.exchange(topic, draws, loop.auditor.is_due)
         loop.progress.audit_due |= verdict.audit
+        loop.data_check.is_due = verdict.reload
+        if member.rank:
+            member.custody.saver.age = verdict.checkpoint_age
         loop.pace = total.pace
         if verdict.buffers:
             loop.buffers.adopt(verdict.buffers)
         if tally.weight:
             self._loss = float(tally.loss) / tally.weight
+            self._had_a_bad_loss |= not math.isfinite(self._loss)
+            if tally.weight != len(self._cut.numbers):
+                hooks.check_linear(loop.state.parameters, loop.guards.linear_hooks)
+        # A GPU has just been waited for.
+        self._opened_finite &= count_non_finite(self._opening_values) <= loop.non_finite
         self._totals.update(tally.totals)
 
     def _is_untouched(self) -> bool:
         """Whether the state is still that which a checkpoint before this step would hold."""
-        return self._passes == 0 and self._opening == self._loop.state.fingerprint()
+        loop = self._loop
+        if self._passes:
+            return False
+        if self._sum is not None or self._broken_off:
+            loop.buffers.restore()  # A forward pass may have been half done.
+        else:
+            self._is_touched |= loop.state.attributes.remember()
+        is_same = self._opening == self._marks() and not self._is_touched
+        return is_same and same_bits(self._opening_values, loop.read_probe())
+
+    def _marks(self) -> object:
+        state = self._loop.state
+        trainable = [parameter.requires_grad for parameter in state.parameters.values()]
+        return state.fingerprint(), trainable, [part.training for part in state.parts]
+
+    def _find_divergence(self) -> int | None:
+        """The step that may have left the weights not finite."""
+        if not self._opened_finite:
+            return self.index - 1
+        return self.index if self._had_a_bad_loss else None
 
     def _check_no_gradients(self) -> None:
         for name, parameter in self._loop.state.parameters.items():

@@ -1,0 +1,35 @@
+import signal
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.training import start
+
+
+@pytest.fixture
+def rejoining(tmp_path, monkeypatch):
+    """Lets a test call `shoal.join` in this process, and undoes that."""
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    start._installed.close()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def execute(rejoining, monkeypatch):
+    """Runs a script as one replica in this process, and returns its variables."""
+
+    def execute(*parts, out="out", **variables):
+        monkeypatch.setenv("SHOAL_OUTPUT_DIR", out)
+        imports = "import itertools, math, random, numpy as np, shoal, torch; from torch import nn"
+        variables["__name__"] = "script"
+        try:
+            exec("\n".join([imports, *map(textwrap.dedent, parts)]), variables)
+        finally:
+            start._installed.close()
+        return SimpleNamespace(**variables)
+
+    return execute
