@@ -1,4 +1,7 @@
+import errno
 import random
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,10 +13,14 @@ from shoal.depot.shelves import Shelves
 
 @pytest.fixture
 def depot(tmp_path):
+    return served(Shelves(tmp_path, tmp_path / "output"), times=2)  # As when an answer is lost.
+
+
+def served(shelves, times=1):
     class Direct:
         def call(self, request, kind):
-            for _ in range(2):  # As when an answer is lost.
-                answer = Shelves(tmp_path, tmp_path / "output").answer(sent(request, FileRequest))
+            for _ in range(times):
+                answer = shelves.answer(sent(request, FileRequest))
             return sent(answer, kind)
 
     def sent(message, kind):
@@ -45,6 +52,26 @@ def test_a_file_appears_only_whole(depot, tmp_path):
         for draft in (tmp_path / "drafts").iterdir():  # As when the launcher is replaced.
             draft.unlink()
     assert not depot.exists("output/a") and not depot.exists("output/b")
+
+
+@pytest.mark.parametrize(("capacity", "free"), [(None, 5000), (9000, 5000), (1000, 700), (10, 0)])
+def test_the_free_bytes_are_the_disks_within_the_claim(tmp_path, monkeypatch, capacity, free):
+    monkeypatch.setattr(shutil, "disk_usage", {tmp_path: SimpleNamespace(free=5000)}.get)
+    depot = served(Shelves(tmp_path, tmp_path / "output", capacity))
+    depot.pipe_file("output/a/b", bytes(300))
+    assert depot.free_bytes() == free
+
+
+def test_a_full_disk_is_told_by_its_errno_and_the_draft_goes(tmp_path):
+    depot = served(Shelves(tmp_path, tmp_path / "output"))
+    with pytest.raises(OSError) as failure, depot.open("output/a", "wb") as file:
+        file.write(b"fits")
+        (draft,) = (tmp_path / "drafts").iterdir()
+        draft.unlink()
+        draft.symlink_to("/dev/full")
+        file.write(b"does not")
+    assert failure.value.errno == errno.ENOSPC
+    assert not any((tmp_path / "drafts").iterdir())
 
 
 @pytest.mark.parametrize("path", ["status.json", "output/../status.json", "../elsewhere"])

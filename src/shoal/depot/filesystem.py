@@ -9,7 +9,17 @@ from urllib.parse import urlsplit
 from fsspec import AbstractFileSystem
 
 from shoal.depot.caller import Caller, call_at
-from shoal.depot.protocol import BLOCK, SCHEME, Answer, FileRequest, List, Read, Remove, Write
+from shoal.depot.protocol import (
+    BLOCK,
+    SCHEME,
+    Answer,
+    FileRequest,
+    List,
+    Measure,
+    Read,
+    Remove,
+    Write,
+)
 
 
 class DepotFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -35,6 +45,9 @@ class DepotFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if answer.errno:
             raise OSError(answer.errno, os.strerror(answer.errno), request.path)
         return answer
+
+    def free_bytes(self) -> int:
+        return self.ask(Measure()).free
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         entries = [

@@ -36,6 +36,12 @@ class Remove(Message, frozen=True):
     path: str
 
 
+class Measure(Message, frozen=True):
+    """How many more bytes can be written."""
+
+    path: str = OUTPUT
+
+
 class Entry(Struct, frozen=True):
     path: str
     size: int
@@ -46,6 +52,7 @@ class Answer(Message, frozen=True):
     errno: int = 0
     entries: tuple[Entry, ...] = ()
     data: bytes = b""
+    free: int = 0
 
 
-FileRequest = List | Read | Write | Remove
+FileRequest = List | Read | Write | Remove | Measure

@@ -7,7 +7,17 @@ import shutil
 import time
 from pathlib import Path, PurePosixPath
 
-from shoal.depot.protocol import BLOCK, OUTPUT, Answer, Entry, FileRequest, List, Read, Write
+from shoal.depot.protocol import (
+    BLOCK,
+    OUTPUT,
+    Answer,
+    Entry,
+    FileRequest,
+    List,
+    Measure,
+    Read,
+    Write,
+)
 
 _ABANDONED_AFTER = 3600
 
@@ -15,11 +25,15 @@ _ABANDONED_AFTER = 3600
 class Shelves:
     """All of `folder` can be read, and only the output written."""
 
-    def __init__(self, folder: Path, output: Path) -> None:
+    def __init__(self, folder: Path, output: Path, capacity: int | None = None) -> None:
+        """`capacity` is the size of a volume that may be a mere folder on a larger disk."""
         self._folder, self._output, self._drafts = folder, output, folder / "drafts"
+        self._capacity = capacity
 
     def answer(self, request: FileRequest) -> Answer:
         try:
+            if isinstance(request, Measure):
+                return Answer(free=self._free_bytes())
             path = self._locate(request.path, is_change=not isinstance(request, List | Read))
             if isinstance(request, List):
                 return Answer(entries=_list(path, request.path))
@@ -34,8 +48,22 @@ class Shelves:
             else:
                 path.unlink(missing_ok=True)
         except OSError as error:
+            if isinstance(request, Write):  # On a full disk, the next try needs the room.
+                with contextlib.suppress(OSError):
+                    (self._drafts / str(request.draft)).unlink()
             return Answer(error.errno or errno.EIO)
         return Answer()
+
+    def _free_bytes(self) -> int:
+        free = shutil.disk_usage(self._folder).free
+        if self._capacity is None:
+            return free
+        used = 0
+        for folder, _, files in os.walk(self._folder):
+            for name in files:
+                with contextlib.suppress(FileNotFoundError):
+                    used += Path(folder, name).stat().st_size
+        return max(min(free, self._capacity - used), 0)
 
     def _locate(self, text: str, *, is_change: bool) -> Path:
         first, *rest = PurePosixPath(text.lstrip("/")).parts or ("",)
