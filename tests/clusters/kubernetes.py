@@ -1,6 +1,7 @@
 """A one-node cluster with the operator in a pod, and a user's namespace in it."""
 
 import compileall
+import contextlib
 import json
 import os
 import subprocess
@@ -16,11 +17,31 @@ SHOAL_IMAGE, PLAIN_IMAGE, BUSYBOX = (
 )
 _SCRIPT = Path(__file__).with_name("kubernetes-testbed.sh")
 _BIN = Path(sys.executable).parent
+_IS_DEFAULT = "storageclass.kubernetes.io/is-default-class"
+_VOLUMES = 60
+"""Each job uses one up."""
 
 
 def wait_until(condition, what="a condition"):
     """Each look starts a process, and would otherwise take a core from the pods."""
     return harness.wait_until(condition, what, rest=1.0)
+
+
+def _storage():
+    """A default class, whose volumes are made beforehand: folders that only root can write."""
+    default = {"name": "standard", "annotations": {_IS_DEFAULT: "true"}}
+    items = [
+        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": default}
+        | {"provisioner": "kubernetes.io/no-provisioner"}
+    ]
+    for number in range(_VOLUMES):
+        spec = {"capacity": {"storage": "10Gi"}, "accessModes": ["ReadWriteOnce"]}
+        spec["hostPath"] = {"path": f"/var/lib/volumes/{number}", "type": "DirectoryOrCreate"}
+        items.append(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": f"v{number}"}}
+            | {"spec": spec | {"storageClassName": "standard"}}
+        )
+    return {"apiVersion": "v1", "kind": "List", "items": items}
 
 
 class Cluster:
@@ -50,7 +71,27 @@ class Cluster:
     def install(self):
         manifests = self.run(_BIN / "shoal", "operator", "manifests", f"--image={SHOAL_IMAGE}")
         self.run("kubectl", "apply", "-f", "-", input=manifests.stdout)
+        self.run("kubectl", "create", "-f", "-", input=json.dumps(_storage()))
         self.run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
+
+    @contextlib.contextmanager
+    def no_default_storage_class(self):
+        annotate = "kubectl", "annotate", "--overwrite", "storageclass/standard"
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "a"}}
+        claim["spec"] = {"accessModes": ["ReadWriteOnce"]}
+        claim["spec"]["resources"] = {"requests": {"storage": 1}}
+
+        def a_claim_gets_it():
+            trial = "kubectl", "create", "--dry-run=server", "-o", "json", "-f", "-"
+            return "standard" in self.run(*trial, input=json.dumps(claim)).stdout
+
+        self.run(*annotate, f"{_IS_DEFAULT}=false")
+        try:
+            wait_until(lambda: not a_claim_gets_it(), "the default class to go")
+            yield
+        finally:
+            self.run(*annotate, f"{_IS_DEFAULT}=true")
+            wait_until(a_claim_gets_it, "the default class")
 
     def command(self, *words):
         return [_SCRIPT, "run", self.folder, *map(str, words)]

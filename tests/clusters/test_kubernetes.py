@@ -1,5 +1,6 @@
 """ElasticJobs on a real cluster, with the operator in a pod under its own role."""
 
+import base64
 import contextlib
 import json
 import re
@@ -9,6 +10,7 @@ import sys
 import pytest
 import yaml
 
+from shoal.kubernetes import bundle
 from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE, wait_until
 from tests.harness import EXAMPLES
 
@@ -25,6 +27,18 @@ for step in run.steps(torch.zeros(8, 1), batch_size=1, global_batch_size=2, max_
 """
 
 
+def elastic_job(name, **spec):
+    """As a user writes one for kubectl."""
+    spec = {"image": SHOAL_IMAGE, "command": ["echo", "trained"], "livenessTimeout": "20s"} | spec
+    head = {"apiVersion": "shoal.dev/v1", "kind": "ElasticJob", "metadata": {"name": name}}
+    return head | {"spec": spec}
+
+
+def mounting(volume, **pod):
+    container = {"name": "main", "volumeMounts": [{"name": "out", "mountPath": "/out"}]}
+    return {"spec": {"containers": [container], "volumes": [{"name": "out", **volume}], **pod}}
+
+
 def events(status):
     return "\n".join(event["message"] for event in status["events"])
 
@@ -38,10 +52,10 @@ def test_arenas_walk_through(space):
         --start-timeout 100 --elastic-timeout 1000
         --host-discovery-script /usr/local/bin/discover_hosts.sh
         python {EXAMPLES}/horovod_benchmark.py
-        --num-iters=10000 --num-warmup-batches=0 --batch-size=2"""
+        --num-iters=10000 --num-warmup-batches=0 --batch-size=$BATCH"""
     sizes = "--gpus=1", "--workers=3", "--max-workers=9", "--min-workers=1"
     place = f"--image={SHOAL_IMAGE}", f"--working-dir={EXAMPLES}"
-    space.shoal("submit", "etjob", "--name=job", *sizes, *place, command)
+    space.shoal("submit", "etjob", "--name=job", *sizes, *place, "-e", "BATCH=2", command)
 
     def expect(size):
         line = rf"\[0\]<stdout>:Iter #\d+: [\d.]+ img/sec on each of {size}\n$"
@@ -163,10 +177,16 @@ def test_training_goes_on_without_the_api_server(space):
 
 
 def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
-    (space.folder / "count.py").write_text(COUNTER)
+    measure = (
+        "from shoal.job.output import open_filesystem\n"
+        "depot = f'shoal://shoal-{os.environ[\"SHOAL_JOB\"]}:7463/output'\n"
+        "print('free', open_filesystem(depot)[0].free_bytes())\n"
+    )
+    (space.folder / "count.py").write_text("import os\n" + measure + COUNTER)
     (disk := space.folder / "disk").mkdir()
     volume = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"]}
     volume |= {
+        "storageClassName": "standard",
         "hostPath": {"path": str(disk)},
         "claimRef": {"namespace": space.name, "name": "shoal-kept"},
     }
@@ -177,11 +197,15 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     assert (
         "sending count.py" in space.submit("--storage=1Gi", "python count.py", name="kept").stderr
     )
-    space.submit("python count.py", name="lost")
+    space.submit("--storage=0", "python count.py", name="lost")
     for name in ("kept", "lost"):
         space.wait_for(lambda status: status["step"] > 0, name)
     space.kubectl("patch", "elasticjob/lost", "--type=merge", '--patch={"spec": {"suspend": true}}')
     step = re.search(r"suspended at step (\d+)", space.shoal("suspend", "kept").stdout)[1]
+    assert 1 << 29 < int(re.search(r"free (\d+)", space.log("kept"))[1]) < 1 << 30
+    change = '--patch={"spec": {"storage": 0}}'
+    refusal = space.kubectl("patch", "elasticjob/kept", "--type=merge", change, status=1).stderr
+    assert "storage cannot be changed" in refusal
     assert "has no volume" in events(space.status("lost"))
     space.shoal("wait", "lost", status=75)
     space.kubectl("delete", "pods", "kept-launcher", "lost-launcher")
@@ -190,6 +214,54 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     space.shoal("resume", "kept", "--workers=2")
     space.wait_for_workers(2, "kept")
     assert f"resuming from the checkpoint of step {step}" in space.log("kept")
+
+
+def test_an_output_that_would_go_with_a_pod_is_refused(space):
+    for name in ("here", "there"):
+        (space.folder / name).mkdir()
+    here, there = ({"hostPath": {"path": f"{space.folder}/{name}"}} for name in ("here", "there"))
+    plain, user = {"spec": {"containers": [{"name": "main"}]}}, {"runAsUser": 1000}
+    write = ["sh", "-c", "echo trained > /out/run/model"]
+    with space.cluster.no_default_storage_class():
+        refusal = space.shoal("submit", f"--image={SHOAL_IMAGE}", "true", status=2).stderr
+        assert re.search("no default storage class.*--output-dir.*--storage 0", refusal)
+        assert not space.objects("elasticjobs")
+        space.submit("--storage=0", "true", name="declined")
+        space.apply(
+            elastic_job("classless"),
+            elastic_job(
+                "shared",
+                command=write,
+                outputDir="/out/run",
+                template=mounting(here),
+                launcherTemplate=plain,
+            ),
+        )
+        assert "no default storage class" in space.shoal("wait", "classless", status=1).stderr
+        space.shoal("wait", "declined")
+        space.shoal("wait", "shared")
+    space.shoal("download", "shared", "--out-dir=results")
+    assert (space.folder / "results/shared/model").read_text() == "trained\n"
+
+    refused = {
+        "cannot write to the launcher's volume": elastic_job(
+            "locked", template={"spec": plain["spec"] | {"securityContext": user}}
+        ),
+        "would be lost with each pod": elastic_job(
+            "scratch", outputDir="/out", template=mounting({"emptyDir": {}})
+        ),
+        "not the same folder in this pod": elastic_job(  # As on two nodes.
+            "apart",
+            outputDir="/out",
+            template=mounting(here),
+            launcherTemplate=mounting(there),
+            maxRestarts=0,
+        ),
+    }
+    space.apply(*refused.values())
+    for cause, job in refused.items():
+        assert cause in space.shoal("wait", job["metadata"]["name"], status=1).stderr
+        assert "trained" not in space.log(job["metadata"]["name"])
 
 
 def test_workers_that_cannot_be_scheduled_hold_nothing_back(space):
@@ -287,15 +359,50 @@ def test_a_pytorch_job_runs_with_the_other_objects_of_its_file(space):
 
 
 def test_run_passes_text_on_as_text_and_exits_with_the_jobs_status(space):
-    text = "$(HOME) $$ `id` 'a\"b"
+    text, token = "$(HOME) $$ `id` 'a\"b", "hf_0123456789"
     result = space.shoal(
-        *("run", f"--image={SHOAL_IMAGE}", f"--env=TEXT={text}", "--max-restarts=0", "--"),
-        *("sh", "-c", 'echo "$TEXT" "$0"; df -k /dev/shm | tail -1; exit 7', text),
+        *("run", f"--image={SHOAL_IMAGE}", f"--env=TEXT={text}", "--max-restarts=0"),
+        *("--name=job", f"--env=HF_TOKEN={token}", "--env=EMPTY=", "--", "sh", "-c"),
+        'echo "$TEXT" "$0" ${#HF_TOKEN} ${EMPTY-unset}; df -k /dev/shm | tail -1; exit 7',
+        text,
         status=7,
     )
     said, shared_memory = result.stdout.splitlines()
-    assert said == f"{text} {text}"
+    assert said == f"{text} {text} {len(token)}"
     assert int(shared_memory.split()[1]) > 1 << 20
+
+    assert token not in json.dumps(space.objects("elasticjobs,configmaps"))
+    assert token not in json.dumps(space.objects("pods,events"))
+    (secret,) = (s for s in space.objects("secrets").values() if "HF_TOKEN" in s["data"])
+    assert base64.b64decode(secret["data"]["HF_TOKEN"]).decode() == token
+    space.kubectl("delete", "elasticjob/job")
+    wait_until(lambda: not space.objects("secrets"), "the job's Secrets to go with it")
+
+
+def test_a_job_stored_in_plain_text_runs_and_takes_an_edit_when_suspended(space):
+    (script := space.folder / "say.sh").write_text("echo got $A; sleep 999")
+    (part,) = bundle.pack({"say.sh": str(script)})
+    files = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "files"}}
+    files["binaryData"] = {"part-000": base64.b64encode(part).decode()}
+    job = elastic_job("job", command=["sh", "say.sh"], env={"A": "first"})
+    space.apply(files, job | {"spec": job["spec"] | {"bundle": ["files"]}})
+    wait_until(lambda: "got first" in space.log(), "the first value")
+    space.shoal("apply", "-f", "-", input=json.dumps(job))
+    assert "first" not in json.dumps(space.objects("elasticjobs"))
+
+    job["spec"]["env"]["A"] = "second"
+    refusal = space.shoal("apply", "-f", "-", input=json.dumps(job), status=2).stderr
+    assert re.search("change to env A.*shoal suspend job", refusal)
+    space.shoal("suspend", "job")
+    for _ in range(2):
+        space.shoal("apply", "-f", "-", input=json.dumps(job))
+    assert sum("A" in secret["data"] for secret in space.objects("secrets").values()) == 2
+    space.shoal("resume", "job")
+    wait_until(lambda: "got second" in space.log(), "the second value")
+
+    listeners = space.kubectl("exec", "job-launcher", "--", "ss", "-Hltn", "sport = 7463").stdout
+    own = space.objects("pods")["job-launcher"]["status"]["podIP"]
+    assert set(re.findall(r"(\S+):7463", listeners)) == {own, "127.0.0.1"}
 
 
 def test_a_jobs_account_reaches_only_its_own_job(space):

@@ -137,7 +137,10 @@ def test_on_kubernetes(space, at_home):
         hardware_spec=spec,
         attrs={"a": "b"},
         msd_pack_id="p",
+        envs={"HF_TOKEN": "hf_0123"},
     )
+    assert list(space.objects("configmaps")) == ["kube-root-ca.crt"]
+    assert "hf_0123" not in str([space.objects("elasticjobs"), space.objects("pods")])
     resource, launcher = space.objects("elasticjobs")[job], space.objects("pods")[f"{job}-launcher"]
     assert (resource["spec"]["gpus"], launcher["metadata"]["annotations"]) == (1, {"a": "b"})
     assert launcher["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}

@@ -99,6 +99,7 @@ def test_a_template_passes_through_with_the_types_that_kubernetes_wants(dry_run)
             "line 6: spec has no field 'slotPerWorker'; write slotsPerWorker",
         ),
         ("    Worker:", "    worker:", "line 17: .* write Worker"),
+        ("hostIPC: true", "env: [{name: A, value: b}]", "line 21: .* belongs at another level"),
         ("resources", "resource", "line 25: .* write resources"),
         (
             "trainer:1",
@@ -192,6 +193,73 @@ def test_a_pytorch_job_becomes_an_elastic_job(dry_run, command, expected):
         "ElasticJob",
         expected,
     )
+
+
+def test_a_master_may_differ_only_in_where_it_is_placed(dry_run):
+    def with_master(fields):
+        return dry_run(
+            "apiVersion: kubeflow.org/v1\nkind: PyTorchJob\nmetadata: {name: job}\nspec:\n"
+            f"  pytorchReplicaSpecs:\n    Master: {{template: {POD % fields}}}\n"
+            f"    Worker: {{template: {POD % 'command: [train]'}}}"
+        )
+
+    assert "all workers are alike" in with_master(f"command: [train], {ONE_GPU}")[1][0]
+    with pytest.raises(UsageError, match="line 6: Master differs from Worker in args"):
+        with_master("command: [train], args: [--save]")
+
+
+def test_variables_of_the_file_and_of_the_options_are_in_no_template(dry_run):
+    own = POD % "env: [{name: A, value: usual}, {name: B, value: $(A)}]"
+    text = f"{JOB}  command: a\n  template: {own}\n  launcherTemplate: {own}\n"
+    for (job,), _ in (dry_run(text, env={"A": "hf_0"}), dry_run(text + "  env: {A: hf_0}")):
+        assert "hf_0" not in str(job)
+        for template in ("template", "launcherTemplate"):
+            assert job["spec"][template]["spec"]["containers"][0]["env"] == [
+                {"name": "A", "valueFrom": {"secretKeyRef": {"name": "shoal-job.env", "key": "A"}}},
+                {"name": "B", "value": "$(A)"},
+            ]
+
+
+def test_a_dry_run_shows_no_secret_of_the_file(dry_run):
+    copy = "annotations: {kubectl.kubernetes.io/last-applied-configuration: hf_0}"
+    (secret, job), _ = dry_run(
+        f"apiVersion: v1\nkind: Secret\nmetadata: {{name: a, {copy}}}\n"
+        "data: {A: aGZfMA==}\nstringData: {B: hf_0}\n---\n"
+        + JOB.replace("name: job", f"name: job, {copy}")
+        + "  command: a\n  image: a"
+    )
+    assert secret["data"] == {"A": "<hidden>", "B": "<hidden>"}
+    assert "hf_0" not in str([secret, job])
+
+
+@pytest.mark.parametrize(
+    ("folder", "complaint"),
+    [
+        ("/data/run", None),
+        ("/data/../run", "none of the pods' volumes"),
+        ("/data/cache/run", "volume cache, and would be lost"),
+        ("/digits/run", "volume data, which is read-only"),
+    ],
+)
+def test_the_output_is_on_a_volume_that_keeps_it(dry_run, folder, complaint):
+    text = f"""{JOB}  command: a
+  outputDir: {folder}
+  template:
+    spec:
+      volumes: [{{name: data, persistentVolumeClaim: {{claimName: a}}}}, {{name: cache}}]
+      containers:
+        - name: main
+          image: a
+          volumeMounts:
+            - {{name: data, mountPath: /data}}
+            - {{name: cache, mountPath: /data/cache}}
+            - {{name: data, mountPath: /digits, readOnly: true}}
+"""
+    if complaint is None:
+        assert dry_run(text)[0][0]["spec"]["outputDir"] == folder
+        return
+    with pytest.raises(UsageError, match=f"line 6: outputDir {folder} .*{complaint}"):
+        dry_run(text)
 
 
 def test_a_training_job_and_its_resizing(dry_run):

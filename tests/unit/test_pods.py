@@ -1,8 +1,11 @@
 """From flags to pods, and from pods' statuses to reasons."""
 
+import contextlib
+
 import pytest
 import yaml
 
+from shoal.client.clusters import edits
 from shoal.errors import UsageError
 from shoal.job.term import WorkerRecord
 from shoal.kubernetes import bundle
@@ -56,6 +59,8 @@ def test_arenas_flags_reach_the_pods(tmp_path):
     [
         ("--data=digits", "CLAIM:/PATH"),
         ("--output-dir=out", "would be lost"),
+        ("--output-dir=memory://out", "would be lost"),
+        ("--output-dir=sftp://me:hunter2@store/out", "holds a password"),
         ("--device=a=many", "a quantity"),
         ("--sync=absent", "there is no absent"),
         ("--image=<mine>", "not an image"),
@@ -65,6 +70,39 @@ def test_arenas_flags_reach_the_pods(tmp_path):
 def test_bad_flags(tmp_path, flag, complaint):
     result = shoal("submit", "--dry-run", "-n", "lab", "--image=a", flag, "true", cwd=tmp_path)
     assert (result.returncode, complaint in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize("kind", [(), ("etjob",)])
+def test_a_dry_run_shows_no_value_of_a_variable(tmp_path, kind):
+    flags = "--dry-run", "-n", "lab", "--image=a", "--name=job", "-e", "HF_TOKEN=hf_0123"
+    result = shoal("submit", *kind, *flags, "true", cwd=tmp_path)
+    job = yaml.safe_load(result.stdout)
+    assert "hf_0123" not in result.stdout + result.stderr
+    reference = {"secretKeyRef": {"name": "shoal-job.env", "key": "HF_TOKEN"}}
+    for pod in (
+        elastic_objects.worker_pod(job, WorkerRecord(0, 1)),
+        elastic_objects.launcher_pod(job, has_claim=True),
+    ):
+        assert {"name": "HF_TOKEN", "valueFrom": reference} in pod["spec"]["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(
+    ("state", "is_etjob", "edit", "complaint"),
+    [
+        ("RUNNING", False, {"workers": 2, "memory": "1Gi", "stepTimeout": "20m"}, None),
+        ("RUNNING", False, {"template": {"spec": {"nodeSelector": {"a": "b"}}}}, None),
+        ("RUNNING", False, {"template": {"spec": {"containers": [{"image": "b"}]}}}, "image"),
+        ("RUNNING", False, {"maxRestarts": 9}, "maxRestarts.*shoal suspend job"),
+        ("SUSPENDED", False, {"workingDir": "/b"}, None),
+        ("SUSPENDED", True, {"workingDir": "/b"}, "workingDir.*delete the job"),
+    ],
+)
+def test_an_edit_reaches_all_pods_or_is_refused(state, is_etjob, edit, complaint):
+    spec = {"command": ["true"], "etjob": is_etjob}
+    old = {"metadata": {"name": "job"}, "spec": spec}
+    old["status"] = {"job": {"name": "job", "status": state}}
+    with pytest.raises(UsageError, match=complaint) if complaint else contextlib.nullcontext():
+        edits.check(old, old | {"spec": spec | edit}, {"A": "b"}, {"A": "b"})
 
 
 def test_a_folder_travels_without_what_is_private_or_installed(tmp_path, monkeypatch):

@@ -82,7 +82,8 @@ spec:
                 type: object
                 additionalProperties:
                   type: string
-                description: Variables for the command.
+                description: Variables for the command. `shoal apply` moves them to
+                  a Secret.
               workingDir:
                 type: string
                 description: Where the command runs. By default the image's own.
@@ -130,12 +131,16 @@ spec:
                 additionalProperties:
                   x-kubernetes-int-or-string: true
                 description: The launcher's, as both request and limit.
+              bundleSecrets:
+                type: array
+                items:
+                  type: string
+                description: Secrets with the files that `shoal submit` sent.
               bundle:
                 type: array
                 items:
                   type: string
-                description: ConfigMaps with the files that `shoal submit --sync`
-                  sent.
+                description: ConfigMaps with such files.
             required:
             - command
             x-kubernetes-validations:
@@ -170,6 +175,9 @@ spec:
                 == oldSelf.outputDir : !has(oldSelf.outputDir)'
               message: outputDir cannot be changed; delete the job, and submit it
                 again
+            - rule: 'has(self.storage) ? has(oldSelf.storage) && string(self.storage)
+                == string(oldSelf.storage) : !has(oldSelf.storage)'
+              message: storage cannot be changed; delete the job, and submit it again
           status:
             type: object
             x-kubernetes-preserve-unknown-fields: true

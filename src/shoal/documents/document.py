@@ -115,6 +115,8 @@ class Document:
         known = {name.lower(): name for name in schema["properties"]}
         alike = difflib.get_close_matches(key.lower(), known, 1, 0.75)
         text = f"{_name(place[:-1])} has no field {key!r}"
+        if key in schema.get("x-misplaced", ()):  # The cluster would drop it, and run without.
+            raise self.error(place, f"{text}; it belongs at another level, so mend its indentation")
         if alike:
             raise self.error(place, f"{text}; write {known[alike[0]]}")
         if not schema.get("x-kubernetes-preserve-unknown-fields"):

@@ -1,6 +1,6 @@
-"""Local files that travel with a job: a tar archive, cut into ConfigMaps."""
+"""Local files that travel with a job: a tar archive, cut into Secrets, since a script or a
+notebook's variables may hold a credential."""
 
-import base64
 import io
 import os
 import tarfile
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shoal.errors import UsageError
 from shoal.job import parcel
-from shoal.kubernetes.names import CONFIG_MAP, Object, fixture_name, owner_reference
+from shoal.kubernetes.names import fixture_name
 
 MAX_SIZE = 16 << 20
 MAX_FILES = 5000
@@ -47,14 +47,10 @@ def part_names(job: str, parts: list[bytes]) -> list[str]:
     return [f"{fixture_name(job)}.files-{number}" for number in range(len(parts))]
 
 
-def config_maps(job: Object, parts: list[bytes]) -> Iterator[Object]:
-    metadata = {
-        "namespace": job["metadata"]["namespace"],
-        "ownerReferences": [owner_reference(job)],
-    }
-    for number, (name, part) in enumerate(zip(job["spec"].get("bundle", ()), parts, strict=True)):
-        data = {f"part-{number:03d}": base64.b64encode(part).decode()}
-        yield CONFIG_MAP.make({"name": name, **metadata}, binaryData=data, immutable=True)
+def contents(job: str, parts: list[bytes]) -> dict[str, dict[str, bytes]]:
+    """Of each Secret, by its name."""
+    names = part_names(job, parts)
+    return {names[number]: {f"part-{number:03d}": part} for number, part in enumerate(parts)}
 
 
 def unpack(source: Path, target: Path) -> None:

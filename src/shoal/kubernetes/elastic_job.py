@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from shoal.job.spec import JobSpec
 from shoal.job.status import Instance, JobStatus, State
 from shoal.job.term import WorkerRecord
+from shoal.kubernetes import variables
 from shoal.kubernetes.names import ELASTIC_JOB, Object
 from shoal.kubernetes.pods import PodReport
 
@@ -38,9 +39,15 @@ class Standing(Struct, frozen=True):
         return msgspec.convert(resource.get("status", {}), cls, str_keys=True)
 
 
-def to_resource(spec: JobSpec, bundle: list[str]) -> Object:
-    pods = spec.pods
+def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
+    """It refers to `secret` for the values of the job's variables."""
+    pods, private = spec.pods, variables.private(spec.env, is_etjob=spec.is_etjob)
     assert pods is not None
+    secret = secret or variables.secret_name(spec.name)
+    template = variables.with_references(pods.template, secret, private)
+    launchers = pods.launcher_template and variables.with_references(
+        pods.launcher_template, secret, private
+    )
     fields = {
         "command": list(spec.command),
         "etjob": spec.is_etjob or None,
@@ -53,7 +60,7 @@ def to_resource(spec: JobSpec, bundle: list[str]) -> Object:
         "procs": spec.procs,
         "cpu": spec.cpu,
         "memory": spec.memory,
-        "env": spec.env or None,
+        "env": {name: text for name, text in spec.env.items() if name not in private} or None,
         "workingDir": spec.working_dir or None,
         "outputDir": spec.output_dir,
         "maxRestarts": spec.max_restarts,
@@ -63,10 +70,10 @@ def to_resource(spec: JobSpec, bundle: list[str]) -> Object:
         "ttlSecondsAfterFinished": pods.ttl,
         "storage": pods.storage,
         "preemptiblePriorityClassName": pods.preemptible_priority,
-        "template": pods.template or None,
-        "launcherTemplate": pods.launcher_template or None,
+        "template": template or None,
+        "launcherTemplate": launchers or None,
         "launcherResources": pods.launcher_resources or None,
-        "bundle": bundle or None,
+        "bundleSecrets": bundle or None,
     }
     metadata = {"namespace": pods.namespace, "labels": pods.labels, "annotations": pods.annotations}
     return ELASTIC_JOB.make(

@@ -13,6 +13,8 @@ ROLE_LABEL = f"{GROUP}/role"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 SLOTS_ANNOTATION = f"{GROUP}/discovery-with-slots"
 """On a converted MPIJob, whose version printed HOST:SLOTS."""
+LAST_APPLIED_ANNOTATION = "kubectl.kubernetes.io/last-applied-configuration"
+"""kubectl's copy of the whole file, with the values of its variables."""
 MPI_JOB_LABEL = "training.kubeflow.org/job-name"
 MPI_ROLE_LABEL = "training.kubeflow.org/job-role"
 MPI_INDEX_LABEL = "training.kubeflow.org/replica-index"
@@ -23,6 +25,7 @@ STORAGE_PATH = "/shoal/storage"
 SCRATCH_PATH = "/shoal/scratch"
 BUNDLE_PATH = "/shoal/bundle"
 POD_VARIABLE = "SHOAL_POD"
+ADDRESS_VARIABLE = "SHOAL_POD_ADDRESS"
 
 
 class Kind(NamedTuple):

@@ -48,7 +48,7 @@ ELASTIC_SPEC = record(
     procs=_about(number(1, MAX_PROCS), "CPU replicas per worker."),
     cpu=_about(QUANTITY, "Cores per worker."),
     memory=_about(QUANTITY, "Memory per worker."),
-    env=_about(table(TEXT), "Variables for the command."),
+    env=_about(table(TEXT), "Variables for the command. `shoal apply` moves them to a Secret."),
     workingDir=_about(TEXT, "Where the command runs. By default the image's own."),
     outputDir=_about(TEXT, "A folder on a shared volume, or a URL. By default in the launcher."),
     maxRestarts=_about(WHOLE, "Recoveries in a row with no step between them."),
@@ -61,7 +61,8 @@ ELASTIC_SPEC = record(
     template=_about(POD_TEMPLATE, "A worker's pod. Shoal runs in its first container."),
     launcherTemplate=_about(POD_TEMPLATE, "By default a worker's, without its resources."),
     launcherResources=_about(table(QUANTITY), "The launcher's, as both request and limit."),
-    bundle=_about(several(TEXT), "ConfigMaps with the files that `shoal submit --sync` sent."),
+    bundleSecrets=_about(several(TEXT), "Secrets with the files that `shoal submit` sent."),
+    bundle=_about(several(TEXT), "ConfigMaps with such files."),
 ) | _rules(
     (
         "self.minWorkers <= self.workers && self.workers <= self.maxWorkers",
@@ -75,6 +76,11 @@ ELASTIC_SPEC = record(
             f"{name} cannot be changed; delete the job, and submit it again",
         )
         for name in _FIXED
+    ),
+    (
+        "has(self.storage) ? has(oldSelf.storage) && string(self.storage) == "
+        "string(oldSelf.storage) : !has(oldSelf.storage)",
+        "storage cannot be changed; delete the job, and submit it again",
     ),
 )
 

@@ -15,7 +15,7 @@ from shoal.errors import UsageError
 from shoal.job.settings import read_settings
 from shoal.job.spec import JobSpec
 from shoal.kubernetes import schemas
-from shoal.kubernetes.names import MPI_JOB, Object
+from shoal.kubernetes.names import MPI_JOB, SECRET, Object
 from shoal.manifests import reading
 from shoal.manifests.actions import Create, Resize, Submit
 from shoal.request.options import Options
@@ -94,6 +94,12 @@ def _submit(spec: JobSpec) -> str:
 
 
 def _as_yaml(body: Object) -> str:
+    """A Secret's values give way to a word that is not base64, so no cluster stores it."""
+    if body["kind"] == SECRET.name:
+        keys = [key for field in ("data", "stringData") for key in body.get(field) or ()]
+        metadata = {k: v for k, v in body["metadata"].items() if k != "annotations"}
+        body = {k: v for k, v in body.items() if k != "stringData"} | {"metadata": metadata}
+        body["data"] = dict.fromkeys(keys, "<hidden>")
     return msgspec.yaml.encode(body).decode()
 
 

@@ -5,6 +5,7 @@ import re
 
 from shoal.documents.document import Document, Place
 from shoal.documents.schema import FLAG, QUANTITY, TEXT, Schema, several, table
+from shoal.kubernetes import work
 from shoal.kubernetes.names import Object, dig
 from shoal.request.pods import IMAGE
 
@@ -37,6 +38,7 @@ def _model(name: str) -> Schema:
         "properties": fields,
         "required": needed,
         "x-kubernetes-preserve-unknown-fields": True,
+        "x-misplaced": work.OF_A_CONTAINER + work.OF_A_POD,
     }
 
 

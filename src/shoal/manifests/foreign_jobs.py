@@ -16,7 +16,7 @@ from shoal.documents.schema import (
 )
 from shoal.errors import UsageError
 from shoal.job.spec import DEFAULT_MAX_WORKERS, MAX_PROCS, MAX_WORKERS
-from shoal.kubernetes import schemas
+from shoal.kubernetes import schemas, work
 from shoal.kubernetes.names import Object
 from shoal.launchers.torchrun import flags
 from shoal.manifests import containers
@@ -80,7 +80,13 @@ def pytorch_job(document: Document, spec: Object) -> Object:
         raise document.error(place, "pytorchReplicaSpecs needs a Worker or a Master")
     template = roles[role]["template"]
     containers.check_template(document, template, place, needs_image=True)
-    if any(other["template"] != template for other in roles.values()):
+    if (master := roles.get("Master", roles[role])["template"]) != template:
+        if differing := work.differences(master, template):
+            raise document.error(
+                (*place[:2], "Master"),
+                f"Master differs from Worker in {', '.join(differing)}, and all workers run one "
+                "template; make them alike, and let the program ask for its RANK",
+            )
         _warn(document, (*place[:2], "Master"), "all workers are alike, and get Worker's template")
     if "metrics" in policy:
         _warn(document, ("spec", "elasticPolicy", "metrics"), "no autoscaler is made for metrics")

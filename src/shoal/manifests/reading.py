@@ -90,6 +90,7 @@ def _read_body(document: Document) -> Object:
     body.pop("status", None)
     given = body["metadata"]
     metadata = body["metadata"] = {k: v for k, v in given.items() if k not in _SET_BY_THE_CLUSTER}
+    metadata.get("annotations", {}).pop(names.LAST_APPLIED_ANNOTATION, None)
     if prefix := metadata.pop("generateName", None):
         metadata.setdefault("name", prefix + secrets.token_hex(3))
     try:
@@ -132,8 +133,9 @@ def _check_elastic_job(document: Document, spec: Object) -> None:
         containers.check_image(document, spec["image"], ("spec", "image"))
     for name in {"template", "launcherTemplate"} & spec.keys():
         containers.check_template(document, spec[name], ("spec", name), needs_image=False)
-    if "bundle" in spec:
-        raise document.error(("spec", "bundle"), "bundle is made by --sync; leave it out")
+    for name in ("bundle", "bundleSecrets"):
+        if name in spec:
+            raise document.error(("spec", name), f"{name} is made by --sync; leave it out")
 
 
 def _resize(document: Document, spec: Object) -> Resize:

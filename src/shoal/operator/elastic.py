@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from shoal.errors import ShoalError
 from shoal.job.status import JobStatus, State
 from shoal.job.term import WorkerRecord
-from shoal.kubernetes import names
+from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import Standing, status_of
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.pods import NO_SHOAL, PodReport, main_container, report_on
@@ -67,9 +67,9 @@ def _prepare_launcher(household: Household) -> Object:
     job, usual = household.job, household.look_up(names.ACCOUNT, "default")
     for fixture in objects.fixtures(job, dig(usual, "imagePullSecrets", default=[])):
         household.ensure(fixture)
-    claim, storage = objects.claim(job), job["spec"].get("storage")
-    if storage is not None:
-        has_claim = str(storage) != "0"
+    claim = storage.claim(job)
+    if "storage" in job["spec"]:
+        has_claim = not storage.is_declined(job)
     else:  # With no default class, a claim would wait for ever.
         found = household.look_up(names.CLAIM, claim["metadata"]["name"])
         has_claim = bool(found or household.try_out(claim)["spec"].get("storageClassName"))

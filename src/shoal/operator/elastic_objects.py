@@ -5,19 +5,19 @@ import secrets
 from shoal.control.wire import TOKEN_VARIABLE
 from shoal.job.spec import POD_PORT
 from shoal.job.term import WorkerRecord
-from shoal.kubernetes import names
+from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import DEFAULT_GPU
 from shoal.kubernetes.names import Object, dig
 from shoal.operator.templates import add_variables, add_volume, from_template
-
-DEFAULT_STORAGE = "10Gi"
 
 _WORKERS_GRACE = 120
 """To end a step, and for the last worker to write a checkpoint."""
 _LAUNCHERS_GRACE = 15
 _LAUNCHERS_NEEDS = {"cpu": "100m", "memory": "256Mi"}
 _LAUNCHERS_LIMITS = {"cpu": "1", "memory": "1Gi"}
+_LAUNCHERS_FACTS = {names.POD_VARIABLE: "metadata.uid", names.ADDRESS_VARIABLE: "status.podIP"}
 _FILES_GROUP = 65532
+_OWN_VOLUMES = ("shoal-scratch", "shoal-bundle", "shoal-storage")
 _OF_A_WORKER = ("ports", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle")
 
 
@@ -57,14 +57,6 @@ def fixtures(job: Object, pull_secrets: list[Object]) -> list[Object]:
     ]
 
 
-def claim(job: Object) -> Object:
-    size = job["spec"].get("storage", DEFAULT_STORAGE)
-    return names.CLAIM.make(
-        {"name": names.fixture_name(job["metadata"]["name"])},
-        spec={"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}},
-    )
-
-
 def worker_pod(job: Object, worker: WorkerRecord) -> Object:
     name, wanted = job["metadata"]["name"], job["spec"]
     pod = _pod(job, wanted.get("template", {}), "worker", f"{name}-worker-{worker.index}")
@@ -89,7 +81,7 @@ def worker_pod(job: Object, worker: WorkerRecord) -> Object:
 
 
 def launcher_pod(job: Object, *, has_claim: bool) -> Object:
-    name, template = job["metadata"]["name"], _launchers_template(job)
+    name, template = job["metadata"]["name"], storage.launchers_template(job)
     pod = _pod(job, template, "launcher", f"{name}-launcher")
     if "launcherTemplate" not in job["spec"]:
         _make_small(pod["spec"], job["spec"])
@@ -102,15 +94,19 @@ def launcher_pod(job: Object, *, has_claim: bool) -> Object:
         "serviceAccountName": _launchers_account(job),
         "automountServiceAccountToken": True,
     }
+    _mount_the_output(pod, job["spec"])
     if has_claim:
         source = {"persistentVolumeClaim": {"claimName": names.fixture_name(name)}}
         add_volume(spec, "shoal-storage", names.STORAGE_PATH, source)
-        if not dig(template, "spec", "volumes"):  # It would change the group of their files too.
+        # It would change the group of the files on the user's volumes too.
+        if all(volume["name"] in _OWN_VOLUMES for volume in spec["volumes"]):
             spec.setdefault("securityContext", {}).setdefault("fsGroup", _FILES_GROUP)
     home = f"{names.STORAGE_PATH if has_claim else names.SCRATCH_PATH}/home"
     add_variables(container, {"SHOAL_HOME": home, "NVIDIA_VISIBLE_DEVICES": "void"})
-    own_uid = {"fieldRef": {"fieldPath": "metadata.uid"}}
-    container["env"].append({"name": names.POD_VARIABLE, "valueFrom": own_uid})
+    container["env"] += [
+        {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+        for variable, field in _LAUNCHERS_FACTS.items()
+    ]
     return pod
 
 
@@ -120,15 +116,23 @@ def _ask_for(container: Object, amounts: Object) -> None:
         resources[bound] = resources.get(bound, {}) | {k: v for k, v in amounts.items() if v}
 
 
-def _launchers_template(job: Object) -> Object:
-    template: Object = job["spec"].get("launcherTemplate") or job["spec"].get("template", {})
-    return template
+def _mount_the_output(pod: Object, wanted: Object) -> None:
+    """The launcher writes the metrics there, and serves downloads from there."""
+    folder = wanted.get("outputDir", "").removeprefix("file://")
+    workers = storage.mount_of(wanted.get("template", {}), folder)
+    own = storage.mount_of(pod, folder)
+    if workers and not (own and own.mount["mountPath"] == workers.mount["mountPath"]):
+        for part, key, entry in (
+            (pod["spec"], "volumes", workers.volume),
+            (pod["spec"]["containers"][0], "volumeMounts", workers.mount),
+        ):
+            part[key].append(entry | {"name": "shoal-output"})
 
 
 def _launchers_account(job: Object) -> str:
     """The user's own, if there is one: it may be what opens an object store."""
     own = names.fixture_name(job["metadata"]["name"])
-    return str(dig(_launchers_template(job), "spec", "serviceAccountName", default=own))
+    return str(dig(storage.launchers_template(job), "spec", "serviceAccountName", default=own))
 
 
 def _pod(job: Object, template: Object, role: str, name: str) -> Object:
@@ -145,8 +149,9 @@ def _pod(job: Object, template: Object, role: str, name: str) -> Object:
     token = {"name": names.fixture_name(job["metadata"]["name"]), "key": names.TOKEN_KEY}
     container["env"].append({"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": token}})
     add_volume(spec, "shoal-scratch", names.SCRATCH_PATH, {"emptyDir": {}})
-    if parts := wanted.get("bundle"):
-        sources = [{"configMap": {"name": part}} for part in parts]
+    sources = [{"secret": {"name": part}} for part in wanted.get("bundleSecrets", ())]
+    sources += [{"configMap": {"name": part}} for part in wanted.get("bundle", ())]
+    if sources:
         add_volume(spec, "shoal-bundle", names.BUNDLE_PATH, {"projected": {"sources": sources}})
     spec.setdefault("enableServiceLinks", False)  # Each job's Service would add SHOAL_* variables.
     if spec.get("hostNetwork"):

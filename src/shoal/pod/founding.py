@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from kubernetes.utils import parse_quantity
 from msgspec.structs import replace
 
 from shoal.client import submission
@@ -13,8 +14,8 @@ from shoal.client.folder_job import FolderJob
 from shoal.control.wire import TOKEN_VARIABLE
 from shoal.coordinator.journal import Journal
 from shoal.depot.protocol import OUTPUT, SCHEME
-from shoal.errors import EXIT_DEPARTED, ShoalError
-from shoal.job import parcel
+from shoal.errors import EXIT_DEPARTED, ShoalError, UsageError
+from shoal.job import output, parcel
 from shoal.job.command import check_command
 from shoal.job.launch import first_term
 from shoal.job.lease import FolderLease
@@ -22,12 +23,12 @@ from shoal.job.spec import JobSpec
 from shoal.job.status import JobStatus, State
 from shoal.job.store import FORMAT, JobFolder, JobRecord, home
 from shoal.job.term import Term
-from shoal.kubernetes import names
+from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import Standing
 from shoal.kubernetes.names import Object
 from shoal.membership.actions import Finish
 from shoal.pod.mirror import Mirror
-from shoal.pod.workplace import WORKING_DIR, unpack_files
+from shoal.pod.workplace import WORKING_DIR, output_marker, unpack_files
 from shoal.request.elastic import options_of
 from shoal.request.resolve import resolve
 
@@ -38,8 +39,12 @@ _LOST = "the log and any files in the launcher were lost with its last pod"
 
 
 def set_up(mirror: Mirror) -> FolderJob:
-    resource, trouble = mirror.resource, _choose_a_home()
+    resource, trouble = mirror.resource, _choose_a_home(mirror.resource)
     standing, spec = Standing.of(resource), _spec_of(resource)
+    # A job that has begun is not refused: that would lose what it has.
+    if standing.job is None and trouble and storage.is_needed(resource):
+        raise UsageError(trouble)
+    _mark_the_output(spec, must=standing.job is None)
     if standing.job is None and "launcherTemplate" not in resource["spec"]:
         check_command(spec.command, spec.working_dir, os.environ)  # Before a GPU is waited for.
     folder = JobFolder.named(spec.name)
@@ -52,7 +57,7 @@ def set_up(mirror: Mirror) -> FolderJob:
     folder.create(record, standing.job or JobStatus.first(spec, ""), term)
     journal = Journal(folder)
     if standing.job is None and trouble:
-        journal.announce(f"warning: {trouble}")
+        journal.announce(f"warning: {_NO_VOLUME}")
     elif standing.job:
         journal.announce(f"warning: {_LOST}")
         status = journal.status
@@ -87,9 +92,28 @@ def begin(job: FolderJob, resource: Object) -> None:
         submission.start(folder, record, term, [])
 
 
+def take_edits(job: FolderJob, resource: Object) -> None:
+    """Into the record of a job that has no workers, so that all the next ones get them."""
+    record = job.folder.read_record().as_submitted()
+    if (spec := _spec_of(resource)) != record.spec:
+        job.folder.write_record(replace(record, spec=spec))
+
+
+def capacity(resource: Object) -> int | None:
+    """In bytes, of the claim that holds the job's folder."""
+    if home().is_relative_to(names.STORAGE_PATH) and not storage.is_declined(resource):
+        return int(parse_quantity(storage.size(resource)))
+    return None
+
+
 def _spec_of(resource: Object) -> JobSpec:
     metadata, has_files = resource["metadata"], unpack_files()
-    spec, _ = resolve(replace(options_of(metadata, resource["spec"]), on="kubernetes"))
+    options = replace(options_of(metadata, resource["spec"]), on="kubernetes")
+    if begun := Standing.of(resource).job:  # Its output was accepted, by whichever release.
+        spec, _ = resolve(replace(options, output_dir=None))
+        spec = replace(spec, output_dir=begun.output_dir)
+    else:
+        spec, _ = resolve(options)
     launcher = names.launcher_host(spec.name, metadata["namespace"])
     if (WORKING_DIR / parcel.FILE).exists():  # The submitter does not know where Python is here.
         env = spec.env | {parcel.VARIABLE: str(WORKING_DIR / parcel.FILE)}
@@ -102,11 +126,37 @@ def _spec_of(resource: Object) -> JobSpec:
     )
 
 
-def _choose_a_home() -> str:
-    """Returns why the job's folder will not outlast this pod."""
-    if not home().is_relative_to(names.STORAGE_PATH):
-        return _NO_VOLUME
+def _choose_a_home(resource: Object) -> str:
+    """Returns why the job's folder will not outlast this pod, with the cure."""
+    scratch = f"{names.SCRATCH_PATH}/home"
+    users_own = storage.mount_of(storage.launchers_template(resource), str(home()))
+    if users_own and users_own.outlasts_the_pod:
+        return ""
+    if str(home()) == scratch:
+        return storage.NO_DEFAULT_CLASS
+    if users_own or not home().is_relative_to(names.STORAGE_PATH):
+        return (
+            f"SHOAL_HOME is {home()}, so the job's output would go with its launcher pod; "
+            f"leave that variable and folder to Shoal, {storage.OTHER_PLACES}"
+        )
     if os.access(names.STORAGE_PATH, os.W_OK):
         return ""
-    os.environ["SHOAL_HOME"] = f"{names.SCRATCH_PATH}/home"
-    return f"user {os.getuid()} cannot write to the launcher's volume; set fsGroup in the template"
+    os.environ["SHOAL_HOME"] = scratch
+    return (
+        f"user {os.getuid()} cannot write to the launcher's volume; set securityContext.fsGroup "
+        f"in a job file's template, {storage.OTHER_PLACES}"
+    )
+
+
+def _mark_the_output(spec: JobSpec, *, must: bool) -> None:
+    if spec.output_dir is None or output.is_url(spec.output_dir):
+        return
+    try:
+        Path(spec.output_dir).mkdir(parents=True, exist_ok=True)
+        output_marker(spec.output_dir).touch()
+    except OSError as error:
+        if must:
+            raise UsageError(
+                f"user {os.getuid()} cannot write to --output-dir {spec.output_dir} "
+                f"({error.strerror}); make it writable, or choose another"
+            ) from error

@@ -1,6 +1,7 @@
 """The launcher's port for workers and clients: files, a worker's orders, and users' requests."""
 
 import contextlib
+import os
 import socket
 import threading
 
@@ -13,8 +14,8 @@ from shoal.depot.shelves import Shelves
 from shoal.errors import ShoalError
 from shoal.job.spec import JobSpec
 from shoal.job.store import JobFolder
-from shoal.kubernetes.names import DEPOT_PORT
-from shoal.network import EVERY_INTERFACE
+from shoal.kubernetes.names import ADDRESS_VARIABLE, DEPOT_PORT
+from shoal.network import LOOPBACK, outside_addresses
 from shoal.pod.wishes import Wishes
 
 _Request = FileRequest | Summon | Scale | Resume | Abort
@@ -22,7 +23,6 @@ _Request = FileRequest | Summon | Scale | Resume | Abort
 
 def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
     """In threads of its own."""
-    listener = socket.create_server((EVERY_INTERFACE, DEPOT_PORT), backlog=socket.SOMAXCONN)
     token = job.folder.read_record().token
 
     def answer(request: _Request) -> object:
@@ -45,12 +45,15 @@ def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
             while True:
                 caller.send(answer(caller.receive(_Request)))
 
-    def accept() -> None:
+    def accept(listener: socket.socket) -> None:
         while True:
             with contextlib.suppress(OSError):
                 threading.Thread(target=converse, args=listener.accept()[:1], daemon=True).start()
 
-    threading.Thread(target=accept, daemon=True).start()
+    # The job's Service leads to the pod's address, and a forwarded port to loopback.
+    for host in {os.environ.get(ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
+        listener = socket.create_server((host, DEPOT_PORT), backlog=socket.SOMAXCONN)
+        threading.Thread(target=accept, args=(listener,), daemon=True).start()
 
 
 def _spec_for(folder: JobFolder, attempt: int) -> JobSpec | None:

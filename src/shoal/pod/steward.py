@@ -34,7 +34,8 @@ def run(name: str) -> None:
     except OSError as error:  # Its files can still be downloaded.
         print(f"shoal: cannot start the job: {error}")
     wishes = Wishes(job, mirror)
-    shelves = Shelves(job.folder.path, job.folder.local_side_of(spec.output_dir or ""))
+    output = job.folder.local_side_of(spec.output_dir or "")
+    shelves = Shelves(job.folder.path, output, founding.capacity(mirror.resource))
     server.serve(job, wishes, shelves)
     mirror.follow(job)
     for duty in (mirror.publish, wishes.carry_out):

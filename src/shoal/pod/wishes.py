@@ -10,6 +10,7 @@ from shoal.errors import ShoalError
 from shoal.job import log
 from shoal.job.status import State
 from shoal.kubernetes.names import Object
+from shoal.pod import founding
 from shoal.pod.mirror import Mirror
 
 
@@ -28,13 +29,13 @@ class Wishes:
         with self._turn:
             if self._next_step(self._mirror.resource["spec"]) is None:
                 return
-            spec = self._mirror.read()["spec"]  # The watch may not show the last change yet.
-            match self._next_step(spec):
+            resource = self._mirror.read()  # The watch may not show the last change yet.
+            match self._next_step(spec := resource["spec"]):
                 case "suspend":
                     self._job.request_suspension()
                     self._is_suspending = True
                 case "resume":
-                    self._resume(spec)
+                    self._resume(resource)
                 case "scale":
                     self._follow(spec["workers"])
 
@@ -44,7 +45,7 @@ class Wishes:
                 self._job.abort(request.reason)
             elif isinstance(request, Resume):
                 with self._turn:
-                    self._resume(self._mirror.read()["spec"])
+                    self._resume(self._mirror.read())
             else:
                 with self._resizing():
                     self._job.scale(
@@ -63,10 +64,11 @@ class Wishes:
         is_free = state.is_active and not (self._resizes or self._is_suspending)
         return "scale" if is_free and spec["workers"] != self._size else None
 
-    def _resume(self, spec: Object) -> None:
+    def _resume(self, resource: Object) -> None:
         if not self._job.stored_status().status.is_active:
-            self._job.resume(spec["workers"])
-            self._size, self._is_suspending = spec["workers"], False
+            founding.take_edits(self._job, resource)
+            self._job.resume(workers := resource["spec"]["workers"])
+            self._size, self._is_suspending = workers, False
 
     def _follow(self, workers: int) -> None:
         """As with any controller, pods that cannot be scheduled go on waiting."""

@@ -11,12 +11,13 @@ from shoal.backends.gpus import visible_gpus
 from shoal.control.messages import AgentConfig, Summon
 from shoal.control.wire import TOKEN_VARIABLE
 from shoal.depot.caller import call_at
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, UsageError
+from shoal.job import output
 from shoal.job.command import check_command
 from shoal.job.spec import JobSpec
 from shoal.job.store import JobFolder
 from shoal.kubernetes.names import DEPOT_PORT
-from shoal.pod.workplace import unpack_files
+from shoal.pod.workplace import output_marker, unpack_files
 
 
 def run(launcher: str, index: int, attempt: int) -> None:
@@ -31,6 +32,7 @@ def run(launcher: str, index: int, attempt: int) -> None:
         return
     os.environ.update({name: text for name, text in spec.env.items() if name != "SHOAL_HOME"})
     check_command(spec.command, spec.working_dir, os.environ)
+    _check_output(spec)
     # A pod sees its own devices only. A replica that cannot use the one it is given says so.
     devices = visible_gpus()[: spec.gpus]
     config = AgentConfig(
@@ -44,3 +46,13 @@ def run(launcher: str, index: int, attempt: int) -> None:
     )
     if reason := asyncio.run(Agent(FolderSeeker(config)).run()).reason:
         print(f"shoal: worker-{index} {reason}", file=sys.stderr)
+
+
+def _check_output(spec: JobSpec) -> None:
+    """Checkpoints in a folder of one node, say, would be found by no later worker."""
+    folder = spec.output_dir
+    if folder and not (output.is_shared(folder, spec.lock_owner) or output_marker(folder).exists()):
+        raise UsageError(
+            f"--output-dir {folder} is not the same folder in this pod as in the launcher; put it "
+            "on a --data volume that all nodes share, give a URL, or leave it out"
+        )

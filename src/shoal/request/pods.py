@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from shoal.errors import UsageError
 from shoal.job import output
 from shoal.job.settings import Settings
 from shoal.job.spec import QUANTITY, JobSpec, Pods
+from shoal.kubernetes import storage
 from shoal.kubernetes.names import Object, dig
 from shoal.request.options import Options, parse_pairs
 
@@ -84,15 +85,28 @@ def _files_to_send(options: Options) -> tuple[dict[str, str], list[str]]:
 
 
 def _output_dir(given: str | None, template: Object) -> str | None:
-    if not given or output.is_url(given := given.removeprefix("file://")):
-        return given and given.rstrip("/")
-    mounts = dig(template, "spec", "containers", 0, "volumeMounts", default=[])
-    if not any(PurePosixPath(given).is_relative_to(mount["mountPath"]) for mount in mounts):
+    if not given:
+        return None
+    given = given.removeprefix("file://").removeprefix("local://")
+    if re.search(r"://[^/@]*:[^/@]*@", given):
         raise UsageError(
-            f"--output-dir {given} is on none of the pods' volumes, and would be lost with them; "
-            "mount one with --data, give a URL, or leave it out"
+            "--output-dir holds a password, which all who can read the job would see; give it "
+            "with --env, in the store's own variable or as FSSPEC_<PROTOCOL>_PASSWORD"
         )
-    return given
+    if output.is_url(given) and not given.startswith("memory://"):
+        return given.rstrip("/")
+    if (found := storage.mount_of(template, given)) is None:
+        problem = "is on none of the pods' volumes, and would be lost with them"
+    elif not found.outlasts_the_pod:
+        problem = f"is on the volume {found.mount['name']}, and would be lost with each pod"
+    elif found.is_read_only:
+        problem = f"is on the volume {found.mount['name']}, which is read-only"
+    else:
+        return given
+    raise UsageError(
+        f"--output-dir {given} {problem}; mount a claim with --data, give an object store's URL, "
+        "or leave it out"
+    )
 
 
 def _template(options: Options) -> Object:
