@@ -28,7 +28,7 @@ from shoal.kubernetes.elastic_job import Standing
 from shoal.kubernetes.names import Object
 from shoal.membership.actions import Finish
 from shoal.pod.mirror import Mirror
-from shoal.pod.workplace import WORKING_DIR, output_marker, unpack_files
+from shoal.pod.workplace import WORKING_DIR, has_files, output_marker, unpack_files
 from shoal.request.elastic import options_of
 from shoal.request.resolve import resolve
 
@@ -39,6 +39,7 @@ _LOST = "the log and any files in the launcher were lost with its last pod"
 
 
 def set_up(mirror: Mirror) -> FolderJob:
+    unpack_files()
     resource, trouble = mirror.resource, _choose_a_home(mirror.resource)
     standing, spec = Standing.of(resource), _spec_of(resource)
     # A job that has begun is not refused: that would lose what it has.
@@ -107,7 +108,7 @@ def capacity(resource: Object) -> int | None:
 
 
 def _spec_of(resource: Object) -> JobSpec:
-    metadata, has_files = resource["metadata"], unpack_files()
+    metadata = resource["metadata"]
     options = replace(options_of(metadata, resource["spec"]), on="kubernetes")
     if begun := Standing.of(resource).job:  # Its output was accepted, by whichever release.
         spec, _ = resolve(replace(options, output_dir=None))
@@ -121,7 +122,7 @@ def _spec_of(resource: Object) -> JobSpec:
     return replace(
         spec,
         pods=None,
-        working_dir=str(Path(spec.working_dir or (WORKING_DIR if has_files else ".")).absolute()),
+        working_dir=str(Path(spec.working_dir or (WORKING_DIR if has_files() else ".")).absolute()),
         output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.DEPOT_PORT}/{OUTPUT}",
     )
 

@@ -10,11 +10,14 @@ from shoal.kubernetes import bundle, names
 WORKING_DIR = Path(names.SCRATCH_PATH, "work")
 
 
-def unpack_files() -> bool:
-    """Returns whether any travelled with the job."""
-    if has_any := Path(names.BUNDLE_PATH).is_dir():
+def has_files() -> bool:
+    """Whether any travelled with the job."""
+    return Path(names.BUNDLE_PATH).is_dir()
+
+
+def unpack_files() -> None:
+    if has_files():
         bundle.unpack(Path(names.BUNDLE_PATH), WORKING_DIR)
-    return has_any
 
 
 def output_marker(folder: str) -> Path:
