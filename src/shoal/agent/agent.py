@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import traceback
+from pathlib import Path
 
 from shoal.agent.door import Door
 from shoal.agent.environment import Surroundings
@@ -33,12 +34,14 @@ from shoal.control.messages import (
 from shoal.control.stream import Stream
 from shoal.control.waiting import wait_for_event
 from shoal.errors import EXIT_DEPARTED
-from shoal.job import log, processes
+from shoal.job import log, output, processes, saved
 from shoal.spawn.client import Spawner
 from shoal.spawn.protocol import Ready
 
 ORPHANED_AFTER = 3
 """Liveness timeouts without a coordinator, which is longer than a successor takes."""
+
+_LOOK_EVERY = 1.0
 
 
 class Agent:
@@ -56,14 +59,15 @@ class Agent:
         self._calls = self._reports = 0
         self._orders = -1
         self._is_warming = True
+        self._saved: tuple[int, int] | None = None
+        self._looking = asyncio.Lock()
 
     async def run(self) -> Farewell:
         """Returns why the worker ended, once nothing of it is left."""
         for number in self._manner.stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
         server = await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
-        await self._door.open()
-        duties = (self._obey(), self._keep_watch(), self._watch_spawner())
+        duties = (self._obey(), self._keep_watch(), self._watch_spawner(), self._watch_output())
         try:
             done, _ = await asyncio.wait(
                 map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED
@@ -102,6 +106,7 @@ class Agent:
         while True:
             message = await self._uplink.receive()
             if isinstance(message, Orders):
+                await self._door.open(message.host)
                 self._carry_out(message)
                 continue
             self._seeker.on_message(message)
@@ -146,6 +151,7 @@ class Agent:
             self._door.reach,
             self._door.findings,
             self._is_warming,
+            self._saved,
         )
 
     def _carry_out(self, orders: Orders) -> None:
@@ -178,10 +184,10 @@ class Agent:
         if order.stop:  # The order to start it was lost, and the coordinator awaits its end.
             process.forgo()
             return process
-        surroundings = Surroundings(
-            config, self._index, self._address, self._door.listen_host, self._seeker.default_output
-        )
-        env = surroundings.environment(slot, order, process.beacon.name)
+        if order.placement.is_host_final:
+            self._door.keep(order.placement.host)
+        surroundings = Surroundings(config, self._index, self._address, self._seeker.default_output)
+        env = surroundings.environment(slot, order, process.beacon.name, process.page.name)
         process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
         return process
 
@@ -213,9 +219,25 @@ class Agent:
                 self._is_warming = False
                 self._changed.set()
                 continue
+            await self._look_at_output()  # Its last checkpoint is reported with its end.
             for process in list(self._replicas.values()):
                 if process.launch == news.key:
                     await process.on_ended(news.code)
+
+    async def _watch_output(self) -> Farewell:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            if any(process.may_save for process in self._replicas.values()):
+                await self._look_at_output()
+
+    async def _look_at_output(self) -> None:
+        """Hosts that do not share the output folder have different checkpoints."""
+        spec = self._seeker.config.spec
+        if spec.spans_hosts and not output.is_url(spec.output_dir or ""):
+            folder = Path(spec.output_dir or self._seeker.default_output)
+            with contextlib.suppress(TimeoutError):  # A disk that hangs must not hold up reports.
+                async with asyncio.timeout(spec.liveness_timeout / 2), self._looking:
+                    self._saved = await asyncio.to_thread(saved.furthest_in, folder)
 
     async def _serve_replica(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -224,6 +246,7 @@ class Agent:
         with contextlib.suppress(OSError, asyncio.CancelledError):
             await link.admit(self._config.token)
             slot, launch = await link.receive(tuple[int, int])
+            await self._look_at_output()
             if (process := self._replicas.get(slot)) and process.launch == launch:
                 await process.serve(link)
         link.close()

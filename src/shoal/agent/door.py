@@ -7,6 +7,8 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from shoal import network
 from shoal.control import wire
 from shoal.control.messages import AgentConfig, Fault, Findings, Obstacle, Probe, Reach
@@ -26,31 +28,36 @@ class Door:
         self._token, self._on_findings = config.token, on_findings
         is_alone = not config.spec.spans_hosts
         self._chosen, self._flaw = ("", "") if is_alone else _choose(config.host, os.environ)
-        self.listen_host = config.spec.listen_host
-        self._listener = None if is_alone else socket.create_server((self.listen_host, 0))
-        # Bound and not listening, it keeps the port from all but a server that asks for it.
-        self._master = socket.socket()
-        self._master.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._master.bind((self.listen_host, 0))
+        self._master = _reserve_a_port(config.spec.listen_host)
+        self._port = None if is_alone else _reserve_a_port(config.spec.listen_host)
+        self._listening_at = ""
         self._probing: tuple[int, asyncio.Task[None]] | None = None
         self._server: asyncio.Server | None = None
         self.reach = Reach()
         self.findings: Findings | None = None
 
-    async def open(self) -> None:
-        if sock := self._listener:
-            self._server = await asyncio.start_server(
-                self._answer, sock=sock, backlog=socket.SOMAXCONN
-            )
+    async def open(self, host: str) -> None:
+        """Only at the address that the worker's peers are given."""
+        if self._port and host and host != self._listening_at:
+            if self._server:
+                self._server.close()
+            self._listening_at = host
+            with contextlib.suppress(OSError):  # The probes will say that nothing answers there.
+                self._server = await asyncio.start_server(
+                    self._answer, host, self.reach.door, backlog=socket.SOMAXCONN
+                )
+
+    def keep(self, host: str) -> None:
+        """A replica listens there, so the worker keeps that address under any coordinator."""
+        self._chosen, self.reach = host, replace(self.reach, host=host)
 
     def close(self) -> None:
-        self._master.close()
-        if self._server:
-            self._server.close()
+        for held in filter(None, (self._master, self._port, self._server)):
+            held.close()
 
     def on_welcome(self, stream: Stream) -> None:
         host = self._chosen or (stream.local_host if stream.crosses_hosts else "")
-        door = self._listener.getsockname()[1] if self._listener else 0
+        door = self._port.getsockname()[1] if self._port else 0
         self.reach = Reach(host, door, self._master.getsockname()[1], self._flaw)
         self.carry_out(None)  # Another coordinator numbers its probes anew.
 
@@ -107,6 +114,14 @@ class Door:
                         obstacle = _classify(error)
                     await asyncio.sleep(_RETRY)
         return obstacle
+
+
+def _reserve_a_port(host: str) -> socket.socket:
+    """Bound and not listening, it keeps the port from all but a server that asks for it."""
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind((host, 0))
+    return sock
 
 
 def _classify(error: OSError) -> Obstacle:

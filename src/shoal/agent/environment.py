@@ -21,6 +21,7 @@ from shoal.control.messages import (
 from shoal.job import aliases, output, parcel
 from shoal.job.store import JobFolder
 from shoal.linux import SegmentName
+from shoal.spawn import hooks
 
 _RANK_PREFIXES = {"horovodrun": "HOROVOD", "ddlrun": "OMPI_COMM_WORLD"}
 
@@ -30,10 +31,11 @@ class Surroundings:
     config: AgentConfig
     index: int
     agent: str
-    listen_host: str
     default_output: Path
 
-    def environment(self, slot: int, order: ReplicaOrder, beacon: SegmentName) -> dict[str, str]:
+    def environment(
+        self, slot: int, order: ReplicaOrder, beacon: SegmentName, page: SegmentName
+    ) -> dict[str, str]:
         config, spec, placement = self.config, self.config.spec, order.placement
         output_dir = spec.output_dir or str(self.default_output)
         interfaces = _interfaces(placement) if placement.master else {}
@@ -41,7 +43,7 @@ class Surroundings:
         replica = ReplicaConfig(
             agent=self.agent,
             token=config.token,
-            listen_host=self.listen_host,
+            listen_host=placement.host if placement.is_host_final else spec.listen_host,
             slot=slot,
             launch=order.launch,
             rank=placement.rank,
@@ -56,6 +58,8 @@ class Surroundings:
             local_rank=local_rank,
             step_timeout=spec.step_timeout,
         )
+        host = placement.host or network.LOOPBACK
+        for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}
         env = {
             **(
                 {parcel.VARIABLE: str(JobFolder(Path(config.folder)).parcel)}
@@ -64,10 +68,11 @@ class Surroundings:
             ),
             **os.environ,
             REPLICA_VARIABLE: msgspec.json.encode(replica).decode(),
+            hooks.VARIABLE: msgspec.json.encode(for_hooks).decode(),
             "SHOAL_JOB": spec.name,
             "SHOAL_WORKER": spec.worker_name(self.index),
             "PWD": spec.working_dir,
-            **aliases.python_path(aliases.FOLDER, os.environ),
+            **aliases.replica_path(os.environ),
         }
         if config.devices is not None and spec.habits.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices

@@ -7,6 +7,7 @@ import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import msgspec
 import psutil
 
 from shoal.agent.watchdog import Watchdog
@@ -21,10 +22,12 @@ from shoal.control.messages import (
     Phase,
     ReplicaReport,
     Standing,
+    Traits,
 )
 from shoal.control.stream import Stream
 from shoal.job import log
 from shoal.linux import Segment, count_oom_kills
+from shoal.spawn import hooks
 from shoal.spawn.client import Spawner
 
 _TIME_TO_EXIT = 10.0
@@ -49,6 +52,8 @@ class ReplicaProcess:
         self.launch = launch
         self._first_rank = first_rank
         self.beacon = Segment(beacon.SIZE)
+        self.page = Segment(hooks.PAGE_SIZE)
+        self._traits = Traits()
         self._spawner = spawner
         self._watchdog = watchdog
         self._stuck = ""
@@ -68,6 +73,13 @@ class ReplicaProcess:
         latest = self._standing.rank if self._standing else None
         return self._first_rank if latest is None else latest
 
+    @property
+    def may_save(self) -> bool:
+        """Or be about to load what another has saved."""
+        if self._standing is None or self._exit:
+            return False
+        return self._standing.rank == 0 or self._standing.phase is not Phase.TRAINING
+
     def start(self, command: tuple[str, ...], env: dict[str, str]) -> None:
         pipes = [os.pipe(), os.pipe()]
         self._spawner.spawn(self.launch, command, env, [write for _, write in pipes])
@@ -81,7 +93,9 @@ class ReplicaProcess:
 
     def report(self) -> ReplicaReport:
         gauge = beacon.Beacon(self.beacon.memory).read(with_site=self._exit is not None)
-        return ReplicaReport(self.launch, self._standing, gauge, self._exit)
+        with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
+            self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
+        return ReplicaReport(self.launch, self._standing, gauge, self._exit, self._traits)
 
     def is_frozen(self) -> bool:
         if self._standing is None or self._exit is not None or self._stopping:

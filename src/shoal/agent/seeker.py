@@ -44,14 +44,17 @@ class FolderSeeker:
     def default_output(self) -> Path:
         if self._sees_the_folder:
             return self._folder.output
+        private = home() / "unshared"
+        with contextlib.suppress(OSError):  # Whoever writes there will say what is wrong.
+            private.mkdir(parents=True, exist_ok=True)
+            private.chmod(0o700)
         # Named after the job's token too, or a later job of this name would resume from it.
-        return home() / "unshared" / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
+        return private / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
 
     def keep_parcel(self, data: bytes) -> Path:
         """Returns where it is on this host."""
         if self._sees_the_folder:
             return self._folder.parcel
-        self.default_output.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=self.default_output.parent, delete=False) as draft:
             draft.write(data)
         return Path(draft.name).replace(self.default_output.with_suffix(".parcel"))

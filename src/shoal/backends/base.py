@@ -62,6 +62,8 @@ class Demand:
     workers: int
     """Those that the job has or awaits, and means to keep."""
     micro_batches: int
+    is_fixed: bool = False
+    """Its program keeps that many, whatever room there is."""
 
 
 News = Ended | Recalled | Expiring | Cancelled | Reinstated | Refill | str

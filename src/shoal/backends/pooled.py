@@ -44,7 +44,8 @@ class PooledBackend(Backend):
 
     @property
     def _follows_its_share(self) -> bool:
-        return self._spec.is_dynamic or bool(self._spec.discovery_script)
+        may_follow = self._spec.is_dynamic or bool(self._spec.discovery_script)
+        return may_follow and not self._demand.is_fixed
 
     @property
     def is_busy(self) -> bool:
@@ -61,7 +62,7 @@ class PooledBackend(Backend):
         return share if self._follows_its_share else None
 
     def check_capacity(self, workers: int) -> None:
-        if self._spec.is_dynamic:
+        if self._spec.is_dynamic and not self._demand.is_fixed:
             raise UsageError(
                 f"job {self._spec.name} follows its share of the pool, and has no size to set"
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from shoal.cli.options import duration, with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS, POD_OPTIONS
@@ -32,7 +33,11 @@ _JOB_OPTIONS = (
         callback=_read_size,
         help="With auto, the job's share of the pool.  [default: the minimum, or all slots]",
     ),
-    _option("--min-workers", default=1, help="With fewer, the job waits."),
+    _option(
+        "--min-workers",
+        type=int,
+        help="With fewer, the job waits. If given, Shoal may resize a plain program.  [default: 1]",
+    ),
     _option("--max-workers", default=DEFAULT_MAX_WORKERS, help="The limit for scaling out."),
     _option("--gpus", type=int, help="GPUs per worker, with one replica on each.  [default: 0]"),
     _option("--procs", type=int, help="CPU replicas per worker.  [default: 1]"),
@@ -80,6 +85,8 @@ def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]],
                 say(note)
             if not dry_run:
                 return start(spec)
+            if not spec.pods:  # The values may be secrets, and this may go to a log.
+                spec = replace(spec, env=dict.fromkeys(spec.env, "(hidden)"))
             print(submission.describe(spec), end="")
             return 0
 

@@ -59,7 +59,7 @@ class FolderJob(Handle):
             size = count + (term.wanted if relative else 0)
             try:
                 self.folder.read_record().spec.check_size(size)
-                term = replace(term, wanted=size)
+                term = replace(term, wanted=size, kept=term.kept and term.kept.changed_to(size))
             finally:
                 self.folder.write_term(replace(term, is_vacant=True))
             return False

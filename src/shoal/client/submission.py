@@ -5,6 +5,7 @@ import os
 import secrets
 
 import msgspec
+from msgspec.structs import replace
 
 from shoal.backends.choice import backend_for
 from shoal.backends.slurm import desk
@@ -15,9 +16,9 @@ from shoal.job import output
 from shoal.job.launch import first_term, start_launcher
 from shoal.job.lease import FolderLease
 from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus
+from shoal.job.status import JobStatus, State
 from shoal.job.store import FORMAT, JobFolder, JobRecord
-from shoal.job.term import Term
+from shoal.job.term import KeptSize, Term
 from shoal.kubernetes import bundle, elastic_job
 
 _TIME_TO_DIE = 2.0
@@ -59,13 +60,22 @@ def resume(job: FolderJob, workers: int | None = None) -> None:
             f"job {job.name} cannot start its own workers; run its command on each node again, "
             f"with --output-dir {status.output_dir}"
         )
+    kept = _kept_size(job)
+    if kept and spec.backend == "kubernetes" and kept.framework:
+        workers = None  # Its resource names a size on every resumption.
+    if kept and workers is not None:
+        kept = kept.changed_to(workers)
+    if spec.is_etjob:  # The size was that of one of its programs.
+        kept = None
+    elif kept and not spec.takes_what_is_free:
+        workers = kept.workers
     if workers is None:
         is_chosen = status.workers >= spec.min_workers and not (
             spec.discovery_script or spec.is_dynamic
         )
         workers = status.workers if is_chosen else spec.workers
     _check(record, workers)
-    _restart(job, record, workers)
+    _restart(job, record, workers, kept)
 
 
 def describe(spec: JobSpec) -> str:
@@ -93,15 +103,26 @@ def _run_again(job: FolderJob, record: JobRecord, parcel: bytes) -> FolderJob:
         job.wait(_TIME_TO_DIE)
     if job.stored_status().status.is_active:
         raise _name_is_taken(job.name)
+    kept, before = _kept_size(job), job.folder.read_record().spec
+    if job.stored_status().status is State.SUCCEEDED or before.command != spec.command:
+        kept = None
+    elif kept and not spec.takes_what_is_free:
+        kept = kept.changed_to(spec.workers) if kept.framework else None
     if parcel:
         job.folder.parcel.write_bytes(parcel)
-    _restart(job, record, spec.workers)
+    _restart(job, record, spec.workers, kept)
     return job
 
 
-def _restart(job: FolderJob, record: JobRecord, workers: int) -> None:
+def _kept_size(job: FolderJob) -> KeptSize | None:
+    term = job.folder.read_term()
+    return term.kept if term else None
+
+
+def _restart(job: FolderJob, record: JobRecord, workers: int, kept: KeptSize | None) -> None:
     folder = job.folder
     term = first_term(job.name, (folder.last_term_number() or 0) + 1, workers)
+    term = replace(term, kept=kept)
     old = job.wait(_TIME_TO_DIE)
     with contextlib.ExitStack() as held:
         locks = _claim(held, old.output_dir, record.spec)

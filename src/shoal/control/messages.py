@@ -154,6 +154,8 @@ class Standing(Message, frozen=True):
     has_checkpoints: bool = True
     """If not, the job cannot outlive the last replica that holds its state."""
     shares_output: bool = True
+    cannot_save: str = ""
+    """Why stopping the job would lose its state, and the cure."""
 
 
 class Site(Struct, frozen=True):
@@ -194,12 +196,22 @@ class Exit(Struct, frozen=True):
     is_out_of_memory: bool = False
 
 
+class Traits(Struct, frozen=True, omit_defaults=True):
+    """What Shoal's hooks have seen of a program that has not called `shoal.join`."""
+
+    waits_for_peers: bool = False
+    framework: str = ""
+    """One that counts its progress in terms of the world size."""
+    refusal: str = ""
+
+
 class ReplicaReport(Struct, frozen=True):
     launch: int = 0
     standing: Standing | None = None
     """None until the program calls `shoal.join`."""
     gauge: Gauge = Gauge()
     exit: Exit | None = None
+    traits: Traits = Traits()
 
 
 class Obstacle(Enum):
@@ -245,6 +257,8 @@ class WorkerReport(Message, frozen=True):
     findings: Findings | None = None
     is_warming: bool = False
     """It is still importing torch, and a gang that took it in now would wait for that."""
+    saved: tuple[int, int] | None = None
+    """The position of the furthest checkpoint in its host's output folder."""
 
 
 class Hello(Message, frozen=True):
@@ -337,6 +351,8 @@ class Placement(Struct, frozen=True):
     node: int = 0
     nodes: int = 1
     host: str = ""
+    is_host_final: bool = False
+    """Not so on the coordinator's own host, until another has shown how it is reached."""
 
 
 class ReplicaOrder(Struct, frozen=True):
@@ -359,6 +375,8 @@ class Orders(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaOrder, ...]
     probe: Probe | None = None
+    host: str = ""
+    """The address that the worker's peers are given."""
 
 
 class Welcome(Message, frozen=True):

@@ -14,20 +14,29 @@ class Resize:
         self._core, self._size, self._name = core, size, core.spec.name
         if core.fate.suspending or core.fate.outcome:
             raise UsageError(f"job {self._name} is stopping")
+        self._before = core.gangs.kept
+        kept = self._before and self._before.changed_to(size)
         if core.spec.rendezvous and size > len(core.workers.lasting):
             raise UsageError(
                 f"job {self._name} cannot start workers; run its command on another node to add one"
             )
-        self._changed = core.scale(size)
+        self._changed, core.gangs.kept = core.scale(size), kept
         core.chronicle.say(f"scaling to {plural(size, 'worker')}" if self._changed else None)
 
     def is_decided(self, now: float) -> bool:
-        hopeless = (w.refusal or _keeps_dying(w) for w in self._pending(now))
+        hopeless = [bool(w.refusal or _keeps_dying(w)) for w in self._pending(now)]
+        kept = self._core.gangs.kept  # Such a program takes all the newcomers, or none.
+        if kept and (any(hopeless) or (kept.framework and kept.workers != self._size)):
+            return True
         return bool(self._core.fate.outcome) or all(hopeless)
 
     def conclude(self, now: float, timeout: float, remarks: dict[int, str]) -> None:
         """Withdraw the newcomers that have not joined, and raise if the size is not as asked."""
-        late = self._pending(now)
+        late, gangs = self._pending(now), self._core.gangs
+        if gangs.kept and gangs.kept.framework:  # It may have shown since the request.
+            gangs.kept.changed_to(self._size)
+        elif late and self._before and self._before.workers < self._size == self._core.kept_size:
+            gangs.kept = self._before
         refused = next((worker for worker in self._changed if worker.refusal), None)
         if late and self._core.fate.outcome:
             size = plural(self._size, "worker")

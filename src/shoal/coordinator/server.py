@@ -5,6 +5,7 @@ import contextlib
 import signal
 import socket
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -41,6 +42,7 @@ from shoal.coordinator.reporter import Reporter
 from shoal.coordinator.resizing import Resize
 from shoal.coordinator.switchboard import Switchboard
 from shoal.errors import ShoalError, UsageError
+from shoal.job import output, saved
 from shoal.job.store import JobFolder, JobRecord
 from shoal.job.term import Result
 from shoal.membership.actions import Action, Announce, Finish, KillWorker, SendOrders, StartWorker
@@ -81,7 +83,10 @@ class Coordinator:
             core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
         for old in term.workers:
             core.inherit(old.index, old.attempt, self._clock(), has_started=bool(old.process))
-        core.fate.suspending = term.suspending
+        core.fate.suspending, core.gangs.kept = term.suspending, term.kept
+        self._kept = term.kept
+        self._output = self._unshared_output()
+        core.saved = term.saved or (saved.recall(self._output) if self._output else None)
         if term.follows_a_loss:
             self._journal.announce(
                 f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
@@ -122,11 +127,15 @@ class Coordinator:
             for worker in core.workers.values():
                 if worker.leaving == SIGNALLED:
                     self._backend.on_signal(worker.attempt)
+            self._follow_the_kept_size()
             self._state_the_demand()
             core.fate.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
+            if core.saved != self._office.term.saved and self._output:
+                await asyncio.to_thread(saved.remember, self._output, core.saved)
+            self._office.record(kept=core.gangs.kept, saved=core.saved)
             if core.fate.outcome:
                 return core.fate.outcome
             workers = self._backend.workers()
@@ -219,13 +228,34 @@ class Coordinator:
         )
         size = len(workers.lasting) if workers.has_had_any else wanted
         micro_batches = group.members[0].standing.micro_batches if group else 0
-        self._backend.on_demand(Demand(wanted, size, micro_batches))
+        self._core.gangs.wanted, kept = wanted, self._core.kept_size
+        self._backend.on_demand(Demand(wanted, kept or size, micro_batches, bool(kept)))
+
+    def _follow_the_kept_size(self) -> None:
+        """What the backend offered meanwhile counts once a program has joined."""
+        before, kept = self._kept, self._core.gangs.kept
+        self._kept = kept
+        if kept == before or self._spec.rendezvous:
+            return
+        if kept and kept.framework and not (before and before.framework):
+            self._office.record(wanted=kept.workers)
+        elif kept:
+            return
+        self._state_the_demand()
+        self._fit_to_capacity()
+
+    def _unshared_output(self) -> Path | None:
+        """The output folder, if hosts may each have their own."""
+        location = self._journal.status.output_dir
+        return Path(location) if self._spec.spans_hosts and not output.is_url(location) else None
 
     def _fit_to_capacity(self) -> None:
-        core, least = self._core, self._spec.min_workers
+        core, least = self._core, self._core.kept_size or self._spec.min_workers
         wanted, capacity = self._office.term.wanted, self._backend.capacity()
         if core.fate.is_winding_up or wanted < least:  # Workers were cancelled from outside.
             core.fate.suspending |= not core.workers
+        elif core.kept_size:
+            core.scale(core.kept_size)
         elif capacity is not None:
             core.scale(max(min(wanted, capacity), least))
         elif wanted > len(core.workers.lasting):
@@ -271,6 +301,8 @@ class Coordinator:
                 self._describe()
                 stream.send(self._journal.status)
                 return
+            case Suspend() if self._core.fate.cannot_save:
+                reply = Reply(f"job {self._spec.name} trains on: {self._core.fate.cannot_save}")
             case Suspend():
                 self._suspend()
             case Abort(reason):
@@ -297,6 +329,8 @@ class Coordinator:
     async def _scale(self, request: Scale) -> None:
         workers = self._core.workers
         size = request.count + (len(workers.lasting) if request.relative else 0)
+        if kept := self._core.gangs.kept:
+            kept.changed_to(size)
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(self._core, size)
@@ -311,5 +345,5 @@ class Coordinator:
             remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
             resize.conclude(self._now, request.timeout, remarks)
         except ShoalError:
-            self._office.record(wanted=len(workers.lasting))
+            self._office.record(wanted=self._core.kept_size or len(workers.lasting))
             raise

@@ -11,10 +11,12 @@ import threading
 from pathlib import Path
 
 import psutil
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from shoal.job.store import home
-from shoal.network import EVERY_INTERFACE
+from shoal.network import EVERY_INTERFACE, LOOPBACK
+from shoal.spawn import hooks
 
 _HOSTFILE_VARIABLES = ("OMPI_MCA_orte_default_hostfile", "I_MPI_HYDRA_HOST_FILE", "HYDRA_HOST_FILE")
 _RUN_IDENTITY = (
@@ -29,7 +31,9 @@ class StoreBoard:
     cure = "it left no word in torchrun's store"
     _KEY = "shoal/invitation"
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, *, is_one_host: bool) -> None:
+        if is_one_host and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            hooks.bind_stores(TCPStore, LOOPBACK, is_local=True)  # Rank 0 is the store's server.
         self._store = next(rendezvous("env://", rank, size))[0]
 
     def write(self, invitation: bytes) -> None:

@@ -70,10 +70,10 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place | None:
 def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
     """Rank 0 pins an invitation where all can read it."""
     is_one_host = place.local_size == place.size
-    listen_host = network.LOOPBACK if is_one_host else network.EVERY_INTERFACE
+    listen_host = network.LOOPBACK if is_one_host or place.rank else _address_of_rank_0(place)
     board: Board
     if place.launcher == "torchrun":
-        board = StoreBoard(place.rank, place.size)
+        board = StoreBoard(place.rank, place.size, is_one_host=is_one_host)
     else:
         pods = None if is_one_host else PodBoard.if_in_a_pod(cleanup)
         board = pods or FileBoard(place.launcher, place.size, cleanup)
@@ -84,13 +84,20 @@ def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
         invitation, hub = _accept(board, own_token, place)
         return Meeting(Doorway(listen_host, own_token or invitation.token), hub, invitation.message)
     doorway = Doorway(listen_host, own_token or secrets.token_hex(32))
-    hosts = [] if is_one_host else network.outside_addresses()
+    is_open = listen_host == network.EVERY_INTERFACE
+    hosts = network.outside_addresses() if is_open else [listen_host]
     hosts.sort(key=lambda host: host != network.own_address(os.environ.get("MASTER_ADDR", "")))
     token = "" if own_token else doorway.token
     invitation = Invitation(hosts or [network.LOOPBACK], doorway.port, token, message)
     board.write(msgspec.json.encode(invitation))
     cleanup.callback(lambda: board)  # Rank 0 may be the store's server.
     return Meeting(doorway, (invitation.hosts[0], doorway.port), message)
+
+
+def _address_of_rank_0(place: Place) -> str:
+    """Only torchrun says by which address the other hosts reach this one."""
+    master = network.own_address(os.environ["MASTER_ADDR"]) if place.launcher == "torchrun" else ""
+    return master if master and not network.is_loopback(master) else network.EVERY_INTERFACE
 
 
 def _accept(board: Board, token: str, place: Place) -> tuple[Invitation, Address]:

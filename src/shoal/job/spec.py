@@ -101,6 +101,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     workers: int = 1
     min_workers: int = 1
     max_workers: int = DEFAULT_MAX_WORKERS
+    has_range: bool = False
+    """The user gave those bounds as the sizes to run at, even for a plain program."""
     gpus: int = 0
     procs: int | None = None
     cpu: str | None = None
@@ -165,6 +167,17 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def replicas_per_worker(self) -> int:
         return self.gpus or self.procs or 1
+
+    @property
+    def allows_any_size(self) -> bool:
+        """Whether Shoal may resize a plain program by itself, within the bounds."""
+        return self.has_range or self.min_workers > 1 or self.rendezvous is not None
+
+    @property
+    def takes_what_is_free(self) -> bool:
+        """The user named no size: the pool or a discovery script gives it one."""
+        is_open = self.discovery_script is not None and self.workers == self.max_workers
+        return self.is_dynamic or (is_open and self.workers == DEFAULT_MAX_WORKERS)
 
     @property
     def spans_hosts(self) -> bool:

@@ -2,8 +2,10 @@
 
 from msgspec import Struct
 
+from shoal.errors import UsageError
 from shoal.job.status import State
 from shoal.network import Address
+from shoal.units import plural
 
 
 class Process(Struct, frozen=True):
@@ -37,6 +39,33 @@ class Result(Struct, frozen=True):
     message: str
 
 
+class KeptSize(Struct, frozen=True):
+    """The size that a plain program has at every start."""
+
+    workers: int
+    framework: str = ""
+    """One that miscounts at any other size, so that not even the user can change it."""
+    ranks: int = 0
+
+    def changed_to(self, workers: int) -> "KeptSize":
+        if workers == self.workers:
+            return self
+        if self.framework:
+            raise UsageError(
+                f"a {self.framework} script miscounts its steps and samples when its size "
+                f"changes, so this job keeps its {plural(self.workers, 'worker')}; to train on "
+                f"{workers}, start afresh as a new job, or write the script on Shoal's loop"
+            )
+        return KeptSize(workers)
+
+
+class Saved(Struct, frozen=True):
+    """A job's furthest checkpoint, and a host that has it."""
+
+    position: tuple[int, int]
+    node: str
+
+
 class Term(Struct, frozen=True):
     number: int
     job: str = ""
@@ -47,6 +76,8 @@ class Term(Struct, frozen=True):
     workers: tuple[WorkerRecord, ...] = ()
     wanted: int = 0
     """The size that the user last asked for."""
+    kept: KeptSize | None = None
+    saved: Saved | None = None
     is_vacant: bool = False
     """Left for the first agent that comes."""
     follows_a_loss: bool = False

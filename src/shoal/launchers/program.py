@@ -62,6 +62,7 @@ def as_a_job(program: Program) -> JobSpec:
         allocation=None if is_local else job_id,
         discovery_script=script,
         is_pooled=False,  # Its ranks pick their GPUs themselves.
+        has_range=program.bounds is not None,
         **sizes,
         **_restarts(program),
         habits=replace(
@@ -110,6 +111,7 @@ def on_the_workers_of(job: JobSpec, program: Program, workers: int) -> JobSpec:
         workers=max(min(workers, most), least),
         min_workers=least,
         max_workers=most,
+        has_range=job.has_range or bool(program.bounds and program.bounds[0]),
         gpus=per_worker if job.gpus else 0,
         procs=per_worker,
         is_etjob=False,

@@ -38,4 +38,6 @@ def _own_secret() -> bytes:
             draft.write(f"{secrets.token_hex(32)}\n".encode())
             with contextlib.suppress(FileExistsError):  # Another node of this home was quicker.
                 os.link(draft.name, path)
+    with contextlib.suppress(OSError):  # A copy from another node has the umask's mode.
+        path.chmod(0o600)
     return path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()

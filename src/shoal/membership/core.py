@@ -16,6 +16,7 @@ from shoal.control.messages import (
 )
 from shoal.errors import EXIT_DEPARTED
 from shoal.job.spec import JobSpec
+from shoal.job.term import Saved
 from shoal.membership.actions import Action, KillWorker, SendOrders, StartWorker
 from shoal.membership.admissions import Admissions, Standstill
 from shoal.membership.chronicle import Chronicle
@@ -23,7 +24,16 @@ from shoal.membership.failures import Death
 from shoal.membership.fate import Fate
 from shoal.membership.gangs import Gangs
 from shoal.membership.generations import Generations
-from shoal.membership.roster import LOST, REMOVED, Contact, Patience, Replica, Roster, Worker
+from shoal.membership.roster import (
+    FOUNDING_GRACE,
+    LOST,
+    REMOVED,
+    Contact,
+    Patience,
+    Replica,
+    Roster,
+    Worker,
+)
 from shoal.membership.seats import find_seat
 from shoal.network import LOOPBACK
 from shoal.units import plural
@@ -49,11 +59,19 @@ class Membership:
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Patience()
+        self.saved: Saved | None = None
+        self._search = Patience()
+        self._awaited: Saved | None = None
         self._own_host = LOOPBACK
         self._serial = term * NUMBERS_PER_TERM
         self._actions: list[Action] = []
         self._inherited: set[Worker] = set()
         self._roll_call_ends = 0.0
+
+    @property
+    def kept_size(self) -> int:
+        """The workers that a plain program has at every start, or 0 if Shoal may choose."""
+        return self.gangs.kept.workers if self.gangs.kept else 0
 
     def find(self, index: int, attempt: int) -> Worker | None:
         """None for an agent that has been given up for dead, whose last words may come late."""
@@ -86,10 +104,13 @@ class Membership:
 
     def learn_own_host(self, host: str) -> None:
         """Where other hosts find the coordinator's, and so the workers on it."""
-        if not any(worker.admitted and worker.reach.host for worker in self.workers.values()):
+        if not self._is_own_host_final():
             self._own_host = host
             for worker in self.workers.values():
                 worker.host = worker.reach.host or host
+
+    def _is_own_host_final(self) -> bool:
+        return any(worker.admitted and worker.reach.host for worker in self.workers.values())
 
     def on_hello(self, hello: Hello, now: float) -> Worker | Farewell | str:
         """The worker that the agent is; or why it must go; or what it has to wait for."""
@@ -113,7 +134,9 @@ class Membership:
         news |= (report.findings, report.is_warming) != (worker.findings, worker.is_warming)
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
         worker.reach, worker.host = report.reach, report.reach.host or self._own_host
-        worker.is_warming = report.is_warming
+        worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
+        if report.saved and (self.saved is None or report.saved > self.saved.position):
+            self.saved = Saved(report.saved, worker.node)
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.fate.suspending:
             worker.leaving = worker.leaving or SIGNALLED
@@ -177,9 +200,10 @@ class Membership:
             self._drop_the_absent(now)
             self._relieve()
             self._check_prospects(now)
-            fate.check_for_the_end()
+            fate.check_for_the_end(gang_has_finished=self.gangs.has_finished)
             if fate.outcome is None:
                 self._provide(now)
+                self._await_the_checkpoint(now)
                 self._regroup(now)
                 self._give_orders()
         actions: list[Action] = [*self.chronicle.take(), *self._actions]
@@ -192,8 +216,9 @@ class Membership:
         if hello.sizes != (sizes := (self.spec.min_workers, self.spec.max_workers)):
             theirs, ours = (f"{least}:{most}" for least, most in (hello.sizes, sizes))
             return Farewell(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
+        most = self.kept_size or self.spec.max_workers
         # The index that it had elsewhere is no claim to one here.
-        seat = find_seat(self.workers, -1 if hello.job else hello.index, self.spec.max_workers)
+        seat = find_seat(self.workers, -1 if hello.job else hello.index, most)
         if isinstance(seat, str):
             return seat
         if old := seat.taken_from:
@@ -220,6 +245,13 @@ class Membership:
         standing = replica.standing
         self.fate.uses_shoal |= said.standing is not None
         self.fate.has_checkpoints &= standing.has_checkpoints
+        self.fate.cannot_save = self.fate.cannot_save or standing.cannot_save
+        if self.fate.uses_shoal:
+            self.gangs.kept = None
+        elif said.traits.refusal:
+            self.fate.fail(said.traits.refusal)
+        elif self.gangs.observe(said.traits):
+            self._fix_the_size(said.traits.framework)
         if standing.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
@@ -232,6 +264,15 @@ class Membership:
         if said.exit:
             self.fate.on_exit(replica, now, unwanted=self._is_unwanted(replica))
         return (said.launch, said.standing, said.exit) != (before.launch, before.standing, None)
+
+    def _fix_the_size(self, framework: str) -> None:
+        lasting, size = self.workers.lasting, self.kept_size
+        if self.spec.allows_any_size or len(lasting) != size:
+            where = plural(size, "worker")
+            self.chronicle.say(f"a {framework} script cannot be resized, so it stays on {where}")
+        if not self.spec.rendezvous:  # There, those that are left over wait as spares.
+            members = set(self.gangs.members)
+            self.withdraw(sorted(lasting, key=lambda worker: worker not in members)[size:])
 
     def _is_unwanted(self, replica: Replica) -> bool:
         restarting = self.gangs.is_stopping and replica in self.gangs.replicas
@@ -283,13 +324,16 @@ class Membership:
         patience = WRITE_OFF_AFTER * self.spec.liveness_timeout
         if worker.holds_state:
             patience = max(patience, self.spec.step_timeout)
-        return self.spec.backend != "local" and silent_for > patience
+        is_missed = bool(self.kept_size) and not worker.is_running  # Its gang waits for it.
+        return (self.spec.backend != "local" or is_missed) and silent_for > patience
 
     def _relieve(self) -> None:
         staying, uses_shoal = self.workers.staying, self.fate.uses_shoal
         working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
         # A successor that was recalled has left a gap in the size, but has relieved nobody.
-        surplus = len(working) - max(len(self.workers.lasting), self.spec.min_workers)
+        surplus = len(working) - max(
+            len(self.workers.lasting), self.spec.min_workers, self.kept_size
+        )
         for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
             worker.leaving = "handed over ahead of its time limit"
 
@@ -333,6 +377,8 @@ class Membership:
             if worker.leaving and worker.contact is Contact.UNSTARTED:
                 del self.workers[worker.index]
                 self.chronicle.on_departure(worker)
+                if worker.leaving == SIGNALLED and self._replaces_the_signalled():
+                    self.scale(self.kept_size)
         if self.fate.is_winding_up:
             return
         for worker in self.workers.staying:
@@ -344,6 +390,14 @@ class Membership:
             self._start_newcomers(now)
         else:
             self._start_gang(now)
+        self.fate.needed = self.gangs.needed
+
+    def _replaces_the_signalled(self) -> bool:
+        """A scheduler has rules of its own. A signal to every worker suspends the job."""
+        spec = self.spec
+        if spec.slurm or spec.rendezvous or spec.backend == "kubernetes" or self.fate.is_winding_up:
+            return False
+        return 0 < len(self.workers.lasting) < self.kept_size
 
     def _start_newcomers(self, now: float) -> None:
         places = [(worker, slot) for worker in self.workers.staying for slot in range(worker.slots)]
@@ -356,26 +410,64 @@ class Membership:
                 self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
 
     def _start_gang(self, now: float) -> None:
-        members = self.gangs.advance(list(self.workers.values()), now)
-        size, rank, restarts = sum(w.slots for w in members), 0, self.fate.failures.wave
-        for node, worker in enumerate(members):
-            master = members[0].host, members[0].reach.master_port
+        gangs, restarts = self.gangs, self.fate.failures.wave
+        if not (starting := gangs.advance(list(self.workers.values()), now)):
+            return
+        members, rank = [*gangs.members, *starting], sum(w.slots for w in gangs.members)
+        absent = (gangs.size - len(members)) * self.spec.replicas_per_worker
+        size = sum(worker.slots for worker in members) + absent
+        if gangs.kept and gangs.kept.ranks not in (0, size):
+            self.fate.fail(
+                f"its {gangs.kept.framework} script began on {gangs.kept.ranks} processes, and "
+                f"would miscount on {size}; give each node the --nproc-per-node that it had"
+            )
+            return
+        master = members[0].host, members[0].reach.master_port
+        for node, worker in enumerate(starting, start=len(gangs.members)):
             for slot in range(worker.slots):
-                placement = Placement(rank, size, master, restarts, node, len(members), worker.host)
+                placement = Placement(rank, size, master, restarts, node, gangs.size)
                 self._launch(worker, slot, placement, now)
                 rank += 1
-            self.gangs.enrol(worker)
-        if members and self.gangs.started > 1:
-            where = plural(len(members), "worker")
+            gangs.enrol(worker)
+        if members == starting and gangs.started > 1:
+            where = plural(gangs.size, "worker")
             self.chronicle.say(f"restarting the program on {where}", change="join")
 
     def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
         launch, wave = self._next_serial(), self.fate.failures.wave
+        is_final = bool(worker.reach.host) or self._is_own_host_final()
+        placement = replace(placement, host=worker.host, is_host_final=is_final)
         worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
 
     def _next_serial(self) -> int:
         self._serial += 1
         return self._serial
+
+    def _await_the_checkpoint(self, now: float) -> None:
+        """Without a shared output folder, only some hosts have the job's furthest checkpoint."""
+        saved, replicas = self.saved, self.workers.replicas
+        ready = [r.worker for r in replicas if r.is_ready and r.worker.is_present]
+        is_founding = ready and not (self.fate.suspending or any(r.holds_state for r in replicas))
+        if not (saved and is_founding) or any(worker.saved >= saved.position for worker in ready):
+            self._search.reset()
+            return
+        has_waited = self._search.has_lasted(FOUNDING_GRACE, now)
+        if any(worker.node == saved.node for worker in ready):
+            if has_waited:  # It was removed, and is not merely slow to show.
+                best = max(ready, key=lambda worker: worker.saved)
+                self.saved = Saved(best.saved, best.node) if best.saved >= (0, 0) else None
+            return
+        where = f"the checkpoint of step {saved.position[0]} is only on {saved.node}"
+        if saved != self._awaited and set(ready) >= set(self.workers.staying):
+            self._awaited = saved
+            self.chronicle.say(f"waiting, since {where}")
+        is_hopeless = not self.spec.rendezvous and set(ready) >= set(self.workers.staying)
+        if (has_waited and is_hopeless) or self._search.has_lasted(self.spec.step_timeout, now):
+            self.fate.fail(
+                f"{where}, which has no worker and does not share the output folder; run the job "
+                "with that host, or copy the folder from there. To give that work up, remove "
+                "checkpoints/elsewhere.json from the output folder"
+            )
 
     def _regroup(self, now: float) -> None:
         generations = self.generations
@@ -389,6 +481,7 @@ class Membership:
             stopping=self.fate.suspending,
             save_at=suspect.step if suspect else None,
             all_known=not self._inherited,
+            saved=self.saved.position if self.saved else None,
         )
         group = generations.current
         if group and group.mode is Mode.HOLD and group is generations.formed:
@@ -406,7 +499,7 @@ class Membership:
         if worker.leaving and not worker.is_running:
             return Farewell(worker.leaving, 1 if worker.refusal else EXIT_DEPARTED)
         replicas = (self._order(worker.replicas.get(slot)) for slot in range(worker.slots))
-        return Orders(0, tuple(replicas), self._admissions.probe_for(worker))
+        return Orders(0, tuple(replicas), self._admissions.probe_for(worker), worker.host)
 
     def _order(self, replica: Replica | None) -> ReplicaOrder:
         if replica is None:

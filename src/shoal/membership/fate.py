@@ -24,6 +24,9 @@ class Fate:
         """The backend has yet to say whether those that are leaving will be replaced."""
         self.uses_shoal = self.has_trained = False
         self.has_checkpoints = True
+        self.cannot_save = ""
+        self.needed = spec.min_workers
+        """The workers without which the job gets no further."""
         self._concluded = False
         """A leader has run the script's ending and exited 0."""
         self._first_to_finish: Replica | None = None
@@ -91,14 +94,15 @@ class Fate:
         replaced = not (self.outcome or worker.leaving or self.is_winding_up)
         self._chronicle.on_death(death, delay if replaced else None)
 
-    def check_for_the_end(self) -> None:
+    def check_for_the_end(self, *, gang_has_finished: bool) -> None:
         replicas = self._workers.replicas
         self._check_agreement(replicas)
         if self.outcome or self._state_survives():
             return
         self._first_to_finish = None
         finished = [replica for replica in replicas if replica.finished]
-        if self._concluded or (not self.has_trained and 0 < len(finished) == len(replicas)):
+        all_finished = 0 < len(finished) == len(replicas) and (self.uses_shoal or gang_has_finished)
+        if self._concluded or (all_finished and not self.has_trained):
             # One that was removed a moment ago may still be running its `finally` blocks.
             if not any(
                 r.is_running and r.worker.is_connected and r.standing.phase is Phase.GONE
@@ -106,7 +110,10 @@ class Fate:
             ):
                 self.outcome = Finish(State.SUCCEEDED, 0)
         elif self._is_stopping() and not any(replica.is_running for replica in replicas):
-            self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
+            if self.has_trained and self.cannot_save:
+                self.fail(f"it was stopped, and its state is lost: {self.cannot_save}")
+            else:
+                self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
         elif self.has_trained and not self.has_checkpoints:
             # Its newcomers have skipped the start of the script, and would train from nothing.
             if not self._is_stopping() and not any(
@@ -145,7 +152,7 @@ class Fate:
             return False
         others = [w for w in self._workers.staying if w is not worker and not w.crashes]
         if not victims:
-            return not self._spec.rendezvous and len(others) < self._spec.min_workers
+            return not self._spec.rendezvous and len(others) < self.needed
         sound = [
             r for w in others for r in w.replicas.values() if r.report.standing and not r.ended
         ]

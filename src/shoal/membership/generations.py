@@ -86,6 +86,7 @@ class Generations:
         stopping: bool,
         save_at: int | None,
         all_known: bool,
+        saved: tuple[int, int] | None = None,
     ) -> None:
         """Start a new generation if the current one is not the one that the job should have."""
         self._void = tuple(past.number for past in self._occupied if past.has_lost_a_member())
@@ -109,7 +110,7 @@ class Generations:
             # Mid-step there is no state fit to hand over, so newcomers sit out a recovery.
             members, mode = self._carry_on(reachable, stopping, admit=not lost and not given_up)
         else:
-            members, mode = ([] if stopping else self._found(replicas, now)), Mode.TRAIN
+            members, mode = ([] if stopping else self._found(replicas, now, saved)), Mode.TRAIN
         if not members:
             self.current = None
             return
@@ -154,8 +155,10 @@ class Generations:
         members = stayers + newcomers
         return members, Mode.TRAIN if count_workers(members) >= self._min_workers else Mode.HOLD
 
-    def _found(self, replicas: list[Replica], now: float) -> list[Replica]:
-        """A group with no state, which starts afresh or from a checkpoint."""
+    def _found(
+        self, replicas: list[Replica], now: float, saved: tuple[int, int] | None
+    ) -> list[Replica]:
+        """A group with no state, which starts afresh or from its leader's furthest checkpoint."""
         if any(not r.ended and r.standing.phase is Phase.GONE for r in replicas):
             return []  # It may still be writing the checkpoint to start from.
         staying = [r for r in replicas if not r.worker.leaving]
@@ -165,7 +168,10 @@ class Generations:
             return []
         if len(ready) < len(staying) and not self._patience.has_lasted(FOUNDING_GRACE, now):
             return []
-        return ready
+        if saved is None:
+            return ready
+        ready.sort(key=lambda replica: replica.worker.saved < saved)
+        return ready if ready[0].worker.saved >= saved else []
 
     def _seniority(self, holder: Replica) -> tuple[bool, int, int]:
         """Members keep their order, so the leader changes only when it goes."""

@@ -112,6 +112,8 @@ class Worker:
     """The address that its peers are given."""
     findings: Findings | None = None
     is_warming: bool = False
+    saved: tuple[int, int] = (-1, -1)
+    """The position of the furthest checkpoint that its host has."""
     admitted: bool = False
     """It and the others have been seen to reach each other."""
     refusal: str = ""

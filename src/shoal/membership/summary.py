@@ -27,6 +27,15 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     awaited = f"waiting for {name_some(missing)}" if missing else ""
     if core.fate.suspending:
         return State.RUNNING, "suspending after this step"
+    present = [worker for worker in core.workers.staying if worker.is_present]
+    if not working and len(present) < core.kept_size:
+        absent = [worker for worker in core.workers.staying if not worker.is_present]
+        how = f"with `shoal scaleout --name {core.spec.name}`"
+        cure = f"add more {'by the same command' if core.spec.rendezvous else how}"
+        return State.PENDING, (
+            f"waiting for workers: has {len(present)}, and the program keeps its size of "
+            f"{core.kept_size}; {f'expecting {name_some(absent)}' if absent else cure}"
+        )
     if not working or (group and group.mode is Mode.HOLD):
         how = f"with `shoal scaleout --name {core.spec.name}`"
         cure = awaited or f"add more {'by the same command' if core.spec.rendezvous else how}"

@@ -16,7 +16,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     etjob: bool = False
     name: str | None = None
     workers: int | Literal["auto"] | None = None
-    min_workers: int = 1
+    min_workers: int | None = None
     max_workers: int = DEFAULT_MAX_WORKERS
     gpus: int | None = None
     procs: int | None = None

@@ -53,7 +53,7 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
     if workers is None:
         room = sum(host.slots // max(gpus or procs or 1, 1) for host in hosts)
         most = options.max_workers
-        workers = max(most if script else min(room, most), options.min_workers)
+        workers = max(most if script else min(room, most), options.min_workers or 1)
     sizes = {"gpus": gpus or 0, "procs": procs, "workers": workers}
     return fields | sizes | {"hosts": hosts, "discovery_script": script}
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.job import aliases, parcel
+from shoal.spawn import hooks
 
 # The first optimizer imports dynamo, and asking for deterministic kernels imports inductor.
 _PRELOAD = ("torch", "torch._dynamo", "torch._inductor.config", "shoal.training")
@@ -76,6 +77,7 @@ def run(call: PythonCall) -> None:
     sys.path.insert(
         len(list(itertools.takewhile(users.__contains__, sys.path))), str(aliases.FOLDER)
     )
+    hooks.install()
     sys.argv = [call.target, *call.arguments]
     try:
         if call.is_module:

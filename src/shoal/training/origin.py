@@ -66,8 +66,9 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
         link.note("warning: a replica was given a GPU that torch cannot use, so it is on the CPU")
     if not config.output_is_shared and config.slot == 0:
         link.note(
-            f"warning: {socket.gethostname()} does not share the job's output folder, and when it "
-            f"leads, writes to its own {config.output_dir}; give a shared --output-dir, or a URL"
+            f"{socket.gethostname()} does not share the job's output folder, and when it leads, "
+            f"writes to its own {config.output_dir}; the job resumes only with the host that has "
+            "its furthest checkpoint"
         )
     is_at_hand = config.output_is_shared and not output.is_url(config.output_dir)
     outputs = Outputs(config.output_dir, Path(config.local_dir), link, writes_metrics=is_at_hand)

@@ -54,6 +54,7 @@ def _users_token() -> str:
     path = home() / "ui-token"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600)
+    path.chmod(0o600)
     if not (token := path.read_text().strip()):
         path.write_text(token := secrets.token_hex(24))
     return token

@@ -52,6 +52,13 @@ class State:
     def reset(self) -> None:
         pass
 
+    def _export(self) -> dict[str, Any]:
+        """The last commit, for a job that stops."""
+        raise NotImplementedError
+
+    def _import(self, commit: dict[str, Any]) -> None:
+        raise NotImplementedError
+
 
 class ObjectState(State):
     """Each keyword becomes an attribute. As in Horovod, a commit keeps a reference to its value,
@@ -72,6 +79,13 @@ class ObjectState(State):
         own = {name: getattr(self, name) for name in self._saved_state}
         vars(self).update(calls.broadcast_object(own, name="state"))
         self.save()
+
+    def _export(self) -> dict[str, Any]:
+        return {"values": self._saved_state}
+
+    def _import(self, commit: dict[str, Any]) -> None:
+        self._saved_state = commit["values"]
+        self.restore()
 
 
 def run(func: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from shoal.collectives.engine import GroupEngine
 from shoal.control.beacon import Activity
@@ -20,15 +20,13 @@ from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.horovod.common import basics, calls
 from shoal.horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from shoal.horovod.common.process_sets import global_process_set
+from shoal.horovod.common.suspension import Commit, CommitFile, why_unsavable
 from shoal.horovod.common.world import World
 from shoal.training.endings import describe_failure
 from shoal.training.link import AgentLink
 
 RESET_LIMIT_VARIABLE = "HOROVOD_RESET_LIMIT"
-_STATE_IS_LOST = (
-    "warning: Horovod's commits are in memory, and are lost now; when the job is resumed, the "
-    "program runs from its start, with only what it has saved itself"
-)
+_RETRY = 1.0
 
 T = TypeVar("T")
 
@@ -38,6 +36,8 @@ class Recoverable(Protocol):
     def restore(self) -> None: ...
     def sync(self) -> None: ...
     def on_reset(self) -> None: ...
+    def _export(self) -> dict[str, Any]: ...
+    def _import(self, commit: dict[str, Any]) -> None: ...
 
 
 class _Claim(NamedTuple):
@@ -54,6 +54,7 @@ class Tenure:
     def __init__(self, world: World) -> None:
         assert world.config is not None and world.doorway is not None
         self._world, self._link = world, AgentLink(world.config)
+        self._file = CommitFile(world.config.output_dir, world.config.token)
         self._generation = self._commits = self._resets = 0
         self._holds_state = self._is_in_step = self._is_seated = False
         self._pid, self._excepthook = os.getpid(), sys.excepthook
@@ -76,13 +77,14 @@ class Tenure:
 
     def run(self, state: Recoverable, work: Callable[[], T]) -> T:
         began_at = time.monotonic()
+        self._link.publish(cannot_save=why_unsavable(state))
         while True:
             try:
                 if self._is_seated:
                     state.sync()
                 else:
                     self._regroup(state, began_at)
-                return work()
+                result = work()
             except HostsUpdatedInterrupt:
                 began_at, self._is_seated, self._is_in_step = time.monotonic(), False, True
                 state.save()
@@ -97,6 +99,10 @@ class Tenure:
                 self._give_up(str(error))
                 if self._holds_state:
                     state.restore()
+            else:
+                if self._world.ranks.rank == 0:  # Another run on this output starts afresh.
+                    self._file.remove()
+                return result
 
     def on_commit(self) -> None:
         self._commits += 1
@@ -112,7 +118,9 @@ class Tenure:
     def _regroup(self, state: Recoverable, began_at: float) -> None:
         while True:
             size_before = self._world.ranks.size
-            assignment, earlier = self._form()
+            assignment, earlier = self._form(state)
+            if assignment.rank == 0 and not self._holds_state:
+                size_before = self._resume(state) or size_before
             own = _Claim(self._is_in_step, earlier, self._commits, self._resets)
             claims = calls.allgather_object(own, "elastic.regroup")
             if self._holds_state or (not claims[0].generation and size_before != assignment.size):
@@ -141,7 +149,33 @@ class Tenure:
             self._world.engine.close()
             self._link.wait_for(self._is_newer)
 
-    def _form(self) -> tuple[Assignment, int]:
+    def _resume(self, state: Recoverable) -> int:
+        """Returns the size that the job had when it stopped, or 0 if it never did."""
+        if why_unsavable(state) or (commit := self._file.load()) is None:
+            return 0
+        state._import(commit.state)
+        self._commits = commit.number
+        self._link.note(f"resuming from commit {commit.number}")
+        return commit.size
+
+    def _save(self, state: Recoverable) -> None:
+        """This is the last copy, so it is held for as long as it cannot be written."""
+        complaint = ""
+        while True:
+            try:
+                with self._link.beacon.doing(Activity.UNTIMED):
+                    self._file.save(Commit(self._commits, self._world.ranks.size, state._export()))
+            except OSError as error:
+                if complaint != (complaint := str(error)):
+                    self._link.note(
+                        f"the job cannot stop until its last commit is written: {error}; mend "
+                        "that, or give the state up with `shoal delete`"
+                    )
+                time.sleep(_RETRY)
+            else:
+                return
+
+    def _form(self, state: Recoverable) -> tuple[Assignment, int]:
         """Returns the new assignment, and the generation in which this rank last had the state."""
         link = self._link
         earlier = link.standing.generation if self._holds_state else 0
@@ -151,8 +185,9 @@ class Tenure:
             assignment = link.wait_for(
                 lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None)
             )
-            if assignment.mode is Mode.STOP and self._holds_state and self._world.ranks.rank == 0:
-                link.note(_STATE_IS_LOST)
+            is_last = assignment.mode is Mode.STOP and assignment.rank == 0
+            if is_last and self._holds_state and not why_unsavable(state):
+                self._save(state)
             if assignment.dismissed or assignment.mode is Mode.STOP:
                 self._depart(0 if assignment.dismissed else EXIT_DEPARTED)
             self._generation = assignment.generation

@@ -20,6 +20,7 @@ from shoal.errors import ShoalError, UsageError
 from shoal.exchange import foreign
 from shoal.exchange.group import Doorway, Group
 from shoal.network import Address
+from shoal.spawn import hooks
 
 _REDIAL = 0.02
 _STALL_WARNING = 60.0
@@ -96,6 +97,7 @@ class World:
         its collectives return its own values."""
         if self._hub is None:
             return
+        hooks.report(waits_for_peers=True)
         self._starts += 1
         rank, timeout = self.ranks.rank, seconds_in("HOROVOD_START_TIMEOUT", foreign.TIMEOUT)
         assignment = Assignment(self._starts, rank, self.ranks.size, self._hub)

@@ -35,6 +35,17 @@ class TensorFlowState(ObjectState):
         broadcast_variables(self._variables(), root_rank=0)
         super().sync()
 
+    def _export(self) -> dict[str, Any]:
+        tensors = [tf.io.serialize_tensor(value).numpy() for _, value in self._saved_values]
+        return super()._export() | {"variables": tensors}
+
+    def _import(self, commit: dict[str, Any]) -> None:
+        self._saved_values = [
+            (variable, tf.io.parse_tensor(data, variable.dtype))
+            for variable, data in zip(self._variables(), commit["variables"], strict=True)
+        ]
+        super()._import(commit)
+
     def _variables(self) -> list[Any]:
         return self.variables
 

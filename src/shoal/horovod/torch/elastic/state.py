@@ -52,6 +52,13 @@ class TorchState(ObjectState):
             if isinstance(holder, ElasticSampler):
                 holder.reset()
 
+    def _export(self) -> dict[str, Any]:
+        return super()._export() | {"holders": self._saved_holders}
+
+    def _import(self, commit: dict[str, Any]) -> None:
+        self._saved_holders = commit["holders"]
+        super()._import(commit)
+
     def _holders(self) -> dict[str, Any]:
         current = {name: getattr(self, name) for name in self._holder_names}
         return {name: holder for name, holder in current.items() if holder is not None}
