@@ -17,6 +17,8 @@ from shoal.control.messages import (
     Standing,
     WorkerReport,
 )
+from shoal.job.term import Process as AgentProcess
+from shoal.job.term import Term, WorkerRecord
 from shoal.membership.actions import Announce, Finish, KillWorker, SendOrders, StartWorker
 from shoal.membership.core import Membership
 
@@ -30,6 +32,8 @@ class Process:
     assignment: Assignment | None = None
     group: "Group | None" = None
     exit: Exit | None = None
+    gauge: Gauge = field(default_factory=lambda: Gauge(rounds=1))
+    is_asleep: bool = False
 
     def say(self, **changes):
         self.standing = replace(self.standing or Standing(), **changes)
@@ -106,12 +110,17 @@ class World:
 
     def replace_coordinator(self):
         self.term += 1
-        known = [(w.index, w.attempt) for w in self.core.workers.values() if w.attempt]
+        known = tuple(
+            WorkerRecord(w.index, w.attempt, process=AgentProcess("", 1, 0), is_expiring=w.is_expiring)
+            for w in self.core.workers.values()
+            if w.attempt
+        )
+        term = self.core.recorded_in(Term(self.term, workers=known, wanted=self.spec.max_workers))
         self.core, self.in_flight = Membership(self.spec, self.term), []
-        for index, attempt in known:
-            self.core.inherit(index, attempt, self.now)
-            if attempt not in self.agents:
-                self.core.on_agent_gone(index, attempt, self.now)
+        self.core.inherit(term, self.now)
+        for old in known:
+            if old.attempt not in self.agents:
+                self.core.on_agent_gone(old.index, old.attempt, self.now)
         if not known:
             self.core.scale(self.spec.workers)
 
@@ -120,7 +129,7 @@ class World:
     def _report(self, agent):
         agent.reports += 1
         replicas = tuple(
-            ReplicaReport(p.launch, p.standing, Gauge(step=p.step or 0, rounds=1), p.exit)
+            ReplicaReport(p.launch, p.standing, replace(p.gauge, step=p.step or 0), p.exit)
             if (p := agent.processes.get(slot))
             else ReplicaReport()
             for slot in range(self.spec.replicas_per_worker)
@@ -227,7 +236,7 @@ class World:
 
     def _lead(self, group):
         awake = self.processes()
-        if not all(p in awake and p.group is group for p in group.members):
+        if not all(p in awake and p.group is group and not p.is_asleep for p in group.members):
             return
         step = group.members[0].step
         if group.mode is Mode.STOP:

@@ -62,7 +62,6 @@ def expire_one(world):
     if world.agents:
         agent = world.chance.choice(list(world.agents.values()))
         size = max(len(world.core.workers.lasting), world.spec.min_workers)
-        size = min(size, world.spec.max_workers)  # A new coordinator counts leavers too.
         world.core.on_expiry(agent.index, agent.attempt)
         world.core.scale(size)
 

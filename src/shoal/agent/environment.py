@@ -57,6 +57,7 @@ class Surroundings:
             node=node,
             local_rank=local_rank,
             step_timeout=spec.step_timeout,
+            needs_a_gpu=spec.gpus > 0,
         )
         host = placement.host or network.LOOPBACK
         for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}

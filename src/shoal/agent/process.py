@@ -109,7 +109,7 @@ class ReplicaProcess:
             return
         loop, pulse = asyncio.get_running_loop(), beacon.Beacon(self.beacon.memory).pulse()
         if self._watchdog.is_stuck(pulse, loop.time()):
-            self._stuck = pulse[0].name.lower().replace("_", " ")
+            self._stuck = pulse[0].words
             self._last_lines.clear()
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._standing.pid, STACK_SIGNAL)

@@ -36,6 +36,11 @@ class Activity(IntEnum):
     """For other replicas."""
     COPYING_STATE = 5
 
+    @property
+    def words(self) -> str:
+        is_timed = self not in (Activity.UNTIMED, Activity.WAITING)
+        return self.name.lower().replace("_", " ") if is_timed else ""
+
 
 class Beacon:
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
@@ -80,9 +85,10 @@ class Beacon:
         (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
         known_loss = loss if samples and math.isfinite(loss) else None
         site = self._site() if with_site else None
-        waits = self.pulse()[0] is Activity.WAITING
+        activity = self.pulse()[0]
+        waits = activity is Activity.WAITING
         work = samples, clock, pace, done, seconds
-        return Gauge(step, total or None, rounds, known_loss, *work, site, waits)
+        return Gauge(step, total or None, rounds, known_loss, *work, site, waits, activity.words)
 
     def _site(self) -> Site | None:
         step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)

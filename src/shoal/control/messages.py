@@ -82,6 +82,7 @@ class ReplicaConfig(Message, frozen=True):
     local_rank: int
     """Among the replicas of that node, which all see the same GPUs."""
     step_timeout: float
+    needs_a_gpu: bool = False
 
 
 # From a replica, through its agent, to the coordinator.
@@ -156,6 +157,7 @@ class Standing(Message, frozen=True):
     shares_output: bool = True
     cannot_save: str = ""
     """Why stopping the job would lose its state, and the cure."""
+    is_on_a_gpu: bool = False
 
 
 class Site(Struct, frozen=True):
@@ -185,6 +187,8 @@ class Gauge(Struct, frozen=True):
     """Both are this replica's own. Passes that a failure broke off do not count."""
     site: Site | None = None
     waits: bool = False
+    activity: str = ""
+    """In words, where the step timeout applies to it."""
 
 
 class Exit(Struct, frozen=True):

@@ -66,7 +66,10 @@ class Office:
         return _now() < self._held_until
 
     def record(self, **changes: Any) -> None:
-        if (term := replace(self.term, **changes)) != self.term:
+        self.adopt(replace(self.term, **changes))
+
+    def adopt(self, term: Term) -> None:
+        if term != self.term:
             self.term = term
             self._changed.set()
 

@@ -47,9 +47,10 @@ class Reporter:
 
     def _note_progress(self, now: float) -> None:
         status, progress, goodput = self._status, self._core.fate.progress, self._goodput
-        if progress.step:
+        if self._core.fate.has_trained and (progress.samples or progress.step != status.step):
             status.step, status.loss = progress.step, progress.loss
-        status.total_steps = progress.total_steps if progress.step else status.total_steps
+        if progress.samples or progress.total_steps:
+            status.total_steps = progress.total_steps
         goodput.pass_time(now)
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
             furthest = max(trained, key=lambda replica: replica.report.gauge.step)

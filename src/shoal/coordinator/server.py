@@ -81,12 +81,11 @@ class Coordinator:
         )
         if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
             core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
-        for old in term.workers:
-            core.inherit(old.index, old.attempt, self._clock(), has_started=bool(old.process))
-        core.fate.suspending, core.gangs.kept = term.suspending, term.kept
+        core.inherit(term, self._clock())
         self._kept = term.kept
         self._output = self._unshared_output()
-        core.saved = term.saved or (saved.recall(self._output) if self._output else None)
+        if self._output and not core.saved:
+            core.saved = saved.recall(self._output)
         if term.follows_a_loss:
             self._journal.announce(
                 f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
@@ -114,6 +113,7 @@ class Coordinator:
     async def _preside(self) -> Finish:
         core = self._core
         polled_at = saved_at = -_SAVE_EVERY
+        remembered = self._office.term.saved
         while True:
             self._news.clear()
             await self._wait_for_the_lease()
@@ -133,13 +133,13 @@ class Coordinator:
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
-            if core.saved != self._office.term.saved and self._output:
+            if core.saved != remembered and self._output:
+                remembered = core.saved
                 await asyncio.to_thread(saved.remember, self._output, core.saved)
-            self._office.record(kept=core.gangs.kept, saved=core.saved)
+            workers = self._backend.workers()
+            self._office.adopt(core.recorded_in(replace(self._office.term, workers=workers)))
             if core.fate.outcome:
                 return core.fate.outcome
-            workers = self._backend.workers()
-            self._office.record(workers=workers, suspending=core.fate.suspending)
             if is_due or any(isinstance(action, Announce) for action in actions):
                 saved_at = now
                 self._describe()
@@ -334,8 +334,9 @@ class Coordinator:
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(self._core, size)
-        self._office.record(wanted=size)
+        self._office.adopt(self._core.recorded_in(replace(self._office.term, wanted=size)))
         self._news.set()
+        await self._office.renew()  # A size that was accepted outlives this process.
         if not request.timeout:
             return
         with contextlib.suppress(TimeoutError):

@@ -76,6 +76,10 @@ class Term(Struct, frozen=True):
     workers: tuple[WorkerRecord, ...] = ()
     wanted: int = 0
     """The size that the user last asked for."""
+    size: int = 0
+    """The workers that the job means to keep, with those that it has yet to start."""
+    leaving: dict[int, str] = {}
+    """By attempt, why each of `workers` that is on its way out is so."""
     kept: KeptSize | None = None
     saved: Saved | None = None
     is_vacant: bool = False

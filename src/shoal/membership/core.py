@@ -16,7 +16,7 @@ from shoal.control.messages import (
 )
 from shoal.errors import EXIT_DEPARTED
 from shoal.job.spec import JobSpec
-from shoal.job.term import Saved
+from shoal.job.term import Saved, Term
 from shoal.membership.actions import Action, KillWorker, SendOrders, StartWorker
 from shoal.membership.admissions import Admissions, Standstill
 from shoal.membership.chronicle import Chronicle
@@ -35,6 +35,7 @@ from shoal.membership.roster import (
     Worker,
 )
 from shoal.membership.seats import find_seat
+from shoal.membership.stall import Stall
 from shoal.network import LOOPBACK
 from shoal.units import plural
 
@@ -56,6 +57,7 @@ class Membership:
         self.gangs = Gangs(spec)
         self.chronicle = Chronicle()
         self.fate = Fate(spec, self.workers, self.chronicle)
+        self.stall = Stall(spec.step_timeout)
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Patience()
@@ -81,12 +83,31 @@ class Membership:
 
     # Events.
 
-    def inherit(self, index: int, attempt: int, now: float, *, has_started: bool = True) -> None:
-        """Expect a worker that an earlier coordinator had, or had asked for."""
-        worker = self.workers.add(Worker(index, attempt, Contact.EXPECTED, heard_at=now))
-        if has_started:
-            self._inherited.add(worker)
-        self._roll_call_ends = now + self.spec.liveness_timeout
+    def inherit(self, term: Term, now: float) -> None:
+        """Expect the workers that an earlier coordinator had, or had asked for."""
+        self.fate.suspending, self.gangs.kept, self.saved = term.suspending, term.kept, term.saved
+        for old in sorted(term.workers, key=lambda old: old.index):
+            worker = Worker(old.index, old.attempt, Contact.EXPECTED, heard_at=now)
+            worker.leaving, worker.is_expiring = term.leaving.get(old.attempt), old.is_expiring
+            self.workers.add(worker)
+            if old.process:
+                self._inherited.add(worker)
+            self._roll_call_ends = now + self.spec.liveness_timeout
+        size = min(max(len(self.workers.lasting), term.size), term.wanted)
+        may_scale = self.workers and not (self.spec.rendezvous or term.suspending)
+        if may_scale and size >= self.spec.min_workers:
+            self.scale(size)
+
+    def recorded_in(self, term: Term) -> Term:
+        """With what a successor cannot learn from the agents' reports."""
+        return replace(
+            term,
+            size=len(self.workers.lasting),
+            leaving={w.attempt: w.leaving for w in self.workers.values() if w.leaving},
+            kept=self.gangs.kept,
+            saved=self.saved,
+            suspending=self.fate.suspending,
+        )
 
     def scale(self, size: int) -> list[Worker]:
         """Returns the workers that were added or told to leave."""
@@ -197,6 +218,7 @@ class Membership:
         if fate.outcome is None and not (self._inherited and now < self._roll_call_ends):
             self._notice_silence(now)
             self._admit(now)
+            self._refuse_those_without_a_gpu()
             self._drop_the_absent(now)
             self._relieve()
             self._check_prospects(now)
@@ -206,6 +228,7 @@ class Membership:
                 self._await_the_checkpoint(now)
                 self._regroup(now)
                 self._give_orders()
+                self._watch_the_steps(now)
         actions: list[Action] = [*self.chronicle.take(), *self._actions]
         self._actions = []
         return [*actions, fate.outcome] if fate.outcome else actions
@@ -258,7 +281,7 @@ class Membership:
             if said.standing != before.standing and standing.phase is Phase.TRAINING:
                 replica.wave = self.fate.failures.wave
                 replica.joined_at = replica.joined_at or now
-            if self.fate.on_progress(said.gauge):
+            if self.fate.on_progress(replica):
                 self.generations.stalls = 0
             self.chronicle.on_gauge(replica)
         if said.exit:
@@ -302,6 +325,20 @@ class Membership:
             elif reason != worker.refusal:
                 self.chronicle.say(f"{worker.name} is refused until this is mended: {reason}")
             worker.refusal = reason
+
+    def _refuse_those_without_a_gpu(self) -> None:
+        """Under torchrun nobody says that a job is for GPUs, but its other replicas show it."""
+        joined = [r for r in self.workers.replicas if r.standing.pid and not r.ended]
+        if not any(replica.standing.is_on_a_gpu for replica in joined):
+            return
+        for replica in joined:
+            worker = replica.worker
+            if not (replica.standing.is_on_a_gpu or replica.has_trained or worker.leaving):
+                worker.refusal = (
+                    f"the job trains on GPUs, and torch finds none on {worker.node}; check "
+                    "`nvidia-smi` and the build of torch there"
+                )
+                worker.leaving = f"was refused: {worker.refusal}"
 
     def _drop_the_absent(self, now: float) -> None:
         absent = [w for w in self.workers.values() if w.contact is Contact.SILENT or w.refusal]
@@ -486,6 +523,15 @@ class Membership:
         group = generations.current
         if group and group.mode is Mode.HOLD and group is generations.formed:
             self.chronicle.on_hold(group, plural(self.spec.min_workers, "worker"))
+
+    def _watch_the_steps(self, now: float) -> None:
+        group, fate = self.generations.current, self.fate
+        is_due = group and group.mode is not Mode.HOLD and any(r.holds_state for r in group.members)
+        members = [r for r in group.members if not r.ended] if group and is_due else []
+        # Shoal sees a Horovod program's commits, which may be many steps apart.
+        if not (fate.has_checkpoints or any(member.report.gauge.waits for member in members)):
+            members = []
+        self.chronicle.say(self.stall.observe(fate.progress.step, members, now))
 
     def _give_orders(self) -> None:
         for worker in self.workers.values():

@@ -18,6 +18,8 @@ class Fate:
         self._spec, self._workers, self._chronicle = spec, workers, chronicle
         self.failures = Failures()
         self.progress = Gauge()
+        """Where the job stands, which after a return to a checkpoint is behind `_furthest`."""
+        self._generation = self._furthest = 0
         self.outcome: Finish | None = None
         self.suspending = False
         self.may_get_workers = False
@@ -39,14 +41,20 @@ class Fate:
     def fail(self, message: str, traceback: str = "") -> None:
         self.outcome = self.outcome or Finish(State.FAILED, 1, message, traceback)
 
-    def on_progress(self, gauge: Gauge) -> bool:
+    def on_progress(self, replica: Replica) -> bool:
         """Returns whether the job has got further than ever; steps that are redone do not count."""
         self.has_trained = True
-        is_new = gauge.step > self.progress.step
+        gauge, standing = replica.report.gauge, replica.standing
+        is_new = gauge.step > self._furthest
         if is_new:
+            self._furthest = gauge.step
             self.failures.forget()
-        if gauge.step >= self.progress.step:
-            self.progress = gauge
+        if gauge.step < standing.step:  # It has joined, and its loop has yet to begin.
+            gauge = Gauge(standing.step)
+        if (standing.generation, gauge.step) >= (self._generation, self.progress.step):
+            self._generation = standing.generation
+            if gauge.samples or gauge.step != self.progress.step or not self.progress.samples:
+                self.progress = gauge  # A newcomer knows the step, but not its loss.
         return is_new
 
     def on_exit(self, replica: Replica, now: float, *, unwanted: bool) -> None:

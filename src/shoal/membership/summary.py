@@ -25,8 +25,9 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     working = count_workers([r for r in core.workers.replicas if _is_at_work(core, r, now)])
     missing = [worker for worker in core.workers.staying if not is_at_work(core, worker, now)]
     awaited = f"waiting for {name_some(missing)}" if missing else ""
+    stall = core.stall.message
     if core.fate.suspending:
-        return State.RUNNING, "suspending after this step"
+        return State.RUNNING, "; ".join(filter(None, ("suspending after this step", stall)))
     present = [worker for worker in core.workers.staying if worker.is_present]
     if not working and len(present) < core.kept_size:
         absent = [worker for worker in core.workers.staying if not worker.is_present]
@@ -43,7 +44,7 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
         return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
             cure.replace("waiting for", "expecting")
         )
-    return State.RUNNING, awaited
+    return State.RUNNING, stall or awaited
 
 
 def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:
@@ -74,7 +75,9 @@ def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) 
         return "SUCCEEDED", ""
     notes = ["leader"] if any(replica.standing.rank == 0 for replica in replicas) else []
     slowest = max(replica.report.gauge.pace for replica in replicas)
-    if fastest and slowest > SLOW * fastest:
+    if doing := core.stall.awaited.get(worker):
+        notes.append(f"waited for: {doing}")
+    elif fastest and slowest > SLOW * fastest and not core.stall.is_overdue:
         notes.append(f"slow: {slowest / fastest:.1f} x the fastest's time per micro-batch")
     return "RUNNING", ", ".join(notes)
 

@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from shoal.control.messages import REPLICA_VARIABLE, STACK_SIGNAL, ReplicaConfig
+from shoal.control.messages import REPLICA_VARIABLE, STACK_SIGNAL, Failure, Phase, ReplicaConfig
+from shoal.errors import ShoalError
 from shoal.exchange import foreign
 from shoal.exchange.group import Doorway
 from shoal.job import output
@@ -59,11 +60,19 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     link = AgentLink(config)
     doorway = Doorway(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
-    link.publish(pid=os.getpid(), port=doorway.port, shares_output=config.output_is_shared)
+    try:
+        device = _device(config.local_rank, needs_a_gpu=config.needs_a_gpu)
+    except ShoalError as error:
+        link.publish(phase=Phase.GONE, failure=Failure(str(error), "", "", fatal=True))
+        link.close()
+        sys.exit(f"shoal: {error}")
+    link.publish(
+        pid=os.getpid(),
+        port=doorway.port,
+        shares_output=config.output_is_shared,
+        is_on_a_gpu=device.type == "cuda",
+    )
     _forget(*foreign.GROUP_VARIABLES, *config.provisional)
-    device = _device(config.local_rank)
-    if device.type == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES"):
-        link.note("warning: a replica was given a GPU that torch cannot use, so it is on the CPU")
     if not config.output_is_shared and config.slot == 0:
         link.note(
             f"{socket.gethostname()} does not share the job's output folder, and when it leads, "
@@ -81,10 +90,20 @@ def _forget(*variables: str) -> None:
         os.environ.pop(name, None)
 
 
-def _device(index: int) -> torch.device:
-    if not torch.cuda.is_available():
+def _device(index: int, *, needs_a_gpu: bool = False) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", index % torch.cuda.device_count())
+    if not needs_a_gpu:
         return torch.device("cpu")
-    return torch.device("cuda", index % torch.cuda.device_count())
+    cause = (
+        "it finds no working GPU or driver; check `nvidia-smi` there"
+        if torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        else f"{torch.__version__} is a build without CUDA; install one with CUDA"
+    )
+    raise ShoalError(
+        f"a replica on {socket.gethostname()} was given a GPU that torch cannot use: {cause}, or "
+        "ask for no GPUs"
+    )
 
 
 def _own_location() -> str:
