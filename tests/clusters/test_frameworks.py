@@ -5,10 +5,11 @@ import signal
 
 import pytest
 
-from tests.harness import python
+from shoal.job.status import State
+from tests.harness import python, shoal
 
 
-@pytest.mark.parametrize("framework", ["fsdp2", "lightning", "accelerate"])
+@pytest.mark.parametrize("framework", ["fsdp2", "accelerate"])
 def test_a_script_goes_through_a_resize_and_a_kill(lab, framework):
     trial = lab.start(python("frameworks.py", framework))
     trial.wait_for(lambda: "stepped as 0/1" in trial.log())
@@ -18,3 +19,26 @@ def test_a_script_goes_through_a_resize_and_a_kill(lab, framework):
     trial.wait_for(lambda: trial.log().count("stepped as 1/2") == 2)
     (lab.folder / "stop").touch()
     assert trial.wait().workers == 2
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_framework_that_would_miscount_keeps_its_size(lab, framework):
+    trial = lab.start(python("frameworks.py", framework), workers=2, has_range=True)
+    trial.wait_for(lambda: "stepped as 1/2" in trial.log())
+    for size in (3, 1):
+        refusal = shoal("scale", trial.name, "--workers", size)
+        assert refusal.returncode == 2
+        assert "keeps its 2 workers" in refusal.stderr and "Shoal's loop" in refusal.stderr
+    assert "restarting" not in trial.events()
+    os.kill(trial.status().instances[1].pid, signal.SIGTERM)
+    trial.wait_for(lambda: trial.log().count("stepped as 1/2") == 2)
+    assert shoal("suspend", trial.name).returncode == 0
+    assert "keeps its 2 workers" in shoal("resume", trial.name, "--workers", 3).stderr
+    assert "stepped as 0/1" not in trial.log()
+
+
+def test_separate_trainings_are_refused(lab):
+    trial = lab.start(python("frameworks.py", "default_lightning"), workers=2)
+    message = trial.wait(State.FAILED).message
+    assert "separate training" in message and 'strategy="ddp"' in message
+    assert "restarting" not in trial.events()

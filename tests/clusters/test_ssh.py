@@ -2,11 +2,12 @@
 
 import json
 import re
+import signal
 
 import pytest
 
 from shoal.job.status import State
-from tests.acts import expect_size, gate, kill
+from tests.acts import expect_size, gate, kill, send, suspend
 from tests.harness import PATIENCE, python
 
 CLASSIFIER = python("classifier.py")
@@ -157,9 +158,34 @@ def test_scaleout_to_a_host_that_a_member_cannot_reach(site, bed):
 
 def test_a_host_that_is_down_does_not_hold_up_the_rest(site, bed):
     bed.node2.block("tcp dport 22", "reject with tcp reset")
-    result = site.shoal("run", "--hosts", "node1,node2", "--", "sh", "-c", "echo $WORLD_SIZE")
+    job = "--hosts", "node1,node2", "--", "sh", "-c", "echo $WORLD_SIZE"
+    result = site.shoal("run", "--min-workers=1", *job)
     assert result.stdout == "1\n"
     assert "could not start on node2: ssh: connect to host node2 port 22" in result.stderr
+    # With no range, half of a plain program is no success.
+    assert "could not start on node2" in site.shoal("run", *job, status=1).stderr
+
+
+def test_workers_listen_only_at_the_address_in_use(site, bed):
+    trial = site.submit("--hosts", "node1,node2", "--", *python("plain_ddp.py"))
+    trial.wait_for((site.folder / "checkpoint.pt").exists)
+    for host in (bed.node1, bed.node2):
+        sockets = host.inside("ss", "-Htlnp", capture_output=True, text=True).stdout.splitlines()
+        ours = {line.split()[3].rpartition(":")[0] for line in sockets if '"python' in line}
+        assert ours == {host.address}, sockets
+
+
+def test_without_a_shared_folder_a_job_resumes_from_its_furthest_checkpoint(site, bed, calm):
+    """Only node2 has it, and node1 would lead."""
+    site.share_nothing()
+    site.plan(send(signal.SIGTERM, 3, 0, "step"), suspend(8))
+    trial = site.submit("--hosts", "node1,node2", "--", *CLASSIFIER)
+    trial.wait(State.SUSPENDED)
+    site.shoal("resume", "job", "--workers=1")
+    trial.wait_for_event("is only on node2")
+    site.shoal("scale", "job", "--workers=2", "--timeout=0")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert [entry["step"] for entry in trial.trace("step", rank=0)] == list(range(20))
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def system(*command, **options):
-    subprocess.run(list(map(str, command)), check=True, **options)
+    return subprocess.run(list(map(str, command)), check=True, **options)
 
 
 class Host:

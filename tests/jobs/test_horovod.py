@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 
@@ -179,6 +180,45 @@ def test_a_job_that_has_lost_its_state_does_not_train_from_nothing(lab):
     assert (
         status.message == "no process that held the state is left: worker-0 was killed by SIGKILL"
     )
+
+
+def test_a_suspended_job_goes_on_from_its_last_commit(lab, calm_elastic):
+    trial = start(lab, {5: "suspend"}, workers=2)
+    trial.wait(State.SUSPENDED)
+    trial.job.resume(3)
+    assert (trial.result(), steps_of(trial)) == (calm_elastic, list(range(1, 13)))
+    assert trial.sizes() == [2, 3]
+
+
+def test_the_last_commit_is_held_until_it_can_be_written(lab, calm_elastic):
+    (obstacle := lab.folder / "out/horovod-commit-3.pt.new").mkdir(parents=True)
+    trial = start(lab, {5: "suspend"}, output_dir=str(obstacle.parent))
+    trial.wait_for_event("cannot stop until its last commit is written")
+    obstacle.rmdir()
+    trial.wait(State.SUSPENDED)
+    trial.job.resume()
+    assert (trial.result(), steps_of(trial)) == (calm_elastic, list(range(1, 13)))
+
+
+def test_a_state_that_cannot_be_written_is_not_suspended(lab):
+    script = f"""{START}
+class Own(hvd.elastic.State):
+    save = restore = sync = lambda self: None
+
+@hvd.elastic.run
+def train(state):
+    while True:
+        state.commit()
+        time.sleep(0.01)
+
+train(Own())
+"""
+    trial = lab.start(lab.script(script))
+    trial.wait_for(lambda: trial.status().step)
+    refusal = shoal("suspend", trial.name)
+    assert (refusal.returncode, "keep its values in a TorchState" in refusal.stderr) == (1, True)
+    os.kill(trial.status().instances[0].pid, signal.SIGTERM)
+    assert "its state is lost" in trial.wait(State.FAILED).message
 
 
 def test_the_reset_limit(lab):

@@ -7,6 +7,8 @@ import signal
 from shoal.job.status import State
 from tests.harness import python, shoal, wait_until
 
+SHOW_SIZE = ["sh", "-c", "echo $WORLD_SIZE; exec sleep 1000"]
+
 
 def starts(trial):
     """Rank, size, local rank and restart count of each start."""
@@ -31,9 +33,35 @@ def test_resizes_and_a_kill(lab):
     os.kill(trial.status().instances[0].pid, signal.SIGKILL)
     trial.wait_for_event("a new one took over")
     os.kill(trial.wait_for(lambda: trial.status().instances[1].pid), signal.SIGTERM)
-    trial.wait_for(lambda: len(starts(trial)) == seen + 2)
+    expect(4, restarts=0)  # Nobody asked for a smaller size, so the worker is replaced.
+    trial.job.scale(1, relative=False, timeout=60)
+    expect(2, restarts=0)
     (lab.folder / "stop").touch()
     assert trial.wait().workers == 1
+
+
+def sizes(trial):
+    return [int(line.text) for line in trial.job.log().read() if line.stream == "out"]
+
+
+def test_a_range_lets_a_program_go_on_without_a_worker(lab):
+    trial = lab.start(SHOW_SIZE, workers=2, has_range=True)
+    trial.wait_for(lambda: sizes(trial) == [2, 2])
+    os.kill(trial.status().instances[1].pid, signal.SIGTERM)
+    trial.wait_for(lambda: sizes(trial) == [2, 2, 1])
+
+
+def test_a_program_keeps_its_share_of_the_pool_and_its_size_on_resuming(lab):
+    (lab.folder / "home").mkdir()
+    (lab.folder / "home/config.yaml").write_text("slots: 3")
+    other = lab.start(SHOW_SIZE)
+    other.wait_for(lambda: sizes(other))
+    trial = lab.start(SHOW_SIZE, workers=3, max_workers=3, is_dynamic=True)
+    trial.wait_for(lambda: sizes(trial) == [2, 2])
+    other.job.delete()
+    assert shoal("suspend", trial.name).returncode == shoal("resume", trial.name).returncode == 0
+    trial.wait_for(lambda: len(sizes(trial)) >= 4)
+    assert (sizes(trial), trial.status().workers) == ([2] * 4, 2)
 
 
 def test_every_restart_after_a_failure_counts(lab):

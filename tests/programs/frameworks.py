@@ -1,4 +1,4 @@
-"""python frameworks.py fsdp2|lightning|accelerate: a script of each kind, unaware of Shoal.
+"""python frameworks.py FUNCTION: a script of each kind, unaware of Shoal.
 
 It trains until a file named `stop` appears, and prints its rank and size once it has taken a step.
 """
@@ -49,7 +49,7 @@ def accelerate(model):
     return model
 
 
-def lightning(model):
+def lightning(model, is_ddp=True):
     import lightning as L
 
     class Task(L.LightningModule):
@@ -68,8 +68,36 @@ def lightning(model):
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     devices, nodes = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
-    trainer = L.Trainer(strategy="ddp", devices=devices, num_nodes=nodes, max_epochs=-1, **quiet)
+    group = {"strategy": "ddp", "devices": devices, "num_nodes": nodes} if is_ddp else {}
+    trainer = L.Trainer(max_epochs=-1, **group, **quiet)
     trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(640, 4), batch_size=8))
+    return trainer
+
+
+def default_lightning(model):
+    return lightning(model, is_ddp=False)
+
+
+def trainer(model):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Task(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, inputs):
+            return {"loss": self.model(inputs).square().mean()}
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = should_stop(state.global_step - 1)
+
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments("out", use_cpu=True, max_steps=10**9, **quiet)
+    data = [{"inputs": torch.randn(4)} for _ in range(640)]
+    trainer = Trainer(Task(), arguments, train_dataset=data, callbacks=[Stop()])
+    trainer.train()
     return trainer
 
 

@@ -1,7 +1,7 @@
 """An elastic program whose result does not depend on the ranks, as all compute the same gradient.
 
-ACTS maps a step to what happens after its backward pass, once: a size to scale to, or a signal
-that the last rank sends itself.
+ACTS maps a step to what happens after its backward pass, once: a size to scale to, "suspend", or
+a signal that the last rank sends itself.
 """
 
 import json
@@ -14,6 +14,7 @@ import horovod.torch as hvd
 import torch
 
 from shoal.client.folder_job import FolderJob
+from shoal.horovod.common import elastic
 
 SCRATCH, ACTS = Path(os.environ["SCRATCH"]), json.loads(os.environ.get("PLAN", "{}"))
 SAMPLES, BATCH = 240, 2
@@ -36,7 +37,12 @@ def is_first_time(step):
 
 def disturb(step):
     act = ACTS.get(str(step))
-    if isinstance(act, str) and hvd.rank() == hvd.size() - 1 and is_first_time(step):
+    if act == "suspend":
+        if hvd.rank() == 0:
+            FolderJob.find(os.environ["SHOAL_JOB"]).request_suspension()
+        link = elastic._tenure._link
+        link.wait_for(lambda orders: orders.generation > link.standing.generation)
+    elif isinstance(act, str) and hvd.rank() == hvd.size() - 1 and is_first_time(step):
         if act == "hang":
             time.sleep(1000)
         os.kill(os.getpid(), signal.Signals[act])

@@ -111,7 +111,9 @@ class World:
     def replace_coordinator(self):
         self.term += 1
         known = tuple(
-            WorkerRecord(w.index, w.attempt, process=AgentProcess("", 1, 0), is_expiring=w.is_expiring)
+            WorkerRecord(
+                w.index, w.attempt, process=AgentProcess("", 1, 0), is_expiring=w.is_expiring
+            )
             for w in self.core.workers.values()
             if w.attempt
         )

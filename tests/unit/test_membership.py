@@ -8,6 +8,7 @@ from shoal.job.status import State
 from shoal.membership import summary
 from shoal.membership.gangs import Gangs
 from shoal.membership.roster import Contact, Replica, Worker, back_off
+from shoal.membership.stall import Stall
 from shoal.membership.throughput import Throughput, useless_size_warning
 from tests.unit.simulation import World
 
@@ -197,6 +198,69 @@ def test_deaths_together_are_one_recovery_and_redone_steps_are_no_progress(max_r
         for process in world.processes():
             process.exit = Exit(-9)
     assert (world.outcome.state, lives) == (State.FAILED, max_restarts + 1)
+
+
+def test_the_step_falls_back_with_the_job():
+    world = make_world(0)
+    run_until(world, lambda: world.core.fate.progress.step > 50)
+    world.checkpoint = 10
+    for process in world.processes():
+        process.exit = Exit(-9)
+    run_until(world, lambda: world.redone > 5)
+    assert 10 <= world.core.fate.progress.step <= 16
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_new_coordinator_keeps_the_size_that_was_asked_for(seed):
+    world = make_world(seed)
+    run_until(world, lambda: world.furthest)
+    world.core.on_recall(0, world.core.workers[0].attempt, "was preempted")
+    world.core.scale(size := world.chance.choice([world.spec.min_workers, 5]))
+    for _ in range(seed % 5):
+        world.tick()
+    world.replace_coordinator()
+    for _ in range(300):
+        world.tick(orderly=True)
+    assert len(world.agents) == len(world.core.workers) == size
+    assert (0 in world.core.workers, world.redone) == (False, 0)
+
+
+def test_a_stall_is_told_once_with_who_is_waited_for():
+    world = make_world(0, workers=2)
+    run_until(world, lambda: world.furthest > 5)
+    healthy, sleeper = world.processes()
+    healthy.gauge = Gauge(rounds=1, pace=9.0, waits=True)
+    sleeper.gauge = Gauge(rounds=1, pace=1.0, activity="loading data")
+    sleeper.is_asleep, began = True, world.now
+    run_until(world, lambda: world.now > began + 59.5)
+    cause = "waiting for worker-1 (loading data)"
+    assert summary.job_state(world.core, world.now) == (State.RUNNING, f"no step for 59s; {cause}")
+    notes = [note for _, note in summary.worker_states(world.core, world.now).values()]
+    assert notes == ["leader", "waited for: loading data"]
+    sleeper.is_asleep, stalled_at = False, world.furthest
+    run_until(world, lambda: world.furthest > stalled_at + 5)
+    assert summary.job_state(world.core, world.now) == (State.RUNNING, "")
+    assert [event for event in world.events if "no step" in event] == [f"no step for 30s; {cause}"]
+
+
+def test_steps_that_are_all_long_make_one_event():
+    stall, member = Stall(1200), Replica(Worker(0), 0, 1, Placement(), 0, 0)
+    assert sum(bool(stall.observe(now // 50, [member], now)) for now in range(500)) == 1
+
+
+def test_a_node_without_a_gpu_is_refused_by_replicas_that_have_one():
+    world = make_world(0, workers=2)
+    advance = world._advance
+
+    def advance_on_a_device(process):
+        advance(process)
+        (index,) = (a.index for a in world.agents.values() if process in a.processes.values())
+        process.say(pid=1, is_on_a_gpu=index != 1)
+
+    world._advance = advance_on_a_device
+    run_until(world, lambda: world.furthest > 5)
+    assert list(world.core.workers) == [0]
+    assert "worker-1 was refused: the job trains on GPUs" in "".join(world.events)
 
 
 def test_back_off_doubles_up_to_a_minute():

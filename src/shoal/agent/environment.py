@@ -19,6 +19,7 @@ from shoal.control.messages import (
     ReplicaOrder,
 )
 from shoal.job import aliases, output, parcel
+from shoal.job.spec import CPU_SLOTS_VARIABLE
 from shoal.job.store import JobFolder
 from shoal.linux import SegmentName
 from shoal.spawn import hooks
@@ -57,7 +58,7 @@ class Surroundings:
             node=node,
             local_rank=local_rank,
             step_timeout=spec.step_timeout,
-            needs_a_gpu=spec.gpus > 0,
+            needs_a_gpu=spec.gpus > 0 and os.environ.get(CPU_SLOTS_VARIABLE) != "1",
         )
         host = placement.host or network.LOOPBACK
         for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}

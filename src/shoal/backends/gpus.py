@@ -5,9 +5,9 @@ import subprocess
 from collections.abc import Mapping
 
 from shoal.errors import UsageError
+from shoal.job.spec import CPU_SLOTS_VARIABLE
 from shoal.units import plural
 
-CPU_SLOTS_VARIABLE = "SHOAL_CPU_SLOTS"
 """With 1, each GPU that a job asks for is a process on the CPU."""
 
 

@@ -10,6 +10,7 @@ from shoal.network import EVERY_INTERFACE, LOOPBACK, Address
 
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
+CPU_SLOTS_VARIABLE = "SHOAL_CPU_SLOTS"
 DEFAULT_MAX_WORKERS = 1000
 MAX_PROCS = 256
 POD_PORT = 7462

@@ -6,12 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shoal.backends.gpus import CPU_SLOTS_VARIABLE
 from shoal.backends.slurm import allocation
 from shoal.errors import UsageError
 from shoal.job.hosts import read_choice
 from shoal.job.settings import PLACES
-from shoal.job.spec import DEFAULT_MAX_WORKERS, Slurm
+from shoal.job.spec import CPU_SLOTS_VARIABLE, DEFAULT_MAX_WORKERS, Slurm
 from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
 from shoal.units import parse_duration
 

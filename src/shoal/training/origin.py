@@ -19,6 +19,7 @@ from shoal.errors import ShoalError
 from shoal.exchange import foreign
 from shoal.exchange.group import Doorway
 from shoal.job import output
+from shoal.job.spec import CPU_SLOTS_VARIABLE
 from shoal.training.link import AgentLink, FixedLink, Link
 from shoal.training.outputs import Outputs
 
@@ -61,7 +62,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     doorway = Doorway(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
     try:
-        device = _device(config.local_rank, needs_a_gpu=config.needs_a_gpu)
+        device = _device(config.local_rank, needs_a_gpu=config.needs_a_gpu or _is_shown_a_gpu())
     except ShoalError as error:
         link.publish(phase=Phase.GONE, failure=Failure(str(error), "", "", fatal=True))
         link.close()
@@ -102,8 +103,15 @@ def _device(index: int, *, needs_a_gpu: bool = False) -> torch.device:
     )
     raise ShoalError(
         f"a replica on {socket.gethostname()} was given a GPU that torch cannot use: {cause}, or "
-        "ask for no GPUs"
+        "give the job no GPUs"
     )
+
+
+def _is_shown_a_gpu() -> bool:
+    """Under `shoal torchrun`, the user or a scheduler gives GPUs out."""
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    is_real = os.environ.get(CPU_SLOTS_VARIABLE) != "1"
+    return is_real and (shown[:1].isdigit() or shown.startswith(("GPU-", "MIG-")))
 
 
 def _own_location() -> str:

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
+import torch
+
 from shoal.collectives.engine import GroupEngine
 from shoal.control.beacon import Activity
 from shoal.control.messages import Assignment, Gauge, Mode, Phase
@@ -60,7 +62,12 @@ class Tenure:
         self._pid, self._excepthook = os.getpid(), sys.excepthook
         self._link.on_assignment = self._check
         self._link.beacon.show_rounds(1)  # Ranks may finish after different numbers of commits.
-        self._link.publish(pid=self._pid, port=world.doorway.port, has_checkpoints=False)
+        self._link.publish(
+            pid=self._pid,
+            port=world.doorway.port,
+            has_checkpoints=False,
+            is_on_a_gpu=world.config.needs_a_gpu and torch.cuda.is_available(),
+        )
         sys.excepthook = self._on_exception
         atexit.register(self._on_exit)
         if threading.current_thread() is threading.main_thread():

@@ -1,0 +1,55 @@
+"""A job on one machine is closed to other hosts, and its secrets to other users."""
+
+import os
+import stat
+import sys
+
+import psutil
+import pytest
+
+from tests.acts import gate
+from tests.harness import python, shoal, wait_until
+
+
+def listening(processes):
+    connections = (c for process in processes for c in process.net_connections("tcp"))
+    return {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN}
+
+
+@pytest.mark.parametrize("start", ["warm", "cold"])
+def test_a_plain_programs_store_is_on_loopback(lab, start):
+    command = python("plain_ddp.py")
+    trial = lab.start(command if start == "warm" else ["env", *command], procs=2)
+    trial.wait_for((lab.folder / "checkpoint.pt").exists)
+    assert listening(lab.processes()) == {"127.0.0.1"}
+
+
+def test_the_users_own_sitecustomize_still_runs(lab):
+    (lab.folder / "sitecustomize.py").write_text("mark = 'mine'")
+    command = ["env", sys.executable, "-c", "import sitecustomize; print(sitecustomize.mark)"]
+    trial = lab.start(command, env={"PYTHONPATH": str(lab.folder)})
+    trial.wait()
+    assert "[worker-0] mine" in trial.log()
+
+
+def test_a_job_on_shoals_loop_shows_nothing(lab):
+    env, mask = {"SHOAL_TRANSPORT": "gloo", "HF_TOKEN": "hf_secret"}, os.umask(0)
+    try:
+        trial = lab.start(python("classifier.py"), [gate("look", step=3)], env, workers=2)
+    finally:
+        os.umask(mask)
+    trial.wait_for_act("gate")
+    wait_until(lambda: trial.status().world_size == 2)
+    processes, secrets = lab.processes(), ("hf_secret", trial.job.folder.read_record().token)
+    assert listening(processes) == {"127.0.0.1"}
+    assert not [p for p in processes if any(s in " ".join(p.cmdline()) for s in secrets)]
+    home = lab.folder / "home"
+    for path in home.rglob("*"):
+        way = [path, *(parent for parent in path.parents if parent.is_relative_to(home))]
+        if path.is_file() and all(p.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for p in way):
+            assert not any(secret.encode() in path.read_bytes() for secret in secrets), path
+
+
+def test_a_dry_run_prints_no_secret(lab):
+    shown = shoal("submit", "--dry-run", "-e", "HF_TOKEN=hf_secret", "true").stdout
+    assert ("HF_TOKEN" in shown, "hf_secret" in shown) == (True, False)
