@@ -3,6 +3,7 @@
 import re
 
 from shoal.job.spec import Habits
+from shoal.job.status import State
 from tests.clusters.test_slurm import idle_cluster, queue, sbatch  # noqa: F401
 from tests.harness import EXAMPLES, python, wait_until
 
@@ -74,6 +75,38 @@ def test_an_elastic_job_follows_discovery_and_outlives_a_host(site, bed):
     expect(1)
     iterations = set(map(int, re.findall(r"Iter #(\d+)", launcher.output())))
     assert (iterations, launcher.output().count("Iter #0:")) == (set(range(len(iterations))), 1)
+
+
+SUSPENDED_KERAS = """
+import os, time, keras, numpy as np, horovod.tensorflow.keras as hvd
+hvd.init()
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+
+@hvd.elastic.run
+def train(state):
+    if not state.has_stepped:
+        model.train_on_batch(np.ones((2, 2)), np.ones(2))
+        state.has_stepped = True
+    print([v.numpy().tolist() for v in (*model.weights, *model.optimizer.variables)])
+    while not os.path.exists("stop"):
+        state.commit()
+        time.sleep(0.01)
+
+train(hvd.elastic.KerasState(model, has_stepped=False))
+"""
+
+
+def test_a_keras_state_outlasts_a_suspension(lab):
+    trial = lab.start(lab.script(SUSPENDED_KERAS))
+    trial.wait_for(lambda: trial.status().step)
+    trial.job.request_suspension()
+    trial.wait(State.SUSPENDED)
+    (lab.folder / "stop").touch()
+    trial.job.resume()
+    trial.wait()
+    before, after = (line.text for line in trial.job.log().read() if line.stream == "out")
+    assert before == after
 
 
 def test_tensorflow_and_keras(lab):

@@ -59,6 +59,14 @@ def test_an_allocation_of_two_nodes_with_four_gpus_each(site):
     site.wait_until_idle()
 
 
+def test_an_output_on_a_nodes_own_disk_is_refused(site, bed):
+    line = f"shoal run --output-dir {bed.private}/out -- {' '.join(python('classifier.py'))}"
+    sbatch(site, "#SBATCH --partition=gpu --nodes=2", line)
+    trial = site.trial()
+    assert "give a shared --output-dir" in trial.wait(State.FAILED).message
+    assert not trial.trace("step")
+
+
 def test_an_allocation_that_loses_a_node_shrinks(site, bed, calm):
     site.plan(gate("crash", at="compute", step=4, worker=1))
     command = f"shoal run --liveness-timeout=5 -- {' '.join(CLASSIFIER)}"

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from shoal.job.status import State
-from tests.acts import expect_size, gate, kill, send, suspend
+from tests.acts import expect_size, gate, kill, send
 from tests.harness import PATIENCE, python
 
 CLASSIFIER = python("classifier.py")
@@ -170,17 +170,16 @@ def test_workers_listen_only_at_the_address_in_use(site, bed):
     trial = site.submit("--hosts", "node1,node2", "--", *python("plain_ddp.py"))
     trial.wait_for((site.folder / "checkpoint.pt").exists)
     for host in (bed.node1, bed.node2):
-        sockets = host.inside("ss", "-Htlnp", capture_output=True, text=True).stdout.splitlines()
-        ours = {line.split()[3].rpartition(":")[0] for line in sockets if '"python' in line}
-        assert ours == {host.address}, sockets
+        assert host.pythons_listen_at() == {host.address}
 
 
 def test_without_a_shared_folder_a_job_resumes_from_its_furthest_checkpoint(site, bed, calm):
     """Only node2 has it, and node1 would lead."""
     site.share_nothing()
-    site.plan(send(signal.SIGTERM, 3, 0, "step"), suspend(8))
+    site.plan(send(signal.SIGTERM, 3, 0, "step"), {"do": "meet", "at": "step", "step": 8})
     trial = site.submit("--hosts", "node1,node2", "--", *CLASSIFIER)
-    trial.wait(State.SUSPENDED)
+    trial.wait_for(lambda: trial.trace("act", do="meet"))
+    site.shoal("suspend", "job")
     site.shoal("resume", "job", "--workers=1")
     trial.wait_for_event("is only on node2")
     site.shoal("scale", "job", "--workers=2", "--timeout=0")

@@ -72,6 +72,15 @@ def test_what_a_hosts_name_resolves_to_does_not_matter(site, bed, names, endpoin
         assert "sum 2" in node.wait()
 
 
+def test_an_endpoint_that_is_an_address_is_the_only_one_open(site, bed):
+    add_interface(bed.node1, "10.98.0.1")
+    flags = "--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint={bed.node1.address}"
+    site.plan(gate("look", step=3))
+    torchrun(site, bed.node1, *flags, "--rdzv-conf=last_call_timeout=0", *CLASSIFIER[1:])
+    site.trial().wait_for_act("gate")
+    assert bed.node1.pythons_listen_at() == {bed.node1.address}
+
+
 def add_interface(host, address):
     """One that leads nowhere, and is the default route."""
     host.inside("ip", "link", "add", "spare", "up", "type", "veth", "peer", "name", "spare-end")

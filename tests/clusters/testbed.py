@@ -73,7 +73,12 @@ class Host:
 
     def inside(self, *command, **options):
         """As root, in its network only."""
-        system("ip", "netns", "exec", self.namespace, *command, **options)
+        return system("ip", "netns", "exec", self.namespace, *command, **options)
+
+    def pythons_listen_at(self):
+        sockets = self.inside("ss", "-Htlnp", capture_output=True, text=True).stdout.splitlines()
+        ours = (line for line in sockets if '"python' in line or '"shoal' in line)
+        return {line.split()[3].rpartition(":")[0] for line in ours}
 
     def block(self, rule="", verdict="drop"):
         """Refuse incoming packets from other hosts, or those that match an nftables `rule`."""

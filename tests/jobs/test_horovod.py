@@ -200,6 +200,14 @@ def test_the_last_commit_is_held_until_it_can_be_written(lab, calm_elastic):
     assert (trial.result(), steps_of(trial)) == (calm_elastic, list(range(1, 13)))
 
 
+def test_a_suspension_whose_leader_dies_is_a_failure(lab):
+    (obstacle := lab.folder / "out/horovod-commit-3.pt.new").mkdir(parents=True)
+    trial = start(lab, {5: "suspend"}, output_dir=str(obstacle.parent))
+    trial.wait_for_event("cannot stop until its last commit is written")
+    os.kill(trial.pids(0).pop(), signal.SIGKILL)
+    assert "its state is lost" in trial.wait(State.FAILED).message
+
+
 def test_a_state_that_cannot_be_written_is_not_suspended(lab):
     script = f"""{START}
 class Own(hvd.elastic.State):

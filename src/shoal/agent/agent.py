@@ -60,6 +60,7 @@ class Agent:
         self._orders = -1
         self._is_warming = True
         self._saved: tuple[int, int] | None = None
+        self._shares_output = True
         self._looking = asyncio.Lock()
 
     async def run(self) -> Farewell:
@@ -152,6 +153,7 @@ class Agent:
             self._door.findings,
             self._is_warming,
             self._saved,
+            self._shares_output,
         )
 
     def _carry_out(self, orders: Orders) -> None:
@@ -237,7 +239,12 @@ class Agent:
             folder = Path(spec.output_dir or self._seeker.default_output)
             with contextlib.suppress(TimeoutError):  # A disk that hangs must not hold up reports.
                 async with asyncio.timeout(spec.liveness_timeout / 2), self._looking:
-                    self._saved = await asyncio.to_thread(saved.furthest_in, folder)
+                    self._shares_output, self._saved = await asyncio.to_thread(
+                        lambda: (
+                            output.is_shared(str(folder), spec.lock_owner),
+                            saved.furthest_in(folder),
+                        )
+                    )
 
     async def _serve_replica(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

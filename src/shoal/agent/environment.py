@@ -44,7 +44,7 @@ class Surroundings:
         replica = ReplicaConfig(
             agent=self.agent,
             token=config.token,
-            listen_host=placement.host if placement.is_host_final else spec.listen_host,
+            listen_host=placement.host if placement.is_host_final else spec.coordinator_host(),
             slot=slot,
             launch=order.launch,
             rank=placement.rank,
@@ -58,6 +58,7 @@ class Surroundings:
             node=node,
             local_rank=local_rank,
             step_timeout=spec.step_timeout,
+            disk_is_lent=spec.backend == "slurm",
             needs_a_gpu=spec.gpus > 0 and os.environ.get(CPU_SLOTS_VARIABLE) != "1",
         )
         host = placement.host or network.LOOPBACK

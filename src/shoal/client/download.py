@@ -49,9 +49,9 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
         and not status.leader_shares_output
         and status.leader_node not in ("", socket.gethostname())
     ):
-        warn(
-            f"{status.output_dir} is empty here; if the hosts do not share it, the results are in "
-            f"that folder on {status.leader_node}"
+        raise ShoalError(
+            f"the results are on {status.leader_node}, which does not share {status.output_dir}; "
+            "copy that folder from there, or download on that host"
         )
     if newest := _newest_whole(target, warn):
         for weights in newest.glob("*.safetensors"):

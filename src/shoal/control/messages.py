@@ -83,6 +83,8 @@ class ReplicaConfig(Message, frozen=True):
     """Among the replicas of that node, which all see the same GPUs."""
     step_timeout: float
     needs_a_gpu: bool = False
+    disk_is_lent: bool = False
+    """What is only on this host cannot be had once the worker has ended."""
 
 
 # From a replica, through its agent, to the coordinator.
@@ -158,6 +160,8 @@ class Standing(Message, frozen=True):
     cannot_save: str = ""
     """Why stopping the job would lose its state, and the cure."""
     is_on_a_gpu: bool = False
+    saved_in: int = 0
+    """The generation whose order to stop it has met by writing a Horovod program's commit."""
 
 
 class Site(Struct, frozen=True):
@@ -263,6 +267,7 @@ class WorkerReport(Message, frozen=True):
     """It is still importing torch, and a gang that took it in now would wait for that."""
     saved: tuple[int, int] | None = None
     """The position of the furthest checkpoint in its host's output folder."""
+    shares_output: bool = True
 
 
 class Hello(Message, frozen=True):

@@ -46,7 +46,7 @@ class Office:
             return None
         self.listener = listener or _listen(spec, spec.port or interim.port)
         host, port = self.listener.getsockname()
-        hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else []
+        hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else [host]
         self.term = replace(
             interim,
             number=previous + 1,
@@ -122,9 +122,10 @@ class Office:
 
 def _listen(spec: JobSpec, port: int) -> socket.socket:
     """On a predecessor's port if it can: agents that do not see the lease know only that."""
+    host = spec.coordinator_host()
     with contextlib.suppress(OSError):
-        return socket.create_server((spec.listen_host, port), backlog=socket.SOMAXCONN)
-    return socket.create_server((spec.listen_host, 0), backlog=socket.SOMAXCONN)
+        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    return socket.create_server((host, 0), backlog=socket.SOMAXCONN)
 
 
 def _now() -> float:

@@ -40,7 +40,9 @@ def remember(folder: Path, saved: Saved | None) -> None:
 
 
 def recall(folder: Path) -> Saved | None:
-    known = [Saved(own, socket.gethostname())] if (own := furthest_in(folder)) else []
+    known = (
+        [Saved(own, socket.gethostname(), is_shared=True)] if (own := furthest_in(folder)) else []
+    )
     with contextlib.suppress(OSError, msgspec.DecodeError):
         known.append(msgspec.json.decode((folder / ELSEWHERE).read_bytes(), type=Saved))
     return max(known, key=lambda saved: saved.position, default=None)

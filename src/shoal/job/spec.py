@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from shoal.errors import UsageError
-from shoal.network import EVERY_INTERFACE, LOOPBACK, Address
+from shoal.network import EVERY_INTERFACE, LOOPBACK, Address, is_loopback, own_address
 
 MAX_NAME_LENGTH = 49  # Leaves room for "-worker-<i>" in a DNS label.
 MAX_WORKERS = 10_000
@@ -190,6 +190,13 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def listen_host(self) -> str:
         return EVERY_INTERFACE if self.spans_hosts else LOOPBACK
+
+    def coordinator_host(self) -> str:
+        """Where a coordinator on this host listens. Only an endpoint that is given as an address
+        says which one the others will call: a name may lead elsewhere for them."""
+        host = self.rendezvous.endpoint[0] if self.rendezvous and not self.rendezvous.etcd else ""
+        is_exact = self.spans_hosts and host and not is_loopback(host) and own_address(host) == host
+        return host if is_exact else self.listen_host
 
     @property
     def port(self) -> int:

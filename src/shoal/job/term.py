@@ -64,6 +64,8 @@ class Saved(Struct, frozen=True):
 
     position: tuple[int, int]
     node: str
+    is_shared: bool = False
+    """It is in the folder that the coordinator sees, so all who share that have it."""
 
 
 class Term(Struct, frozen=True):

@@ -157,7 +157,8 @@ class Membership:
         worker.reach, worker.host = report.reach, report.reach.host or self._own_host
         worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
         if report.saved and (self.saved is None or report.saved > self.saved.position):
-            self.saved = Saved(report.saved, worker.node)
+            self.saved = Saved(report.saved, worker.node, report.shares_output)
+        worker.shares_output = report.shares_output
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.fate.suspending:
             worker.leaving = worker.leaving or SIGNALLED
@@ -489,10 +490,11 @@ class Membership:
             self._search.reset()
             return
         has_waited = self._search.has_lasted(FOUNDING_GRACE, now)
-        if any(worker.node == saved.node for worker in ready):
+        if any(w.node == saved.node or (saved.is_shared and w.shares_output) for w in ready):
             if has_waited:  # It was removed, and is not merely slow to show.
                 best = max(ready, key=lambda worker: worker.saved)
-                self.saved = Saved(best.saved, best.node) if best.saved >= (0, 0) else None
+                found = Saved(best.saved, best.node, best.shares_output)
+                self.saved = found if best.saved >= (0, 0) else None
             return
         where = f"the checkpoint of step {saved.position[0]} is only on {saved.node}"
         if saved != self._awaited and set(ready) >= set(self.workers.staying):

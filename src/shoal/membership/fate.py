@@ -19,7 +19,7 @@ class Fate:
         self.failures = Failures()
         self.progress = Gauge()
         """Where the job stands, which after a return to a checkpoint is behind `_furthest`."""
-        self._generation = self._furthest = 0
+        self._generation = self._furthest = self._saved_in = 0
         self.outcome: Finish | None = None
         self.suspending = False
         self.may_get_workers = False
@@ -45,6 +45,7 @@ class Fate:
         """Returns whether the job has got further than ever; steps that are redone do not count."""
         self.has_trained = True
         gauge, standing = replica.report.gauge, replica.standing
+        self._saved_in = max(self._saved_in, standing.saved_in)
         is_new = gauge.step > self._furthest
         if is_new:
             self._furthest = gauge.step
@@ -118,11 +119,12 @@ class Fate:
             ):
                 self.outcome = Finish(State.SUCCEEDED, 0)
         elif self._is_stopping() and not any(replica.is_running for replica in replicas):
-            if self.has_trained and self.cannot_save:
-                self.fail(f"it was stopped, and its state is lost: {self.cannot_save}")
+            if self._is_only_in_memory():
+                cause = self.cannot_save or "its leader ended before it had written the last commit"
+                self.fail(f"it was stopped, and its state is lost: {cause}")
             else:
                 self.outcome = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
-        elif self.has_trained and not self.has_checkpoints:
+        elif self._is_only_in_memory():
             # Its newcomers have skipped the start of the script, and would train from nothing.
             if not self._is_stopping() and not any(
                 r.has_trained and r.is_running for r in replicas
@@ -131,6 +133,9 @@ class Fate:
         elif self.has_trained:
             for replica in finished:  # No leader got through the ending, so it is run again.
                 replica.finished = False
+
+    def _is_only_in_memory(self) -> bool:
+        return self.has_trained and not self.has_checkpoints and self._saved_in < self._generation
 
     def _is_stopping(self) -> bool:
         # Workers that enrol themselves are not there yet when the job begins.

@@ -114,6 +114,7 @@ class Worker:
     is_warming: bool = False
     saved: tuple[int, int] = (-1, -1)
     """The position of the furthest checkpoint that its host has."""
+    shares_output: bool = True
     admitted: bool = False
     """It and the others have been seen to reach each other."""
     refusal: str = ""

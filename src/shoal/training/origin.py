@@ -62,6 +62,11 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     doorway = Doorway(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
     try:
+        if config.disk_is_lent and not config.output_is_shared:
+            raise ShoalError(
+                f"{socket.gethostname()} does not share the output folder {config.output_dir}, so "
+                "the results would go with its allocation; give a shared --output-dir, or a URL"
+            )
         device = _device(config.local_rank, needs_a_gpu=config.needs_a_gpu or _is_shown_a_gpu())
     except ShoalError as error:
         link.publish(phase=Phase.GONE, failure=Failure(str(error), "", "", fatal=True))

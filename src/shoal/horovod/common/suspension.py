@@ -8,6 +8,7 @@ import pickle
 import re
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
@@ -43,7 +44,7 @@ class CommitFile:
 
     def save(self, commit: Commit) -> None:
         """Raises OSError if it cannot be written."""
-        torch.save(tuple(commit), buffer := io.BytesIO())
+        torch.save(tuple(commit), buffer := io.BytesIO(), cloudpickle)
         path = f"{self._root}/horovod-commit-{commit.number}.pt"
         is_local = isinstance(self._files, LocalFileSystem)  # An object appears whole by itself.
         try:

@@ -195,6 +195,7 @@ class Tenure:
             is_last = assignment.mode is Mode.STOP and assignment.rank == 0
             if is_last and self._holds_state and not why_unsavable(state):
                 self._save(state)
+                link.publish(saved_in=assignment.generation)
             if assignment.dismissed or assignment.mode is Mode.STOP:
                 self._depart(0 if assignment.dismissed else EXIT_DEPARTED)
             self._generation = assignment.generation
