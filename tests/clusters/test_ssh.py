@@ -2,12 +2,11 @@
 
 import json
 import re
-import signal
 
 import pytest
 
 from shoal.job.status import State
-from tests.acts import expect_size, gate, kill, send
+from tests.acts import expect_size, gate, kill
 from tests.harness import PATIENCE, python
 
 CLASSIFIER = python("classifier.py")
@@ -176,13 +175,16 @@ def test_workers_listen_only_at_the_address_in_use(site, bed):
 def test_without_a_shared_folder_a_job_resumes_from_its_furthest_checkpoint(site, bed, calm):
     """Only node2 has it, and node1 would lead."""
     site.share_nothing()
-    site.plan(send(signal.SIGTERM, 3, 0, "step"), {"do": "meet", "at": "step", "step": 8})
-    trial = site.submit("--hosts", "node1,node2", "--", *CLASSIFIER)
+    site.write("hosts", "node2\n")
+    script = site.write("discover.sh", "#!/bin/sh\ncat hosts\n", 0o755)
+    site.plan({"do": "meet", "at": "step", "step": 8})
+    trial = site.submit("--host-discovery-script", script, "--", *CLASSIFIER)
     trial.wait_for(lambda: trial.trace("act", do="meet"))
     site.shoal("suspend", "job")
-    site.shoal("resume", "job", "--workers=1")
+    site.write("hosts", "node1\n")
+    site.shoal("resume", "job")
     trial.wait_for_event("is only on node2")
-    site.shoal("scale", "job", "--workers=2", "--timeout=0")
+    site.write("hosts", "node1\nnode2\n")
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert [entry["step"] for entry in trial.trace("step", rank=0)] == list(range(20))
 

@@ -134,7 +134,8 @@ def test_with_etcd_no_host_is_special(site, bed, calm):
     assert len(trial.trace("start")) == 3
     assert "SUCCEEDED" in site.shoal("list", host=bed.node3).stdout
     (follower,) = {"node2", "node3"} - {leader := trial.status().leader_node}
-    assert f"on {leader}" in site.shoal("download", trial.name, host=bed.hosts[follower]).stderr
+    download = site.shoal("download", trial.name, host=bed.hosts[follower], status=1)
+    assert f"on {leader}" in download.stderr
 
 
 def skewed(site, minutes):

@@ -62,7 +62,7 @@ def test_arenas_walk_through(lab, monkeypatch):
     assert iterations == list(range(len(iterations)))
     assert "<stderr>" not in trial.log()
     ok("suspend", "job")
-    assert trial.events().count("commits are in memory, and are lost now") == 1
+    assert len(list(trial.job.folder.output.glob("horovod-commit-*.pt"))) == 1
 
 
 def test_each_launcher_uses_the_jobs_own_workers(lab):

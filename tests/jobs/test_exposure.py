@@ -2,13 +2,14 @@
 
 import os
 import stat
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from tests.acts import gate
-from tests.harness import python, shoal, wait_until
+from tests.harness import PATIENCE, python, shoal, wait_until
 
 
 def listening(processes):
@@ -48,6 +49,24 @@ def test_a_job_on_shoals_loop_shows_nothing(lab):
         way = [path, *(parent for parent in path.parents if parent.is_relative_to(home))]
         if path.is_file() and all(p.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for p in way):
             assert not any(secret.encode() in path.read_bytes() for secret in secrets), path
+
+
+READS_THE_STORE = """
+import os, shoal, torch.distributed as dist
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+run = shoal.join()
+(key,) = (key for key in store.list_keys() if key.endswith("shoal/invitation"))
+assert run._member._doorway.token.encode() not in store.get(key)
+run.evaluate([1.0, 2.0], lambda batch: {"mean": batch.mean()}, batch_size=1)
+"""
+
+
+def test_the_real_torchruns_store_holds_no_token(lab):
+    python, script = lab.script(READS_THE_STORE)
+    flags = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    command = [python, "-m", "torch.distributed.run", *flags, "--local-addr=127.0.0.1", script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_dry_run_prints_no_secret(lab):

@@ -52,8 +52,9 @@ class Door:
         self._chosen, self.reach = host, replace(self.reach, host=host)
 
     def close(self) -> None:
-        for held in filter(None, (self._master, self._port, self._server)):
-            held.close()
+        for held in (self._master, self._port, self._server):
+            if held:
+                held.close()
 
     def on_welcome(self, stream: Stream) -> None:
         host = self._chosen or (stream.local_host if stream.crosses_hosts else "")

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -31,16 +32,29 @@ class StoreBoard:
     cure = "it left no word in torchrun's store"
     _KEY = "shoal/invitation"
 
-    def __init__(self, rank: int, size: int, *, is_one_host: bool) -> None:
+    def __init__(
+        self, rank: int, size: int, cleanup: contextlib.ExitStack, *, is_one_host: bool
+    ) -> None:
+        self._cleanup, self._is_one_host = cleanup, is_one_host
         if is_one_host and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             hooks.bind_stores(TCPStore, LOOPBACK, is_local=True)  # Rank 0 is the store's server.
         self._store = next(rendezvous("env://", rank, size))[0]
 
     def write(self, invitation: bytes) -> None:
+        if self._is_one_host:  # Any user can read the store, so it only names a private file.
+            fd, path = tempfile.mkstemp(prefix="shoal-invitation-")
+            self._cleanup.callback(Path(path).unlink, missing_ok=True)
+            with os.fdopen(fd, "wb") as file:
+                file.write(invitation)
+            invitation = os.fsencode(path)
         self._store.set(self._KEY, invitation.decode())
 
     def read(self) -> bytes:
-        return bytes(self._store.get(self._KEY))
+        entry = bytes(self._store.get(self._KEY))
+        if not self._is_one_host:
+            return entry
+        path = Path(os.fsdecode(entry))
+        return path.read_bytes() if path.stat().st_uid == os.getuid() else b""
 
 
 class FileBoard:

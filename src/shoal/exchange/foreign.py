@@ -73,7 +73,7 @@ def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
     listen_host = network.LOOPBACK if is_one_host or place.rank else _address_of_rank_0(place)
     board: Board
     if place.launcher == "torchrun":
-        board = StoreBoard(place.rank, place.size, is_one_host=is_one_host)
+        board = StoreBoard(place.rank, place.size, cleanup, is_one_host=is_one_host)
     else:
         pods = None if is_one_host else PodBoard.if_in_a_pod(cleanup)
         board = pods or FileBoard(place.launcher, place.size, cleanup)

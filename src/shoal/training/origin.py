@@ -103,7 +103,7 @@ def _device(index: int, *, needs_a_gpu: bool = False) -> torch.device:
         return torch.device("cpu")
     cause = (
         "it finds no working GPU or driver; check `nvidia-smi` there"
-        if torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        if torch.backends.cuda.is_built()
         else f"{torch.__version__} is a build without CUDA; install one with CUDA"
     )
     raise ShoalError(
