@@ -165,7 +165,7 @@ def test_a_pending_job_is_shown_resized_suspended_and_deleted(site):
 
 
 def test_scancel_is_not_fought(site):
-    trial = site.submit("--on=slurm", "--workers=3", "--", *UNTIL_STOP)
+    trial = site.submit("--on=slurm", "--workers=3", "--min-workers=1", "--", *UNTIL_STOP)
     trial.wait_for(lambda: "up 2" in trial.log())
     site.run("scancel", trial.instance("worker-0").allocation)  # The coordinator's.
     trial.wait_for(lambda: trial.events().count("the coordinator runs on") == 2)

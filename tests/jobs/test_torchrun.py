@@ -66,10 +66,9 @@ def test_the_environment_is_that_of_the_real_torchrun(lab, port):
     ours = environments(shoal("torchrun", *flags).stdout)
     assert len(theirs) == 2
     for their, our in zip(theirs, ours, strict=True):
-        their |= aliases.python_path(aliases.FOLDER, their)
+        their |= aliases.replica_path(their)
         differing = {name for name in their if their[name] != our.get(name)}
         assert differing <= {
-            "PYTHONPATH",
             *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RUN_ID"),
             *("TORCHELASTIC_SIGNALS_TO_HANDLE", "PWD"),
         }

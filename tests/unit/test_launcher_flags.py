@@ -91,8 +91,8 @@ def test_an_elastic_program_needs_room_for_its_minimum():
 )
 def test_a_rank_is_told_only_what_is_known_of_the_hosts(line, seat, placement, expected):
     config = AgentConfig(as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), seat=seat)
-    env = Surroundings(config, 0, "", "", Path("out")).environment(
-        0, ReplicaOrder(placement=placement), SegmentName(0, 0, "")
+    env = Surroundings(config, 0, "", Path("out")).environment(
+        0, ReplicaOrder(placement=placement), SegmentName(0, 0, ""), SegmentName(0, 0, "")
     )
     names = "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"
     assert tuple(env.get(f"HOROVOD_{name}") for name in names) == expected
