@@ -135,10 +135,9 @@ def test_on_kubernetes(space, at_home):
         at_home,
         image=SHOAL_IMAGE,
         hardware_spec=spec,
-        envs={"SHOAL_CPU_SLOTS": "1"},  # The cluster's GPUs are fakes.
         attrs={"a": "b"},
         msd_pack_id="p",
-        envs={"HF_TOKEN": "hf_0123"},
+        envs={"HF_TOKEN": "hf_0123", "SHOAL_CPU_SLOTS": "1"},  # The cluster's GPUs are fakes.
     )
     assert list(space.objects("configmaps")) == ["kube-root-ca.crt"]
     assert "hf_0123" not in str([space.objects("elasticjobs"), space.objects("pods")])

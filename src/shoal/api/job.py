@@ -62,8 +62,7 @@ class Job:
 
     def suspend(self) -> JobStatus:
         """Stop between two steps, with a checkpoint."""
-        self._handle.request_suspension()
-        return self.wait()
+        return checked(self._handle.suspend())
 
     def resume(self, workers: int | None = None) -> None:
         """Continue a suspended or failed job from its newest checkpoint."""

@@ -96,9 +96,7 @@ def suspend(scope: Scope, name: str, timeout: float | None) -> None:
 
     Example: shoal suspend mnist
     """
-    job = directory.find(name, scope)
-    job.request_suspension()
-    status = job.wait(timeout)
+    status = directory.find(name, scope).suspend(timeout)
     if status.status is State.FAILED:
         raise ShoalError(status.epitaph())
     print(status.epitaph())

@@ -33,6 +33,9 @@ def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
     if any(status.namespace for status in statuses):
         namespaces = ["NAMESPACE", *(status.namespace or "-" for status in statuses)]
         rows = [[*row, namespace] for row, namespace in zip(rows, namespaces, strict=True)]
+    if any(status.checkpoint_trouble for status in statuses):
+        notes = ["NOTE", *(status.checkpoint_trouble for status in statuses)]
+        rows = [[*row, note] for row, note in zip(rows, notes, strict=True)]
     return table(rows)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from shoal.control.connection import Connection, wait_at_most
@@ -44,14 +44,33 @@ class Handle(ABC):
         return self.stored_status()
 
     def wait(self, timeout: float | None = None) -> JobStatus:
+        return self._poll(timeout, unless=lambda _: False)
+
+    def _poll(self, timeout: float | None, unless: Callable[[JobStatus], bool]) -> JobStatus:
         if timeout is None:
             self.outlast_outages()
         deadline = None if timeout is None else time.monotonic() + timeout
-        while (status := self.stored_status()).status.is_active:
+        while (status := self.stored_status()).status.is_active and not unless(status):
             if deadline is not None and time.monotonic() > deadline:
                 raise ShoalError(f"job {self.name} is still {status.status} after {timeout:g} s")
             time.sleep(self.poll_interval)
         return status
+
+    def suspend(self, timeout: float | None = None) -> JobStatus:
+        """Raises if the job has to train on, because its checkpoint cannot be written."""
+        refused = self.status().refused_suspensions
+        self.request_suspension()
+        status = self._poll(timeout, unless=lambda status: status.refused_suspensions > refused)
+        if status.status.is_active:
+            self._withdraw_suspension()
+            raise ShoalError(
+                f"job {self.name} was not suspended, and trains on: "
+                f"{status.checkpoint_trouble or 'a checkpoint failed'}. Mend that, and try again"
+            )
+        return self.wait()
+
+    def _withdraw_suspension(self) -> None:  # noqa: B027
+        """Where the request is a standing one."""
 
     def log(self, instance: str | None = None) -> Lines:
         """`instance` is a full name, or one without the job's, or a worker's index."""

@@ -14,6 +14,7 @@ from shoal.membership.roster import Worker
 class Reporter:
     def __init__(self, core: Membership, backend: Backend, status: JobStatus) -> None:
         self._core, self._backend, self._status = core, backend, status
+        self._refused_before = status.refused_suspensions
         self._goodput = Goodput(status.goodput, status.active_seconds, status.step)
 
     def describe(self, now: float, *, is_resizing: bool) -> None:
@@ -24,6 +25,8 @@ class Reporter:
         if is_resizing and status.status is State.RUNNING:
             status.status = State.SCALING
         status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
+        status.checkpoint_trouble = core.unsaved.message
+        status.refused_suspensions = self._refused_before + core.fate.refused_suspensions
         self._note_progress(now)
         throughput = core.chronicle.throughput
         status.samples_per_second = throughput.current if status.world_size else None

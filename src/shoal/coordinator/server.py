@@ -304,7 +304,8 @@ class Coordinator:
             case Suspend() if self._core.fate.cannot_save:
                 reply = Reply(f"job {self._spec.name} trains on: {self._core.fate.cannot_save}")
             case Suspend():
-                self._suspend()
+                self._core.fate.suspending = True
+                self._news.set()
             case Abort(reason):
                 self._core.fate.fail(reason)
                 self._news.set()
@@ -323,7 +324,7 @@ class Coordinator:
         stream.send(reply)
 
     def _suspend(self) -> None:
-        self._core.fate.suspending = True
+        self._core.fate.suspending, self._core.fate.may_train_on = True, False
         self._news.set()
 
     async def _scale(self, request: Scale) -> None:

@@ -67,6 +67,9 @@ class JobStatus(Struct, kw_only=True):
     namespace: str = ""
     output_dir: str = ""
     output_is_lost: bool = False
+    checkpoint_trouble: str = ""
+    """Since when a running job's checkpoints have been failing, and why."""
+    refused_suspensions: int = 0
     leader_node: str = ""
     """Where the latest leader ran, and so whose `output_dir` it wrote to."""
     leader_shares_output: bool = True
@@ -86,7 +89,7 @@ class JobStatus(Struct, kw_only=True):
 
     def end(self, state: State, exit_code: int, message: str, when: float) -> None:
         self.status, self.exit_code, self.message, self.ended_at = state, exit_code, message, when
-        self.samples_per_second = None
+        self.samples_per_second, self.checkpoint_trouble = None, ""
         self.instances = [replace(instance, status=state, note="") for instance in self.instances]
 
     def epitaph(self) -> str:

@@ -36,6 +36,7 @@ from shoal.membership.roster import (
 )
 from shoal.membership.seats import find_seat
 from shoal.membership.stall import Stall
+from shoal.membership.unsaved import Unsaved
 from shoal.network import LOOPBACK
 from shoal.units import plural
 
@@ -58,6 +59,7 @@ class Membership:
         self.chronicle = Chronicle()
         self.fate = Fate(spec, self.workers, self.chronicle)
         self.stall = Stall(spec.step_timeout)
+        self.unsaved = Unsaved()
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Patience()
@@ -223,6 +225,7 @@ class Membership:
             self._drop_the_absent(now)
             self._relieve()
             self._check_prospects(now)
+            self._mind_the_checkpoints(now)
             fate.check_for_the_end(gang_has_finished=self.gangs.has_finished)
             if fate.outcome is None:
                 self._provide(now)
@@ -393,6 +396,14 @@ class Membership:
                 f"only {len(staying)} of {plural(spec.min_workers, 'node')} joined within "
                 f"{spec.rendezvous.join_timeout:g} s (join_timeout)"
             )
+
+    def _mind_the_checkpoints(self, now: float) -> None:
+        fate = self.fate
+        self.unsaved.observe(self.workers.replicas, fate.progress.step, now)
+        if self.unsaved.is_blocked and fate.suspending and fate.may_train_on:
+            fate.suspending = False
+            fate.refused_suspensions += 1
+            self.chronicle.say(f"not suspending, which would lose work: {self.unsaved.cause}")
 
     def _limit_the_wait(self, now: float) -> None:
         if (limit := self.spec.habits.wait_limit) is None:

@@ -1,6 +1,6 @@
 """What the end of a process means, and when it is the end of the job."""
 
-from shoal.control.messages import Gauge, Phase
+from shoal.control.messages import Gauge, LoopAtExit, Phase
 from shoal.errors import EXIT_DEPARTED
 from shoal.job.spec import JobSpec
 from shoal.job.status import State
@@ -22,6 +22,9 @@ class Fate:
         self._generation = self._furthest = self._saved_in = 0
         self.outcome: Finish | None = None
         self.suspending = False
+        self.may_train_on = True
+        """Nothing but a request has it suspend, so it need not if it cannot save."""
+        self.refused_suspensions = 0
         self.may_get_workers = False
         """The backend has yet to say whether those that are leaving will be replaced."""
         self.uses_shoal = self.has_trained = False
@@ -64,12 +67,14 @@ class Fate:
         assert end is not None
         failure = standing.failure
         if failure and failure.fatal:
-            if replica.has_trained or not self._state_survives():
+            if (replica.has_trained and not failure.is_local) or not self._state_survives():
                 self.fail(failure.message, failure.traceback)
             else:
                 worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
         elif standing.obsolete or (standing.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
+        elif fault := _misjudged_loop(standing.loop_at_exit, end.code):
+            self.fail(fault)
         elif end.code == 0 and replica.has_trained and not failure:
             replica.finished = True
             self._concluded |= standing.rank == 0
@@ -170,3 +175,8 @@ class Fate:
             r for w in others for r in w.replicas.values() if r.report.standing and not r.ended
         ]
         return count_workers(sound) < self._spec.min_workers
+
+
+def _misjudged_loop(loop: LoopAtExit | None, code: int) -> str | None:
+    is_fault = code == 0 if loop is LoopAtExit.OPEN else code > 0
+    return loop.value if loop and is_fault else None

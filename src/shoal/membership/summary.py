@@ -27,7 +27,9 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     awaited = f"waiting for {name_some(missing)}" if missing else ""
     stall = core.stall.message
     if core.fate.suspending:
-        return State.RUNNING, "; ".join(filter(None, ("suspending after this step", stall)))
+        return State.RUNNING, "; ".join(
+            filter(None, ("suspending after this step", core.unsaved.message, stall))
+        )
     present = [worker for worker in core.workers.staying if worker.is_present]
     if not working and len(present) < core.kept_size:
         absent = [worker for worker in core.workers.staying if not worker.is_present]
@@ -44,7 +46,7 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
         return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
             cure.replace("waiting for", "expecting")
         )
-    return State.RUNNING, stall or awaited
+    return State.RUNNING, "; ".join(filter(None, (core.unsaved.message, stall or awaited)))
 
 
 def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:

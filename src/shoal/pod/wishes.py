@@ -20,6 +20,7 @@ class Wishes:
         self._turn = threading.RLock()
         self._resizes = 0
         self._is_suspending = False
+        self._refused = job.folder.read_status().refused_suspensions
         term = job.folder.read_term()
         self._size: int = (term and len(term.workers)) or mirror.resource["spec"]["workers"]
         """What the ElasticJob and the coordinator last agreed on."""
@@ -55,7 +56,11 @@ class Wishes:
             self._mirror.publish()
 
     def _next_step(self, spec: Object) -> str | None:
-        state = self._job.folder.read_status().status
+        status = self._job.folder.read_status()
+        state = status.status
+        if status.refused_suspensions > self._refused:  # It is asked again once it can save.
+            self._is_suspending = bool(status.checkpoint_trouble and spec.get("suspend"))
+            self._refused = self._refused if self._is_suspending else status.refused_suspensions
         self._is_suspending &= state.is_active
         if spec.get("suspend"):
             return "suspend" if state.is_active and not self._is_suspending else None

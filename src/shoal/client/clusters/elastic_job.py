@@ -40,6 +40,9 @@ class ElasticJob(ResourceJob):
         self._require_running("suspended")
         self._change(suspend=True)
 
+    def _withdraw_suspension(self) -> None:
+        self._change(suspend=False)
+
     def resume(self, workers: int | None = None) -> None:
         self._require_resumable()
         if failure := Standing.of(self._resource()).failure:
