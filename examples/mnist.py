@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=8)
     args = parser.parse_args()
 
-    run = shoal.join(seed=0)
+    run = shoal.join(seed=0, on_edit="apply")  # More --epochs stretch a finished job's schedule.
     train, test = idx_digits(args.data) if args.data else bundled_digits()
     train_set, test_set = Shifted(*train), TensorDataset(*test)
     model = Net().to(run.device)

@@ -159,6 +159,29 @@ def test_an_unlike_newcomer_is_refused_and_the_job_unharmed(lab, calm, flag, val
     assert len(trial.pids(0)) == len(trial.pids(1)) == 1
 
 
+BOXED = """
+import rig, torch, shoal.training.data_check as check
+check._TIME_SHARE = float("inf")
+class Box:
+    def __init__(self, samples):
+        self.values = torch.tensor([n + rig.WORKER * (n >= {first}) for n in samples])
+run = rig.join()
+run.track(model=torch.nn.Linear(1, 1))
+options = dict(batch_size=2, global_batch_size=4, shuffle=False, collate_fn=Box, epochs=1)
+for step in run.steps(range(40), **options):
+    list(step)
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "cause"),
+    [(0, "the datasets differ"), (20, "step 6 was different when it was loaded on rank 1")],
+)
+def test_data_that_differs_inside_objects_or_later_on_is_caught(lab, first, cause):
+    trial = lab.start(lab.script(BOXED.format(first=first)), workers=2, min_workers=2)
+    assert cause in trial.wait(State.FAILED).message
+
+
 def test_a_newcomer_on_another_platform_ends_bit_exactness(lab):
     command = lab.script(
         "import torch, classifier, rig\n"

@@ -30,6 +30,7 @@ DISTURBANCES = [scale(1, 3), kill(9, 0), scale(16, 2)]
         "evaluation",
         "early_stopping",
         "stream",
+        "hidden_state",
     ],
 )
 def test_a_disturbed_run_equals_a_calm_one(lab, calm, kind):

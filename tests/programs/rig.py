@@ -196,7 +196,8 @@ def _send_half(hand_out):
                     point("donating")
                 yield block
 
-        return hand_out(self, ranks, header, interrupted())
+        hand_out(self, ranks, header, interrupted())
+        point("donated")
 
     return hooked
 
@@ -209,7 +210,7 @@ def install_hooks(points):
         _hook(_Reduction, "_swap_totals", "exchange")
     if "commit" in points:
         Member.attempt, Group.barrier = _commit_unevenly(Member.attempt, Group.barrier)
-    if "donating" in points:
+    if points & {"donating", "donated"}:
         Group.hand_out = _send_half(Group.hand_out)
     if "receiving" in points:
         _hook(Group, "take_block", "receiving")

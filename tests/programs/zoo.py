@@ -6,6 +6,7 @@ import random
 import sys
 from collections import namedtuple
 
+import numpy as np
 import rig
 import torch
 from classifier import Noisy, make_model
@@ -284,6 +285,46 @@ def stream():
     model = net()
     fit(model, classify(model), Stream(), num_workers=1)
     return model, run.evaluate(Stream(), lambda b: {"loss": classify(model)(b)}, batch_size=8)
+
+
+class Augmented(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(7)
+
+    def __getitem__(self, index):
+        inputs, *rest = super().__getitem__(index)
+        return inputs + self.rng.random(), *rest
+
+
+class Adaptive(nn.Module):
+    """Keeps a running level, a count and a cache, none of which is in its state_dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(12), persistent=False)
+        self.calls = self.length = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        self.level.lerp_(inputs.mean(0), 1 / self.calls)
+        if (length := 1 + int(inputs.abs().sum())) > self.length:
+            self.length, self.table = length, torch.arange(length, device=inputs.device).cos()
+        return inputs - self.level + self.table[length - 1]
+
+
+def hidden_state():
+    """All that a script may have without telling Shoal, at once."""
+    model, mixer = nn.Sequential(Adaptive(), *make_model()).to(run.device), random.Random(1)
+    model[1].weight.register_post_accumulate_grad_hook(lambda p: nn.utils.clip_grad_value_(p, 0.01))
+    parameters = random.Random(rig.WORKER).sample(list(model.parameters()), 6)
+    optimizer = torch.optim.AdamW(parameters, 0.01)
+
+    def loss_of(batch):
+        return classify(model)(batch) * mixer.random()
+
+    fit(model, loss_of, Augmented(), optimizer, num_workers=rig.WORKER % 2)
+    return model, model[0].calls, model[0].level
 
 
 def hugging_face(streaming=False):

@@ -3,6 +3,7 @@
 import copy
 import math
 import tracemalloc
+from unittest import mock
 
 import pytest
 import torch
@@ -209,3 +210,31 @@ def test_an_idle_optimizer_gets_one_warning(run, model, data, capsys):
     for _ in run.steps(data, epochs=1, **SIZES):
         optimizer.step()
     assert capsys.readouterr().err.count("no gradients") == 1
+
+
+def test_a_state_dict_that_makes_copies_is_no_change_and_hides_none(run, model, data):
+    class Average:
+        total = torch.zeros(3)
+        load_state_dict = None
+
+        def state_dict(self):
+            return {"total": self.total.clone()}
+
+    run.track(average=Average())
+    kept = []
+    with pytest.raises(shoal.ShoalError, match="average was changed inside the inner loop"):
+        for step in run.steps(data, max_steps=3, **SIZES):
+            for _ in step:
+                kept.append(torch.zeros(3))  # So that no copy gets the address of the last.
+                Average.total += step.index == 2
+    assert step.index == 2
+
+
+def test_a_mesh_that_is_replaced_is_closed(run, monkeypatch):
+    monkeypatch.setattr(
+        "shoal.training.member.Mesh", lambda _, device, *__: mock.Mock(device=device)
+    )
+    member = run._member
+    member._group, member._host = mock.Mock(), "127.0.0.1"
+    first, same, second = (member.mesh(torch.device(name)) for name in ("cpu", "cpu", "meta"))
+    assert (first is same, first.close.call_count, second.close.call_count) == (True, 1, 0)

@@ -71,6 +71,8 @@ class Fate:
                 self.fail(failure.message, failure.traceback)
             else:
                 worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
+                if replica.has_trained:  # The others may have regrouped before this was known.
+                    self._chronicle.say(f"{worker.name} {worker.leaving}")
         elif standing.obsolete or (standing.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
         elif fault := _misjudged_loop(standing.loop_at_exit, end.code):

@@ -14,15 +14,18 @@ _SAMPLED = 64
 _SMALL = 1024
 
 
-def mark(value: Any) -> object:
-    """Of a long sequence or array, it looks at a part only."""
+def mark(value: Any, *, by_value: bool = False) -> object:
+    """Of a long sequence or array, it looks at a part only. `by_value` is for copies of tensors."""
     if isinstance(value, Tensor):
+        if by_value:
+            return _as_bytes(sample(value)).tolist() if is_dense(value) else None
         return (value.data_ptr() if is_dense(value) else id(value)), value._version
     if isinstance(value, dict):
         last = itertools.islice(reversed(value.items()), _SMALL)
-        return len(value), [(key, mark(item)) for key, item in last]
+        return len(value), [(key, mark(item, by_value=by_value)) for key, item in last]
     if isinstance(value, list | tuple | deque):
-        return len(value), [mark(item) for item in itertools.islice(reversed(value), _SAMPLED)]
+        items = itertools.islice(reversed(value), _SAMPLED)
+        return len(value), [mark(item, by_value=by_value) for item in items]
     if isinstance(value, np.ndarray | np.generic):
         return value.flat[:: _stride(value.size)].tobytes()
     if isinstance(value, float):

@@ -191,7 +191,10 @@ class TrackedState:
                 settings = [{k: v for k, v in g.items() if k != "params"} for g in obj.param_groups]
                 marks[name] = mark(settings)
             elif not isinstance(obj, nn.Module):
-                marks[name] = mark(_state_of(obj))
+                state = _state_of(obj)
+                marks[name] = mark(state)
+                if marks[name] != mark(_state_of(obj)):  # Its state_dict makes copies.
+                    marks[name] = mark(state, by_value=True)
         return marks
 
     def _load(self, name: str, state: Any, outline: Outline) -> None:
