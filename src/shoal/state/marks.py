@@ -1,6 +1,7 @@
 """Cheap signs that something has changed. They mean nothing in another process."""
 
 import itertools
+import math
 import operator
 from collections import deque
 from collections.abc import Iterable
@@ -16,22 +17,22 @@ _SMALL = 1024
 
 def mark(value: Any, *, by_value: bool = False) -> object:
     """Of a long sequence or array, it looks at a part only. `by_value` is for copies of tensors."""
+    if isinstance(value, float):
+        return value.hex()  # NaN would not equal itself.
+    if value is None or isinstance(value, (int, str)):
+        return value
+    if isinstance(value, dict):
+        last = itertools.islice(reversed(value.items()), _SMALL)
+        return len(value), [(key, mark(item, by_value=by_value)) for key, item in last]
+    if isinstance(value, (list, tuple, deque)):
+        items = itertools.islice(reversed(value), _SAMPLED)
+        return len(value), [mark(item, by_value=by_value) for item in items]
     if isinstance(value, Tensor):
         if by_value:
             return _as_bytes(sample(value)).tolist() if is_dense(value) else None
         return (value.data_ptr() if is_dense(value) else id(value)), value._version
-    if isinstance(value, dict):
-        last = itertools.islice(reversed(value.items()), _SMALL)
-        return len(value), [(key, mark(item, by_value=by_value)) for key, item in last]
-    if isinstance(value, list | tuple | deque):
-        items = itertools.islice(reversed(value), _SAMPLED)
-        return len(value), [mark(item, by_value=by_value) for item in items]
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         return value.flat[:: _stride(value.size)].tobytes()
-    if isinstance(value, float):
-        return value.hex()  # NaN would not equal itself.
-    if value is None or isinstance(value, int | str):
-        return value
     return len(value) if isinstance(value, set) else None
 
 
@@ -80,7 +81,8 @@ class Probe:
 
 def count_non_finite(samples: Iterable[Tensor]) -> int:
     floats = (values for values in samples if values.is_floating_point() and values.itemsize > 1)
-    return sum(len(values) - int(values.isfinite().sum()) for values in floats)
+    suspects = (values for values in floats if not math.isfinite(values.sum()))
+    return sum(len(values) - int(values.isfinite().sum()) for values in suspects)
 
 
 def same_bits(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> bool:

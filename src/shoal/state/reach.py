@@ -65,7 +65,8 @@ def script_variables() -> dict[str, Any]:
 def _parts(obj: Any) -> Iterable[tuple[object, Any]]:
     kind = type(obj)
     if issubclass(kind, dict):
-        return list(itertools.islice(dict.items(obj), _MOST_ITEMS))
+        items = enumerate(list(itertools.islice(dict.items(obj), _MOST_ITEMS)))
+        return [(key if type(key) in (str, int) else place, item) for place, (key, item) in items]
     if kind in (list, tuple, deque):
         return enumerate(list(itertools.islice(obj, _MOST_ITEMS)))
     if kind is types.FunctionType:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.errors import UsageError
 from shoal.state import codec, optimizers
@@ -193,7 +194,8 @@ class TrackedState:
             elif not isinstance(obj, nn.Module):
                 state = _state_of(obj)
                 marks[name] = mark(state)
-                if marks[name] != mark(_state_of(obj)):  # Its state_dict makes copies.
+                may_copy = not isinstance(obj, (dict, LRScheduler))
+                if may_copy and marks[name] != mark(_state_of(obj)):
                     marks[name] = mark(state, by_value=True)
         return marks
 
