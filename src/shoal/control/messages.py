@@ -17,7 +17,7 @@ from shoal.job.term import Process, Term
 from shoal.linux import SegmentName
 from shoal.network import Address
 
-PROTOCOL = 1
+PROTOCOL = 2
 HEARTBEAT = 0.25
 RETIRE_SIGNAL = 1
 """SIGHUP makes a coordinator leave its lease to the next agent that wants it."""
