@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test test-clusters test-wheel tools chaos demo lint bench crds
 
 test: .venv/.dev
-	$(PYTEST) tests/unit tests/jobs
+	$(PYTEST) tests --ignore tests/clusters
 
 # This and chaos need root, and Debian or Ubuntu.
 test-clusters: tools

@@ -5,8 +5,8 @@ import pytest
 
 from shoal.backends.local import TEMPLATE_VARIABLE
 from shoal.client.folder_job import FolderJob
-from shoal.job.store import JobFolder
-from shoal.spawn.client import Template
+from shoal.common.job.store import JobFolder
+from shoal.common.spawn.client import Template
 from tests.harness import PROGRAMS, Lab, wait_until
 
 

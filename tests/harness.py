@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from shoal.client import submission
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import State
 from shoal.errors import ShoalError
-from shoal.job.spec import JobSpec
-from shoal.job.status import State
 
 PROGRAMS = Path(__file__).parent / "programs"
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -16,9 +16,9 @@ from benchmarks import processes
 from benchmarks.jobs.shoal_job import shoal
 from benchmarks.measures.interleave import interleave, milliseconds
 from benchmarks.report import Row
-from shoal.job import history, log
-from shoal.job.status import Event
-from shoal.job.store import JobFolder
+from shoal.common.job import history, log
+from shoal.common.job.status import Event
+from shoal.common.job.store import JobFolder
 
 STEPS = 1_000_000
 

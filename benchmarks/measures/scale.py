@@ -13,12 +13,12 @@ import psutil
 from benchmarks import processes
 from benchmarks.measures.interleave import interleave
 from benchmarks.report import Row, at_most
-from shoal.control import messages
-from shoal.control.stream import Stream
-from shoal.job.launch import first_term
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus
-from shoal.job.store import FORMAT, JobFolder, JobRecord
+from shoal.common.control import messages
+from shoal.common.control.stream import Stream
+from shoal.common.job.launch import first_term
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import FORMAT, JobFolder, JobRecord
 
 FEW, MANY = 100, 1000
 ABOUT_LINEAR = 1.5 * MANY / FEW

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from shoal.backends.base import Backend
-from shoal.coordinator.office import Office
-from shoal.coordinator.server import Coordinator
-from shoal.job.store import JobFolder
+from shoal.common.job.store import JobFolder
+from shoal.controlplane.coordinator.lease_holder import Office
+from shoal.controlplane.coordinator.server import Coordinator
 
 
 class PrintingBackend(Backend):

@@ -18,7 +18,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shoal.api import Job, apply, get, jobs, submit
+    from shoal.api.functions import apply, get, jobs, submit
+    from shoal.api.job import Job
     from shoal.training import Run, Step, join
 else:
 
@@ -28,8 +29,8 @@ else:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
         from importlib import import_module
 
-        package = "training" if name in ("Run", "Step", "join") else "api"
-        return getattr(import_module(f"shoal.{package}"), name)
+        homes = {"Run": "training", "Step": "training", "join": "training", "Job": "api.job"}
+        return getattr(import_module(f"shoal.{homes.get(name, 'api.functions')}"), name)
 
     def __dir__() -> list[str]:
         return sorted(__all__)

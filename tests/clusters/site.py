@@ -7,8 +7,8 @@ import subprocess
 import msgspec
 
 from shoal.client.folder_job import FolderJob
-from shoal.job.status import JobStatus
-from shoal.job.store import JobFolder
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobFolder
 from tests.harness import PATIENCE, Trial, wait_until
 
 LIVENESS = "--liveness-timeout=5s"

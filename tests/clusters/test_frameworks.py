@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from shoal.job.status import State
+from shoal.common.job.status import State
 from tests.harness import python, shoal
 
 

@@ -2,8 +2,8 @@
 
 import re
 
-from shoal.job.spec import Habits
-from shoal.job.status import State
+from shoal.common.job.spec import Habits
+from shoal.common.job.status import State
 from tests.clusters.test_slurm import idle_cluster, queue, sbatch  # noqa: F401
 from tests.harness import EXAMPLES, python, wait_until
 

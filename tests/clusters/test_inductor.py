@@ -3,7 +3,7 @@
 import pytest
 
 from tests import harness
-from tests.jobs.test_models import check_kind
+from tests.training.test_models import check_kind
 
 
 @pytest.mark.timeout(900)

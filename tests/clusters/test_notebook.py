@@ -16,7 +16,7 @@ from nbclient import NotebookClient
 import shoal
 from tests.clusters.kubernetes import SHOAL_IMAGE
 from tests.harness import EXAMPLES, PATIENCE, PROGRAMS, wait_until
-from tests.jobs.test_notebook import fabric
+from tests.notebook.test_notebook import fabric
 
 
 def text_of(cell):

@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from shoal.job.status import State
+from shoal.common.job.status import State
 from tests.acts import gate, suspend
 from tests.harness import python, shoal, wait_until
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shoal.job.status import State
+from shoal.common.job.status import State
 from tests.acts import gate
 from tests.harness import EXAMPLES, python, wait_until
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from shoal.job.status import State
+from shoal.common.job.status import State
 from tests.acts import expect_size, gate, kill
 from tests.harness import PATIENCE, python
 

@@ -16,8 +16,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.job import history, log
-from shoal.job.status import Event, State
+from shoal.common.job import history, log
+from shoal.common.job.status import Event, State
 from tests.clusters.kubernetes import SHOAL_IMAGE
 from tests.harness import PATIENCE
 

@@ -7,8 +7,8 @@ from classifier import SAMPLES, Noisy, make_model
 from rig import digest
 from torch import nn
 
-from shoal.data.permutation import shuffled
-from shoal.data.seeding import reseed
+from shoal.training.data.permutation import shuffled
+from shoal.training.data.seeding import reseed
 
 SEED, BATCH, GLOBAL_BATCH = 3, 4, 28
 

@@ -16,8 +16,8 @@ import torch
 
 import shoal
 from shoal.client.folder_job import FolderJob
-from shoal.exchange.group import Group
-from shoal.exchange.reduce import _Reduction
+from shoal.distributed.group import Group
+from shoal.distributed.reduce_scatter import _Reduction
 
 ACTS = json.loads(os.environ.get("ACTS", "[]"))
 SCRATCH = Path(os.environ.get("SCRATCH", "."))
@@ -203,8 +203,8 @@ def _send_half(hand_out):
 
 
 def install_hooks(points):
-    from shoal.checkpoint import tensor_file
-    from shoal.training.member import Member
+    from shoal.training.checkpoint import tensor_file
+    from shoal.training.replica.manager import Member
 
     if "exchange" in points:
         _hook(_Reduction, "_swap_totals", "exchange")

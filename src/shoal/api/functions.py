@@ -10,18 +10,19 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from shoal.api import directory, submitting
+from shoal.api.directory import Scope
 from shoal.api.job import Job
+from shoal.api.submitting import resolve
 from shoal.backends.hosts import remote_command
-from shoal.client import directory, submission
-from shoal.client.directory import Scope
+from shoal.client import submission
 from shoal.client.progress import say
+from shoal.client.request.options import Options
+from shoal.common.job import payload
+from shoal.common.job.command import suggest_name
+from shoal.common.job.spec import JobSpec
+from shoal.common.units import parse_duration
 from shoal.errors import UsageError
-from shoal.job import parcel
-from shoal.job.command import suggest_name
-from shoal.job.spec import JobSpec
-from shoal.request.options import Options
-from shoal.request.resolve import resolve
-from shoal.units import parse_duration
 
 _DURATIONS = ("liveness_timeout", "step_timeout", "ttl_after_finished")
 
@@ -41,7 +42,7 @@ def submit(
     if arguments:
         raise UsageError("a command takes its arguments in one list, as in ['python', 'train.py']")
     command = [work] if isinstance(work, str) else list(map(os.fspath, work))
-    return Job(submission.submit(_resolved(read_options(options | {"command": command}))))
+    return Job(submitting.submit(_resolved(read_options(options | {"command": command}))))
 
 
 def get(
@@ -64,20 +65,20 @@ def jobs(
 
 def apply(path: str | os.PathLike[str], **options: Any) -> None:
     """Run what a job file or manifest describes, with the options of `shoal apply`."""
-    from shoal.manifests.applying import plan
+    from shoal.api.applying import plan
 
     for step in plan(os.fspath(path), read_options(options), say):
         say(step.take())
 
 
 def send(call: Callable[[], object], parts: Mapping[str, object], options: Options) -> Job:
-    from shoal.parcel.packing import pack  # It imports torch.
+    from shoal.api.payload.packing import pack  # It imports torch.
 
-    spec = _resolved(replace(options, command=("python", "-m", parcel.MODULE)))
+    spec = _resolved(replace(options, command=("python", "-m", payload.MODULE)))
     python = remote_command("")[0] if spec.spans_hosts else sys.executable
     spec = replace(spec, command=(python, *spec.command[1:]), has_parcel=True)
     packed = pack(call, parts, with_local_modules=spec.pods is not None)
-    return Job(submission.submit(spec, packed))
+    return Job(submitting.submit(spec, packed))
 
 
 def read_options(given: Mapping[str, Any], also: Sequence[str] = ()) -> Options:

@@ -13,9 +13,9 @@ from shoal.api.watching import watch
 from shoal.client.download import download
 from shoal.client.handle import Handle
 from shoal.client.progress import say
+from shoal.common.job.status import JobStatus, State
+from shoal.common.units import parse_duration
 from shoal.errors import JobFailedError
-from shoal.job.status import JobStatus, State
-from shoal.units import parse_duration
 
 Duration = float | str
 

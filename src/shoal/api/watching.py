@@ -10,9 +10,9 @@ from typing import Any
 
 from shoal.client.handle import Handle, Lines
 from shoal.client.progress import describe_progress, say
+from shoal.common.job import log
+from shoal.common.job.status import JobStatus
 from shoal.errors import ShoalError
-from shoal.job import log
-from shoal.job.status import JobStatus
 
 _REFRESH = 0.25
 _PLAIN_EVERY = 10.0

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shoal.control.messages import AgentConfig, Hello
+from shoal.common.control.messages import AgentConfig, Hello
+from shoal.common.job.launch import start_coordinator
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobFolder, JobRecord
+from shoal.common.job.term import Term, WorkerRecord
+from shoal.common.network import Address
 from shoal.errors import ShoalError
-from shoal.job.launch import start_coordinator
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus
-from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import Term, WorkerRecord
-from shoal.network import Address
 
 
 @dataclass(frozen=True)

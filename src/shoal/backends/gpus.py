@@ -4,9 +4,9 @@ import os
 import subprocess
 from collections.abc import Mapping
 
+from shoal.common.job.spec import CPU_SLOTS_VARIABLE
+from shoal.common.units import plural
 from shoal.errors import UsageError
-from shoal.job.spec import CPU_SLOTS_VARIABLE
-from shoal.units import plural
 
 """With 1, each GPU that a job asks for is a process on the CPU."""
 

@@ -13,16 +13,16 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.backends.base import Ended, Recalled, Refill
+from shoal.backends.pool.policy import Seat, Slot
 from shoal.backends.pooled import PooledBackend
-from shoal.control.messages import ARRIVED, Dispatch
+from shoal.common.control.messages import ARRIVED, Dispatch
+from shoal.common.job import hosts
+from shoal.common.job.launch import module_command
+from shoal.common.job.spec import Host, JobSpec
+from shoal.common.job.store import JobRecord
+from shoal.common.job.term import WorkerRecord
+from shoal.common.units import plural
 from shoal.errors import ShoalError, UsageError
-from shoal.job import hosts
-from shoal.job.launch import module_command
-from shoal.job.spec import Host, JobSpec
-from shoal.job.store import JobRecord
-from shoal.job.term import WorkerRecord
-from shoal.pool.policy import Seat, Slot
-from shoal.units import plural
 
 PYTHON_VARIABLE = "SHOAL_REMOTE_PYTHON"
 
@@ -37,7 +37,7 @@ _OF_ONE_HOST = (
 
 class HostsBackend(PooledBackend):
     verb = "start"
-    """That of `shoal.agent.remote` which starts an agent."""
+    """That of `shoal.controlplane.agent.remote` which starts an agent."""
     discovery_interval = 1.0
 
     def __init__(self, *arguments: Any) -> None:
@@ -148,7 +148,9 @@ class HostsBackend(PooledBackend):
     async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
         """Returns what went wrong. The argument holds secrets, so it goes by standard input."""
         async with self._turns[host]:
-            command = self.command_for(host, remote_command("shoal.agent.remote", verb))
+            command = self.command_for(
+                host, remote_command("shoal.controlplane.agent.remote", verb)
+            )
             try:
                 async with asyncio.timeout(timeout):
                     return await _converse(command, self.launcher_environment(), argument)

@@ -15,20 +15,20 @@ from msgspec.structs import replace
 
 from shoal.backends import gpus
 from shoal.backends.base import Ended, News
+from shoal.backends.pool.policy import Seat, Slot
 from shoal.backends.pooled import PooledBackend
-from shoal.control.messages import AGENT_VARIABLE
+from shoal.common.control.messages import AGENT_VARIABLE
+from shoal.common.job import processes
+from shoal.common.job.command import check_command
+from shoal.common.job.launch import module_command
+from shoal.common.job.settings import read_settings
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.store import JobFolder, JobRecord
+from shoal.common.job.term import WorkerRecord
+from shoal.common.spawn import warm
+from shoal.common.spawn.client import Template
+from shoal.common.units import plural
 from shoal.errors import UsageError
-from shoal.job import processes
-from shoal.job.command import check_command
-from shoal.job.launch import module_command
-from shoal.job.settings import read_settings
-from shoal.job.spec import JobSpec
-from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import WorkerRecord
-from shoal.pool.policy import Seat, Slot
-from shoal.spawn import warm
-from shoal.spawn.client import Template
-from shoal.units import plural
 
 TEMPLATE_VARIABLE = "SHOAL_TEMPLATE"
 """The address of a template that the submitter keeps running, for several jobs to share."""
@@ -167,7 +167,7 @@ class LocalBackend(PooledBackend):
             self.kill(index, attempt)
 
     async def _launch(self, env: dict[str, str], index: int) -> int:
-        command = tuple(module_command("shoal.agent", self._spec.worker_name(index)))
+        command = tuple(module_command("shoal.controlplane.agent", self._spec.worker_name(index)))
         if self._template:
             with contextlib.suppress(OSError):  # Without its template a job is slower, no worse.
                 return await self._template.clone(command, env, sys.stderr.fileno())

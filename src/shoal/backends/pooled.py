@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from shoal.backends.base import Backend, Demand, News, Recalled, Refill
+from shoal.backends.pool.ledger import Ledger, SharedLedger
+from shoal.backends.pool.policy import Claim, Seat, Slot
+from shoal.backends.pool.tenant import Tenant
+from shoal.common.job.term import WorkerRecord
 from shoal.errors import UsageError
-from shoal.job.term import WorkerRecord
-from shoal.pool.ledger import Ledger, SharedLedger
-from shoal.pool.policy import Claim, Seat, Slot
-from shoal.pool.tenant import Tenant
 
 _LOOK_EVERY = 0.25
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from shoal import network
 from shoal.backends.hosts import HostsBackend, explain_failure, remote_command
-from shoal.control.messages import ARRIVED, AgentConfig, Dispatch
+from shoal.common import network
+from shoal.common.control.messages import ARRIVED, AgentConfig, Dispatch
+from shoal.common.job import output
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobFolder, JobRecord
 from shoal.errors import ShoalError, UsageError
-from shoal.job import output
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus
-from shoal.job.store import JobFolder, JobRecord
 
 _SSH_FAILED = 255
 
@@ -47,7 +47,7 @@ class SshBackend(HostsBackend):
         if is_shared or not status.leader_node or marker.exists():
             return
         config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
-        fetch = remote_command("shoal.agent.remote", "fetch")
+        fetch = remote_command("shoal.controlplane.agent.remote", "fetch")
         command = over_ssh(status.leader_node, fetch, record.spec.habits.ssh_options)
         home = {name: text for name, text in record.environment.items() if name == b"SHOAL_HOME"}
         pipe = subprocess.PIPE

@@ -7,7 +7,7 @@ import click
 from shoal.cli.options import with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS
 from shoal.client.progress import say
-from shoal.request.options import Options
+from shoal.client.request.options import Options
 
 
 @click.command
@@ -29,7 +29,7 @@ def apply(files: tuple[str, ...], dry_run: bool, **given: Any) -> None:
 
     Example: shoal apply -f job.yaml --on local
     """
-    from shoal.manifests.applying import plan
+    from shoal.api.applying import plan
 
     steps = [step for file in files for step in plan(file, Options(**given), say)]
     if dry_run:

@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from shoal.api import submitting
 from shoal.cli.relay import Relay
 from shoal.client import submission
 from shoal.client.folder_job import FolderJob
 from shoal.client.handle import Handle, Lines
 from shoal.client.progress import describe_progress, say
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus, State
+from shoal.common.job.store import JobFolder
+from shoal.compat.etjob import FOLDER_VARIABLE, LOG_VARIABLE, programs
+from shoal.compat.program import Program
 from shoal.errors import ShoalError
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus, State
-from shoal.job.store import JobFolder
-from shoal.launchers.etjob import FOLDER_VARIABLE, LOG_VARIABLE, programs
-from shoal.launchers.program import Program
 
 _REFRESH = 0.1
 _PLAIN_PROGRESS_EVERY = 10.0
@@ -28,7 +29,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     signals = _collect_signals()
     lines = _from_now_on(FolderJob(JobFolder.named(spec.name)))  # A rerun has an old log.
     relay = Relay(spec.name, lines, rank_folder, is_verbatim=bool(spec.habits.tool))
-    job = submission.submit(spec)
+    job = submitting.submit(spec)
     job.outlast_outages()
     if spec.pods:
         relay = Relay(job.name, job.log(), None, is_verbatim=False)

@@ -23,7 +23,7 @@ def add(name: str, file: str) -> None:
 
     Example: shoal hardware-spec add two-gpus spec.json
     """
-    from shoal.request import hardware
+    from shoal.client.request import hardware
 
     print(hardware.save(name, hardware.read_file(file)).id)
 
@@ -35,7 +35,7 @@ def list_specs() -> None:
 
     Example: shoal hardware-spec list
     """
-    from shoal.request import hardware
+    from shoal.client.request import hardware
 
     rows = [["NAME", "ID", "WORKERS", "DEVICES", "CPU", "MEMORY"]]
     for saved in hardware.all_saved():
@@ -55,7 +55,7 @@ def delete(name: str) -> None:
 
     Example: shoal hardware-spec delete two-gpus
     """
-    from shoal.request import hardware
+    from shoal.client.request import hardware
 
     hardware.forget(name)
 

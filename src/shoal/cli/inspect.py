@@ -6,12 +6,12 @@ import time
 import click
 import msgspec
 
+from shoal.api import directory
+from shoal.api.directory import Scope
 from shoal.cli import tables
 from shoal.cli.options import KIND, NAME, duration, with_scope
-from shoal.client import directory
-from shoal.client.directory import Scope
 from shoal.client.progress import say
-from shoal.job.status import State
+from shoal.common.job.status import State
 
 _FORMAT = click.option(
     "--output", "-o", "form", type=click.Choice(["json", "yaml", "wide"], case_sensitive=False)

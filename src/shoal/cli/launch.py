@@ -7,12 +7,13 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from shoal.api import submitting
 from shoal.cli.options import duration, with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS, POD_OPTIONS
 from shoal.client.progress import say
+from shoal.client.request.options import Options, parse_pairs
+from shoal.common.job.spec import DEFAULT_MAX_WORKERS, JobSpec
 from shoal.errors import UsageError
-from shoal.job.spec import DEFAULT_MAX_WORKERS, JobSpec
-from shoal.request.options import Options, parse_pairs
 
 
 def _read_size(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
@@ -75,8 +76,7 @@ def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]],
     def decorate(start: Callable[[JobSpec], int]) -> click.Command:
         @functools.wraps(start)
         def command(dry_run: bool, tensorboard: bool, logdir: str | None, **given: Any) -> int:
-            from shoal.client import submission
-            from shoal.request.resolve import resolve
+            from shoal.api.submitting import resolve
 
             spec, notes = resolve(_as_options(**given), in_foreground=in_foreground)
             if tensorboard or logdir:
@@ -87,7 +87,7 @@ def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]],
                 return start(spec)
             if not spec.pods:  # The values may be secrets, and this may go to a log.
                 spec = replace(spec, env=dict.fromkeys(spec.env, "(hidden)"))
-            print(submission.describe(spec), end="")
+            print(submitting.describe(spec), end="")
             return 0
 
         as_a_command = click.command(cls=_JobCommand, options_metavar="[etjob] [OPTIONS]")
@@ -129,7 +129,7 @@ def submit(spec: JobSpec) -> int:
     """
     from shoal.client import submission
 
-    submission.submit(spec)
+    submitting.submit(spec)
     for note in submission.notes(spec):
         say(note)
     print(f"Job {spec.name} has been submitted.")
@@ -143,7 +143,7 @@ def demo() -> int:
 
     Example: shoal demo
     """
-    from shoal.demo.tour import run_demo
+    from shoal.cli.demo.tour import run_demo
 
     return run_demo()
 

@@ -6,19 +6,10 @@ import sys
 
 import click
 
-from shoal.cli import (
-    apply,
-    doctor,
-    hardware_spec,
-    inspect,
-    launch,
-    manage,
-    operator,
-    pod,
-    stand_ins,
-    ui,
-)
+from shoal.cli import apply, hardware_spec, inspect, launch, manage, operator, pod, stand_ins
+from shoal.cli.doctor import command as doctor
 from shoal.cli.options import DEBUG
+from shoal.cli.ui import command as ui
 from shoal.errors import ShoalError, UsageError
 
 

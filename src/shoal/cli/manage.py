@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
+from shoal.api import directory
+from shoal.api.directory import Scope
 from shoal.cli.options import KIND, NAME, complete_name, duration, with_options, with_scope
-from shoal.client import directory
-from shoal.client.directory import Scope
 from shoal.client.progress import say
+from shoal.common.job.spec import MAX_WORKERS
+from shoal.common.job.status import State
+from shoal.common.units import plural
 from shoal.errors import ShoalError, UsageError
-from shoal.job.spec import MAX_WORKERS
-from shoal.job.status import State
-from shoal.units import plural
 
 
 def _check_etjob(_context: click.Context, _argument: click.Parameter, word: str | None) -> None:

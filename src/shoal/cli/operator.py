@@ -37,8 +37,8 @@ def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool
     Example: shoal operator manifests --image IMAGE | kubectl apply -f -
     """
     from shoal.kubernetes.names import Kind
-    from shoal.operator import install
-    from shoal.request.pods import IMAGE
+    from shoal.kubernetes.operator import install
+    from shoal.kubernetes.pod_options import IMAGE
 
     if image is not None and not IMAGE.fullmatch(image):
         raise UsageError(f"--image {image!r} is not an image's name")
@@ -83,7 +83,7 @@ def run(namespace: str | None) -> None:
     Example: shoal operator run --namespace research
     """
     from shoal.kubernetes.api import Api
-    from shoal.operator.loop import Operator
+    from shoal.kubernetes.operator.loop import Operator
 
     as_a_first_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from shoal.client.directory import Scope
-from shoal.job.settings import PLACES
-from shoal.job.store import JobFolder
-from shoal.units import parse_duration
+from shoal.api.directory import Scope
+from shoal.common.job.settings import PLACES
+from shoal.common.job.store import JobFolder
+from shoal.common.units import parse_duration
 
 Decorator = Callable[[Any], Any]
 

@@ -3,7 +3,7 @@
 import click
 
 from shoal.cli.options import CLUSTER_OPTIONS, HOST_OPTIONS, PLACE, Decorator, duration
-from shoal.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS
+from shoal.client.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS
 
 
 def _for_pods(*flags: str, metavar: str, help: str, multiple: bool = True) -> Decorator:

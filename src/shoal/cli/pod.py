@@ -15,10 +15,10 @@ def pod() -> None:
 @pod.command
 @click.argument("job")
 def launcher(job: str) -> None:
-    from shoal.pod import steward
+    from shoal.kubernetes.pod import launcher
 
     as_a_first_process()
-    steward.run(job)
+    launcher.run(job)
 
 
 @pod.command
@@ -26,7 +26,7 @@ def launcher(job: str) -> None:
 @click.argument("index", type=int)
 @click.argument("attempt", type=int)
 def worker(host: str, index: int, attempt: int) -> None:
-    from shoal.pod import worker
+    from shoal.kubernetes.pod import worker
 
     worker.run(host, index, attempt)
 

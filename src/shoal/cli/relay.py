@@ -5,9 +5,9 @@ from pathlib import Path
 
 from shoal.client.handle import Lines
 from shoal.client.progress import say
+from shoal.common.job import log
+from shoal.common.job.status import State
 from shoal.errors import UsageError
-from shoal.job import log
-from shoal.job.status import State
 
 
 class Relay:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shoal.compat.etjob import FOLDER_VARIABLE
 from shoal.errors import UsageError
-from shoal.launchers.etjob import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
-    from shoal.launchers.program import Program
+    from shoal.compat.program import Program
 
 
 class _Verbatim(click.Command):
@@ -23,7 +23,7 @@ class _Verbatim(click.Command):
 @click.command(cls=_Verbatim)
 def torchrun(arguments: list[str]) -> int:
     """Stand in for torchrun, with its flags."""
-    from shoal.launchers.torchrun import flags, node, translate
+    from shoal.compat.torchrun import flags, node, translate
 
     if FOLDER_VARIABLE in os.environ:
         return _run(translate.as_a_program(flags.parse(arguments)))
@@ -33,7 +33,7 @@ def torchrun(arguments: list[str]) -> int:
 @click.command(cls=_Verbatim)
 def horovodrun(arguments: list[str]) -> int:
     """Stand in for horovodrun, with its flags."""
-    from shoal.launchers.horovodrun import read
+    from shoal.compat.horovodrun import read
 
     return _run(read(arguments, in_a_job=FOLDER_VARIABLE in os.environ))
 
@@ -41,7 +41,7 @@ def horovodrun(arguments: list[str]) -> int:
 @click.command(cls=_Verbatim)
 def ddlrun(arguments: list[str]) -> int:
     """Stand in for IBM's ddlrun, with its flags."""
-    from shoal.launchers.ddlrun import read
+    from shoal.compat.ddlrun import read
 
     return _run(read(arguments, in_a_job=FOLDER_VARIABLE in os.environ))
 
@@ -53,8 +53,8 @@ def execute(command: tuple[str, ...]) -> None:
 
     Example: mpirun -np 4 shoal exec python train.py
     """
-    from shoal.job import aliases
-    from shoal.job.command import check_command, execute
+    from shoal.common.job import aliases
+    from shoal.common.job.command import check_command, execute
 
     check_command(command, ".", os.environ)
     execute(command, os.environ | aliases.python_path(aliases.FOLDER, os.environ))
@@ -63,7 +63,7 @@ def execute(command: tuple[str, ...]) -> None:
 def _run(program: "Program | str") -> int:
     from shoal.cli import foreground
     from shoal.client.progress import say
-    from shoal.launchers.program import as_a_job
+    from shoal.compat.program import as_a_job
 
     if isinstance(program, str):
         print(program)

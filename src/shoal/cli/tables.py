@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shoal.client.progress import format_rate, format_step
-from shoal.job.status import JobStatus
-from shoal.units import format_duration
+from shoal.common.job.status import JobStatus
+from shoal.common.units import format_duration
 
 if TYPE_CHECKING:
     from shoal.client.pool import Pool

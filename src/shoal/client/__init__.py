@@ -1,1 +1,1 @@
-"""Everything that a user can do to a job, free of any presentation."""
+"""From options to a spec, and what can be done to a job, free of any presentation."""

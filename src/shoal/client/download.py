@@ -9,11 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from shoal.checkpoint import layout, manifest
 from shoal.client.handle import Handle
+from shoal.common.checkpoint_format import layout, manifest
+from shoal.common.job import output
+from shoal.common.metrics import writer
 from shoal.errors import ShoalError, UsageError
-from shoal.job import output
-from shoal.metrics import book
 
 
 def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
@@ -41,7 +41,7 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
                     filesystem.get_file(f"{root}/{name}", str(target / name))
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
-    is_empty = all(name.startswith(".") or name in book.FILES for name in names)
+    is_empty = all(name.startswith(".") or name in writer.FILES for name in names)
     is_a_folder = not (status.namespace or output.is_url(status.output_dir))
     if (
         is_empty

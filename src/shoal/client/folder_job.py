@@ -6,17 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shoal.client import vitals
+from shoal.client import orphans
 from shoal.client.handle import Handle
-from shoal.control.connection import Connection, wait_at_most
-from shoal.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
+from shoal.common.control.connection import Connection, wait_at_most
+from shoal.common.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
+from shoal.common.job import log, output, processes
+from shoal.common.job.history import HISTORY_FILE, History, read_history
+from shoal.common.job.lines import Follower
+from shoal.common.job.status import JobStatus, State
+from shoal.common.job.store import JobFolder
+from shoal.common.metrics import writer
 from shoal.errors import ShoalError
-from shoal.job import log, output, processes
-from shoal.job.history import HISTORY_FILE, History, read_history
-from shoal.job.lines import Follower
-from shoal.job.status import JobStatus, State
-from shoal.job.store import JobFolder
-from shoal.metrics import book
 
 _ANSWER_TIMEOUT = 2.0
 _REACH_TIMEOUT = 30.0
@@ -34,7 +34,7 @@ class FolderJob(Handle):
         return cls(JobFolder.find(name))
 
     def stored_status(self) -> JobStatus:
-        return vitals.true_status(self.folder)
+        return orphans.true_status(self.folder)
 
     def status(self) -> JobStatus:
         stored = self.stored_status()
@@ -55,7 +55,7 @@ class FolderJob(Handle):
         return status
 
     def scale(self, count: int, *, relative: bool, timeout: float) -> bool:
-        if term := vitals.take_from_the_queue(self.folder):
+        if term := orphans.take_from_the_queue(self.folder):
             size = count + (term.wanted if relative else 0)
             try:
                 self.folder.read_record().spec.check_size(size)
@@ -71,9 +71,9 @@ class FolderJob(Handle):
         term = self.folder.read_term()
         if term and term.launcher and term.ended and (launcher := processes.find(term.launcher)):
             launcher.terminate()
-        elif vitals.take_from_the_queue(self.folder):
+        elif orphans.take_from_the_queue(self.folder):
             message = self.folder.read_record().spec.how_to_continue
-            vitals.end_by_force(self.folder, State.SUSPENDED, message)
+            orphans.end_by_force(self.folder, State.SUSPENDED, message)
         else:
             self._ask(Suspend(), "suspended", _REACH_TIMEOUT)
 
@@ -90,7 +90,7 @@ class FolderJob(Handle):
         with contextlib.suppress(OSError, ShoalError):
             self.tell(Abort(reason))
             self.wait(_REACH_TIMEOUT)
-        vitals.end_by_force(self.folder, State.FAILED, reason)
+        orphans.end_by_force(self.folder, State.FAILED, reason)
 
     def tell(self, request: Abort | Suspend) -> None:
         """Raises OSError if the job has no coordinator."""
@@ -104,11 +104,11 @@ class FolderJob(Handle):
 
     def open_output(self) -> tuple[Any, str]:
         status = self.stored_status()
-        vitals.backend_of(self.folder).fetch_output(self.folder, status)
+        orphans.backend_of(self.folder).fetch_output(self.folder, status)
         return output.open_filesystem(status.output_dir)
 
     def metrics(self) -> Follower:
-        path = self.folder.local_side_of(self.stored_status().output_dir) / book.FILE
+        path = self.folder.local_side_of(self.stored_status().output_dir) / writer.FILE
         return Follower(lambda: path.open("rb"))
 
     def history(self) -> History:

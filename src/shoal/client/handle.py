@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from shoal.control.connection import Connection, wait_at_most
-from shoal.control.messages import Reply
+from shoal.common.control.connection import Connection, wait_at_most
+from shoal.common.control.messages import Reply
+from shoal.common.job import log
+from shoal.common.job.history import History
+from shoal.common.job.lines import Follower
+from shoal.common.job.status import JobStatus, State
 from shoal.errors import ShoalError, UsageError
-from shoal.job import log
-from shoal.job.history import History
-from shoal.job.lines import Follower
-from shoal.job.status import JobStatus, State
 
 
 class Lines(Protocol):

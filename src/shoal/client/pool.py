@@ -5,9 +5,9 @@ import os
 from msgspec import Struct
 
 from shoal.backends.local import slots_here
-from shoal.job.store import home
-from shoal.pool.ledger import SharedLedger
-from shoal.pool.policy import Slot, divide
+from shoal.backends.pool.ledger import SharedLedger
+from shoal.backends.pool.policy import Slot, divide
+from shoal.common.job.store import home
 
 
 class Tenancy(Struct, frozen=True):

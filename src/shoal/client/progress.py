@@ -2,8 +2,8 @@
 
 import sys
 
-from shoal.job.status import JobStatus
-from shoal.units import plural
+from shoal.common.job.status import JobStatus
+from shoal.common.units import plural
 
 
 def say(text: str) -> None:

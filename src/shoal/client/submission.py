@@ -8,29 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.backends.choice import backend_for
-from shoal.backends.slurm import desk
+from shoal.backends.slurm import login_node
 from shoal.client.folder_job import FolderJob
-from shoal.client.handle import Handle
+from shoal.common.job import output
+from shoal.common.job.launch import first_term, start_launcher
+from shoal.common.job.lease import FolderLease
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus, State
+from shoal.common.job.store import FORMAT, JobFolder, JobRecord
+from shoal.common.job.term import KeptSize, Term
 from shoal.errors import ShoalError, UsageError
-from shoal.job import output
-from shoal.job.launch import first_term, start_launcher
-from shoal.job.lease import FolderLease
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus, State
-from shoal.job.store import FORMAT, JobFolder, JobRecord
-from shoal.job.term import KeptSize, Term
-from shoal.kubernetes import bundle, elastic_job
 
 _TIME_TO_DIE = 2.0
-
-
-def submit(spec: JobSpec, parcel: bytes = b"", *, may_update: bool = False) -> Handle:
-    """With `may_update`, an ElasticJob of that name takes the new spec, as far as it can."""
-    if spec.pods is None:
-        return submit_here(spec, parcel)
-    from shoal.client import clusters  # It needs an extra.
-
-    return clusters.submit(spec, parcel, may_update=may_update)
 
 
 def submit_here(spec: JobSpec, parcel: bytes = b"") -> FolderJob:
@@ -80,12 +69,9 @@ def resume(job: FolderJob, workers: int | None = None) -> None:
 
 def describe(spec: JobSpec) -> str:
     """What submitting the job would ask of a scheduler."""
-    if spec.pods:
-        parts = bundle.part_names(spec.name, bundle.pack(spec.pods.files))
-        return msgspec.yaml.encode(elastic_job.to_resource(spec, parts)).decode()
     if spec.slurm is None:
         return msgspec.yaml.encode(spec).decode()
-    jobs = desk.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
+    jobs = login_node.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
     titles = ("# The minimum of workers:", "# Each further worker:")
     return "\n".join(f"{title}\n{job.script}" for title, job in zip(titles, jobs, strict=False))
 

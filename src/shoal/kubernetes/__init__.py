@@ -1,1 +1,1 @@
-"""What the client, the operator and a job's pods agree on, and their way to the API server."""
+"""All of Kubernetes: the resources, their client, the operator, and what runs in the pods."""

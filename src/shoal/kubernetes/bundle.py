@@ -7,8 +7,8 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from shoal.common.job import payload
 from shoal.errors import UsageError
-from shoal.job import parcel
 from shoal.kubernetes.names import fixture_name
 
 MAX_SIZE = 16 << 20
@@ -28,7 +28,7 @@ def pack(paths: Mapping[str, str], function: bytes = b"") -> list[bytes]:
         )
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, dereference=True) as archive:
         if function:
-            entry = tarfile.TarInfo(parcel.FILE)
+            entry = tarfile.TarInfo(payload.FILE)
             entry.size = size
             archive.addfile(entry, io.BytesIO(function))
         files = (found for place, path in paths.items() for found in _walk(Path(path), Path(place)))

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.job.spec import JobSpec
-from shoal.job.status import Instance, JobStatus, State
-from shoal.job.term import WorkerRecord
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import Instance, JobStatus, State
+from shoal.common.job.term import WorkerRecord
 from shoal.kubernetes import variables
 from shoal.kubernetes.names import ELASTIC_JOB, Object
 from shoal.kubernetes.pods import PodReport

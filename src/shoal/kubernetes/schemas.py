@@ -1,6 +1,6 @@
 """The fields of ElasticJob and MPIJob. The API server and `shoal apply` both check against them."""
 
-from shoal.documents.schema import (
+from shoal.common.documents.schema import (
     ANYTHING,
     FLAG,
     QUANTITY,
@@ -12,7 +12,7 @@ from shoal.documents.schema import (
     several,
     table,
 )
-from shoal.job.spec import DEFAULT_MAX_WORKERS, MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
+from shoal.common.job.spec import DEFAULT_MAX_WORKERS, MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
 from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object
 
 MARK = "shoal"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal.errors import UsageError
-from shoal.state import codec
+from shoal.training.state import codec
 
 
 class Callback:

@@ -15,23 +15,23 @@ from msgspec.structs import replace
 
 from shoal.api import functions
 from shoal.api.job import Job, checked
+from shoal.api.submitting import resolve
 from shoal.api.watching import watch
 from shoal.backends.choice import backend_for
-from shoal.checkpoint.archive import Archive
-from shoal.client.directory import Cluster
 from shoal.client.download import zipped
 from shoal.client.progress import say
+from shoal.client.request.hardware import Hardware, as_count
+from shoal.client.request.options import Options
+from shoal.common.job import output
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import State
 from shoal.errors import ShoalError, UsageError
-from shoal.job import output
-from shoal.job.spec import JobSpec
-from shoal.job.status import State
+from shoal.kubernetes.client.known_clusters import Cluster
 from shoal.notebook import placing, results, training
 from shoal.notebook.callbacks import CallbackState, Driver, EpochPrinter
 from shoal.notebook.trainee import Trainee
-from shoal.request.hardware import Hardware, as_count
-from shoal.request.options import Options
-from shoal.request.resolve import resolve
-from shoal.state import codec
+from shoal.training.checkpoint.archive import Archive
+from shoal.training.state import codec
 
 _MOST = 10**9
 
@@ -245,8 +245,8 @@ def _place(
 def _has_gpus(spec: JobSpec, hardware: Hardware) -> bool:
     if spec.pods is None:
         return backend_for(spec).has_gpus(spec)
-    from shoal.client import clusters  # It needs an extra.
+    from shoal.kubernetes.client import jobs as cluster_jobs  # It needs an extra.
 
     resource = placing.gpu_resource(hardware.mig) if hardware.mig else spec.pods.gpu_resource
     cluster = Cluster(spec.pods.context, spec.pods.namespace)
-    return clusters.has_resource(resource or placing.gpu_resource(None), cluster)
+    return cluster_jobs.has_resource(resource or placing.gpu_resource(None), cluster)

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from shoal.client.request import hardware as specs
+from shoal.client.request.hardware import Hardware
+from shoal.client.request.options import Options
+from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS
 from shoal.errors import UsageError
-from shoal.job.spec import MAX_PROCS, MAX_WORKERS
 from shoal.kubernetes.elastic_job import DEFAULT_GPU
 from shoal.kubernetes.names import GROUP, Object
-from shoal.request import hardware as specs
-from shoal.request.hardware import Hardware
-from shoal.request.options import Options
 
 KEYWORDS = (
     *("worker_num", "worker_device_num", "worker_device_type", "worker_memory"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shoal import api
+from shoal.api import functions
 from shoal.client.download import zipped
 from shoal.client.handle import Handle
 from shoal.errors import ShoalError, UsageError
@@ -43,11 +43,11 @@ def download(out_dir: str | os.PathLike[str] = "/tmp", job_id: str | None = None
     By default the job is the latest that a FabricModel has named.
     """
     own = (
-        (job for job in api.jobs() if job.name.startswith(f"{NAME_PREFIX}-"))
+        (job for job in functions.jobs() if job.name.startswith(f"{NAME_PREFIX}-"))
         if job_id is None
         else None
     )
-    if (job := next(own, None) if own else api.get(job_id or "")) is None:
+    if (job := next(own, None) if own else functions.get(job_id or "")) is None:
         raise UsageError("no FabricModel job was found; call train() first, or give a job_id")
     with tempfile.TemporaryDirectory() as scratch:
         return announced(zipped(job.download(scratch), Path(out_dir), job.name))

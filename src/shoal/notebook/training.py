@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.control.messages import REPLICA_VARIABLE, ReplicaConfig
-from shoal.data.batches import to_device
+from shoal.common.control.messages import REPLICA_VARIABLE, ReplicaConfig
 from shoal.errors import UsageError
 from shoal.notebook import results
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
 from shoal.notebook.trainee import Trainee, accuracy
-from shoal.state import codec
 from shoal.training import Run, Step, join
+from shoal.training.data.batches import to_device
+from shoal.training.state import codec
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from shoal.data import seeding
-from shoal.data.generators import KINDS, Generators
-from shoal.state import reach
-from shoal.state.tracked import TrackedState
+from shoal.training.data import seeding
+from shoal.training.data.generators import KINDS, Generators
+from shoal.training.state import reach
+from shoal.training.state.tracked import TrackedState
 
 _DATA = (Dataset, DataLoader)
 """Their generators are keyed as they load."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType, GeneratorType, TracebackType
 from typing import Any
 
-from shoal.state import reach
+from shoal.training.state import reach
 
 _MOST_WRAPPERS = 6
 

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from shoal.control.beacon import Activity
-from shoal.data import seeding
-from shoal.data.batches import to_device
-from shoal.data.loader import Order, Recipe
-from shoal.data.streams import StreamReader
+from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
-from shoal.state.buffers import Buffers
+from shoal.training.data import seeding
+from shoal.training.data.batches import to_device
+from shoal.training.data.loader import Order, Recipe
+from shoal.training.data.streams import StreamReader
 from shoal.training.draws import Draws
-from shoal.training.member import Member, RedoError
+from shoal.training.replica.manager import Member, RedoError
+from shoal.training.state.buffers import Buffers
 
 _Result = tuple[int, dict[str, float]]
 """A batch's size and means."""

@@ -9,15 +9,15 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from shoal.distributed import tree
+from shoal.distributed.layout import Layout
+from shoal.distributed.partial import Gradients, Offer, PartialSum, Slabs, add_into
 from shoal.errors import ShoalError, UsageError
-from shoal.exchange import tree
-from shoal.exchange.layout import Layout
-from shoal.exchange.partial import Gradients, Offer, PartialSum, Slabs, add_into
-from shoal.state.buffers import NewBuffers
-from shoal.training import hooks
-from shoal.training.data_check import DataCheck, Reload
-from shoal.training.guards import Conduct, Guards
-from shoal.training.member import Member, RedoError
+from shoal.training.checks import hooks
+from shoal.training.checks.data_check import DataCheck, Reload
+from shoal.training.checks.guards import Conduct, Guards
+from shoal.training.replica.manager import Member, RedoError
+from shoal.training.state.buffers import NewBuffers
 from shoal.training.tally import PackedTally, Tally
 
 _KEPT_LAYOUTS = 4

@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from shoal import linux
-from shoal.control.beacon import Activity
-from shoal.control.messages import Gauge
-from shoal.data import batches
-from shoal.data.loader import Loader, Order, Recipe
-from shoal.data.sources import Cut, Source
+from shoal.common import linux
+from shoal.common.control.messages import Gauge
+from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
-from shoal.state import reach
-from shoal.state.buffers import Buffers
-from shoal.state.marks import Probe, count_non_finite
-from shoal.state.progress import DATA_DIGEST, OBJECTS_DIGEST, Progress, Signature
-from shoal.training.audit import Auditor
-from shoal.training.data_check import DataCheck, Reload
+from shoal.training.checks.data_check import DataCheck, Reload
+from shoal.training.checks.guards import Guards
+from shoal.training.checks.untracked import Untracked
+from shoal.training.data import batches
+from shoal.training.data.loader import Loader, Order, Recipe
+from shoal.training.data.sources import Cut, Source
 from shoal.training.draws import Draws
 from shoal.training.gradients import GradientSum, Workspace
-from shoal.training.guards import Guards
-from shoal.training.member import Member, RedoError
 from shoal.training.plan import Plan
+from shoal.training.replica.audit import Auditor
+from shoal.training.replica.manager import Member, RedoError
+from shoal.training.state import reach
+from shoal.training.state.buffers import Buffers
+from shoal.training.state.marks import Probe, count_non_finite
+from shoal.training.state.progress import DATA_DIGEST, OBJECTS_DIGEST, Progress, Signature
 from shoal.training.step import Step
-from shoal.training.untracked import Untracked
 
 
 @dataclass(frozen=True)

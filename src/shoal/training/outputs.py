@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from shoal.control.messages import Metrics, Rewind
-from shoal.job import output
-from shoal.job.launch import module_command
-from shoal.metrics.book import Book
-from shoal.training.link import Link
+from shoal.common.control.messages import Metrics, Rewind
+from shoal.common.job import output
+from shoal.common.job.launch import module_command
+from shoal.common.metrics.writer import Book
+from shoal.training.replica.link import Link
 
 _KEPT_LINES = 256
 
@@ -56,7 +56,7 @@ class Outputs:
         """Whether the script's files are now where they belong."""
         if not output.is_url(self.location):
             return True
-        command = module_command("shoal.job.upload", str(self._local), self.location)
+        command = module_command("shoal.common.job.upload", str(self._local), self.location)
         return subprocess.run(command).returncode == 0
 
     def flush(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.errors import UsageError
-from shoal.state.progress import LIMITS, Progress, Settings
+from shoal.training.state.progress import LIMITS, Progress, Settings
 
 
 @dataclass(frozen=True)

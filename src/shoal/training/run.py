@@ -10,22 +10,22 @@ from typing import Any
 
 import torch
 
-from shoal.checkpoint.saver import Interval
-from shoal.data import seeding
-from shoal.data.loader import Recipe
-from shoal.data.sources import Source, check_dataset, open_source
+from shoal.common.job.output import open_filesystem
 from shoal.errors import ShoalError, UsageError
-from shoal.job.output import open_filesystem
-from shoal.state import reach
-from shoal.state.progress import Progress, Settings
 from shoal.training import early_exit, evaluation
-from shoal.training.audit import Auditor
+from shoal.training.checkpoint.saver import Interval
+from shoal.training.data import seeding
+from shoal.training.data.loader import Recipe
+from shoal.training.data.sources import Source, check_dataset, open_source
 from shoal.training.draws import Draws
-from shoal.training.endings import Endings
+from shoal.training.exit_hooks import Endings
 from shoal.training.loop import Loop, Shared, between_steps
-from shoal.training.member import Member
 from shoal.training.outputs import Outputs
 from shoal.training.plan import Plan, check_count
+from shoal.training.replica.audit import Auditor
+from shoal.training.replica.manager import Member
+from shoal.training.state import reach
+from shoal.training.state.progress import Progress, Settings
 from shoal.training.step import Step
 
 Collate = Callable[[list[Any]], Any]

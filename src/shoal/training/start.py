@@ -19,20 +19,20 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from shoal import linux
-from shoal.checkpoint.archive import Archive
-from shoal.checkpoint.saver import Interval, Saver
+from shoal.common import linux
+from shoal.common.job import output
+from shoal.distributed.reduce_scatter import wants_shared_memory
 from shoal.errors import UsageError
-from shoal.exchange.reduce import wants_shared_memory
-from shoal.job import output
-from shoal.state.tracked import TrackedState
-from shoal.training.custody import Custody
-from shoal.training.endings import Endings
-from shoal.training.member import Member
-from shoal.training.origin import find_origin
+from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.saver import Interval, Saver
+from shoal.training.exit_hooks import Endings
 from shoal.training.plan import check_count
-from shoal.training.resumption import OnEdit, check_on_edit
+from shoal.training.replica.checkpoint_manager import Custody
+from shoal.training.replica.manager import Member
+from shoal.training.replica.origin import find_origin
+from shoal.training.replica.resumption import OnEdit, check_on_edit
 from shoal.training.run import Run
+from shoal.training.state.tracked import TrackedState
 
 _installed = contextlib.ExitStack()
 """What the latest `join` hooked into the process. With no launcher, a process may join again."""

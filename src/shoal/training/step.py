@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shoal.control.beacon import Activity
-from shoal.data.sources import Cut
+from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
-from shoal.state.marks import count_non_finite, same_bits
-from shoal.training import hooks
+from shoal.training.checks import hooks
+from shoal.training.data.sources import Cut
 from shoal.training.gradients import GradientSum
-from shoal.training.member import RedoError
+from shoal.training.replica.manager import RedoError
+from shoal.training.state.marks import count_non_finite, same_bits
 from shoal.training.tally import as_value
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shoal.errors import UsageError
-from shoal.state.tensors import Packed
+from shoal.training.state.tensors import Packed
 
 Value = int | float | Tensor
 

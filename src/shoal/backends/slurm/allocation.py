@@ -9,9 +9,9 @@ from typing import Any
 
 from shoal.backends.hosts import HostsBackend, remote_command
 from shoal.backends.slurm import commands
+from shoal.common.job.spec import Host, JobSpec
+from shoal.common.job.store import JobRecord
 from shoal.errors import UsageError
-from shoal.job.spec import Host, JobSpec
-from shoal.job.store import JobRecord
 
 # Each step gets all of the job's cores and GPUs on its node, and Shoal deals the GPUs out.
 _STEP = ("--overlap", "--whole", "--no-kill", "--cpu-bind=none", "--mpi=none", "--export=ALL", "-Q")
@@ -38,7 +38,7 @@ def survey(env: Mapping[str, str] = os.environ) -> list[Node]:
     tasks = expand_counts(env["SLURM_TASKS_PER_NODE"])
     one_each = f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1"
     step = "srun", f"--jobid={env['SLURM_JOB_ID']}", *_STEP, *one_each
-    listing = commands.call(*step, *remote_command("shoal.backends.slurm.census"))
+    listing = commands.call(*step, *remote_command("shoal.backends.slurm.count_gpus"))
     gpus = dict(re.findall(r"^node (\S+) has (\d+)$", listing, re.MULTILINE))
     return [
         Node(name, count, int(gpus.get(name, 0)))

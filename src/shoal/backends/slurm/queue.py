@@ -13,15 +13,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.backends.base import Backend, Cancelled, Ended, Expiring, Refill, Reinstated
-from shoal.backends.slurm import commands, desk, outlook
+from shoal.backends.slurm import commands, job_states, login_node
 from shoal.backends.slurm.commands import BusyError, QueuedJob
 from shoal.backends.slurm.scripts import batch_job, job_name
-from shoal.control.waiting import wait_for_event
+from shoal.common.control.waiting import wait_for_event
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobFolder, JobRecord
+from shoal.common.job.term import Term, WorkerRecord
 from shoal.errors import ShoalError
-from shoal.job.spec import JobSpec
-from shoal.job.status import JobStatus
-from shoal.job.store import JobFolder, JobRecord
-from shoal.job.term import Term, WorkerRecord
 
 _SHORTEST_INTERVAL = 2.0
 _LONGEST_INTERVAL = 60.0
@@ -50,7 +50,7 @@ class QueueBackend(Backend):
 
     @classmethod
     def check(cls, record: JobRecord, workers: int) -> None:
-        desk.check(record)
+        login_node.check(record)
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
@@ -58,15 +58,15 @@ class QueueBackend(Backend):
 
     @classmethod
     def begin(cls, folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:
-        desk.queue_the_minimum(folder, record, term)
+        login_node.queue_the_minimum(folder, record, term)
 
     @classmethod
     def look_after(cls, folder: JobFolder, term: Term, status: JobStatus) -> bool:
-        return desk.describe_the_wait(folder, term, status)
+        return login_node.describe_the_wait(folder, term, status)
 
     @classmethod
     def purge(cls, record: JobRecord) -> None:
-        desk.cancel_all(record)
+        login_node.cancel_all(record)
 
     @classmethod
     def has_gpus(cls, spec: JobSpec) -> bool:
@@ -130,7 +130,7 @@ class QueueBackend(Backend):
                     self._news.append(f"warning: waiting for Slurm: {error}")
                 complaint = str(error)
             self._is_working = False
-            deadline = min(map(outlook.next_deadline, self._jobs.values()), default=math.inf)
+            deadline = min(map(job_states.next_deadline, self._jobs.values()), default=math.inf)
             if complaint:
                 await asyncio.sleep(interval)
             else:
@@ -151,7 +151,7 @@ class QueueBackend(Backend):
                 self._news += [Reinstated()] * count if job and job.state != "CANCELLED" else []
         for worker in signalled:
             self._signalled.remove(worker)
-            if outlook.was_cancelled(self._jobs.get(worker.allocation)):
+            if job_states.was_cancelled(self._jobs.get(worker.allocation)):
                 self._news.append(Cancelled(worker))
                 self._interrupted[worker.allocation] += not worker.is_expiring
             else:
@@ -167,8 +167,8 @@ class QueueBackend(Backend):
     def _follow(self, worker: WorkerRecord) -> None:
         job = self._jobs.get(worker.allocation)
         has_ended = job is None or job.has_ended
-        last_words = desk.last_words(self._folder, worker.allocation) if has_ended else ""
-        news = outlook.judge(worker, job, last_words)
+        last_words = login_node.last_words(self._folder, worker.allocation) if has_ended else ""
+        news = job_states.judge(worker, job, last_words)
         if any(isinstance(item, Expiring) for item in news):
             self._workers[worker.attempt] = replace(self._workers[worker.attempt], is_expiring=True)
         self._news += news
@@ -192,7 +192,7 @@ class QueueBackend(Backend):
             batch = [worker for worker in unqueued if not worker.is_preemptible] or unqueued[:1]
             job = batch_job(self._folder, self._record, batch)
             try:
-                self._assign(batch, await asyncio.to_thread(desk.submit, job, self._record))
+                self._assign(batch, await asyncio.to_thread(login_node.submit, job, self._record))
             except BusyError:
                 self._in_doubt = batch
                 raise

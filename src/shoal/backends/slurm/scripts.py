@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.backends.hosts import remote_command
-from shoal.job.spec import JobSpec
-from shoal.job.store import JobFolder, JobRecord, fingerprint
-from shoal.job.term import WorkerRecord
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.store import JobFolder, JobRecord, fingerprint
+from shoal.common.job.term import WorkerRecord
 
 SETUP_FAILED = "shoal: --setup failed"
 
@@ -49,7 +49,7 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
     ]
     setup = slurm.setup.strip()
     seats = [f"{worker.index}:{worker.attempt}" for worker in workers]
-    agent = remote_command("shoal.agent.queued", str(folder.path), *seats)
+    agent = remote_command("shoal.controlplane.agent.batch", str(folder.path), *seats)
     lines = [
         "#!/bin/bash",
         *filter(None, map(_directive, options)),

@@ -8,13 +8,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from shoal.collectives.engine import Finish
-from shoal.collectives.fabric import shares
-from shoal.collectives.protocol import Kind, Op, Order, Part, Request
 from shoal.errors import UsageError
+from shoal.horovod.collectives.algorithms import shares
+from shoal.horovod.collectives.engine import Finish
+from shoal.horovod.collectives.protocol import Kind, Op, Order, Part, Request
 from shoal.horovod.common import basics
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set
-from shoal.state.tensors import dtype_name
+from shoal.training.state.tensors import dtype_name
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
-from shoal.horovod.common.tenure import Tenure
+from shoal.horovod.common.elastic_session import Tenure
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """The two exceptions that `elastic.run` recovers from."""
 
-from shoal.collectives.engine import PeerLostError as HorovodInternalError
+from shoal.horovod.collectives.engine import PeerLostError as HorovodInternalError
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]
 

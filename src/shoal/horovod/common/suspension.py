@@ -12,8 +12,8 @@ import cloudpickle
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from shoal.common.job import output
 from shoal.errors import ShoalError
-from shoal.job import output
 
 _SIGNATURE_SIZE = 32
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from shoal.collectives.fabric import shares
+from shoal.horovod.collectives.algorithms import shares
 from shoal.horovod.common.basics import (
     ccl_built,
     cuda_built,

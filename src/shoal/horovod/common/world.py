@@ -11,16 +11,16 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from shoal import linux
-from shoal.collectives.engine import Engine, GroupEngine
-from shoal.collectives.hub import Patience
-from shoal.control.connection import Wait, wait_at_most
-from shoal.control.messages import REPLICA_VARIABLE, Assignment, ReplicaConfig
+from shoal.common import linux
+from shoal.common.control.connection import Wait, wait_at_most
+from shoal.common.control.messages import REPLICA_VARIABLE, Assignment, ReplicaConfig
+from shoal.common.network import Address
+from shoal.common.spawn import hooks
+from shoal.distributed.group import Doorway, Group
+from shoal.distributed.rendezvous import static
 from shoal.errors import ShoalError, UsageError
-from shoal.exchange import foreign
-from shoal.exchange.group import Doorway, Group
-from shoal.network import Address
-from shoal.spawn import hooks
+from shoal.horovod.collectives.engine import Engine, GroupEngine
+from shoal.horovod.collectives.hub import Patience
 
 _REDIAL = 0.02
 _STALL_WARNING = 60.0
@@ -74,8 +74,8 @@ class World:
             port = config.master[1] if config.master and rank == 0 else 0
             self.doorway = Doorway(config.listen_host, config.token, port)
             local_size = config.local_rank + 1
-        elif "SHOAL_JOB" not in os.environ and (place := foreign.find_place()) and place.size > 1:
-            meeting = foreign.meet(place, "", cleanup)
+        elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
+            meeting = static.meet(place, "", cleanup)
             rank, size, self._hub, self.doorway = (
                 place.rank,
                 place.size,
@@ -99,7 +99,7 @@ class World:
             return
         hooks.report(waits_for_peers=True)
         self._starts += 1
-        rank, timeout = self.ranks.rank, seconds_in("HOROVOD_START_TIMEOUT", foreign.TIMEOUT)
+        rank, timeout = self.ranks.rank, seconds_in("HOROVOD_START_TIMEOUT", static.TIMEOUT)
         assignment = Assignment(self._starts, rank, self.ranks.size, self._hub)
         deadline = time.monotonic() + timeout
         while True:

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shoal.collectives.protocol import Op
 from shoal.errors import UsageError
+from shoal.horovod.collectives.protocol import Op
 from shoal.horovod.common.calls import Average
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set
 from shoal.horovod.tensorflow import graphs

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 import torch
 
-from shoal.collectives.protocol import Kind, Op
 from shoal.errors import UsageError
+from shoal.horovod.collectives.protocol import Kind, Op
 from shoal.horovod.common import basics, calls
 from shoal.horovod.common.api import *  # noqa: F403 (Horovod has these names here too)
 from shoal.horovod.common.calls import Average, Sum

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from shoal.collectives.protocol import Kind, Op
+from shoal.horovod.collectives.protocol import Kind, Op
 from shoal.horovod.common import basics, calls
 from shoal.horovod.common.process_sets import ProcessSet
 from shoal.horovod.torch import mpi_ops

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from shoal.collectives.protocol import Kind, Op
 from shoal.errors import UsageError
+from shoal.horovod.collectives.protocol import Kind, Op
 from shoal.horovod.common import basics, calls
 from shoal.horovod.common.api import *  # noqa: F403 (Horovod has these names here too)
 from shoal.horovod.common.calls import Adasum, Average, Handle, Sum

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoal.collectives.protocol import Op
 from shoal.errors import UsageError
+from shoal.horovod.collectives.protocol import Op
 from shoal.horovod.common import calls
 from shoal.horovod.common.calls import Adasum, Average
 from shoal.horovod.common.process_sets import ProcessSet, global_process_set

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shoal.collectives.protocol import Op
+from shoal.horovod.collectives.protocol import Op
 from shoal.horovod.tensorflow import mpi_ops
 from shoal.horovod.tensorflow.compression import Compression, Compressor
 from shoal.horovod.tensorflow.gradients import DistributedOptimizer

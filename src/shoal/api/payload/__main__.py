@@ -1,0 +1,34 @@
+"""Each replica's command: opens the job's parcel, and calls what is in it."""
+
+import io
+import linecache
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import msgspec
+import torch
+
+from shoal.api.payload.label import Label, this_python
+from shoal.common.job import payload
+
+
+def main() -> None:
+    head, _, body = Path(os.environ.pop(payload.VARIABLE)).read_bytes().partition(b"\n")
+    label = msgspec.json.decode(head, type=Label)
+    if label.python != this_python():  # Its bytecode could crash this one.
+        sys.exit(
+            f"the job was submitted from {label.python}, and its workers have {this_python()}; "
+            "use the same version on both sides"
+        )
+    sys.path += [entry for entry in label.path if entry not in sys.path]
+    linecache.cache.update({name: (0, None, lines, name) for name, lines in label.sources.items()})
+    # The built-in hook reads files only, and would show no line of a cell.
+    sys.excepthook = traceback.print_exception
+    call = torch.load(io.BytesIO(body), map_location="cpu", weights_only=False)
+    del body
+    call()
+
+
+main()

@@ -1,0 +1,1 @@
+"""What every process shares: the job's spec and store, the wire protocol, and stored formats."""

@@ -1,0 +1,96 @@
+"""A page of memory on which a replica shows its agent what it is doing.
+
+Writing it costs a step no system call, the agent reads it whatever holds the replica's GIL, and
+it outlives the replica, so a crash can be traced to the samples in hand. A read may overlap a
+write; that blurs one progress report, and what is read after a death is exact.
+"""
+
+import contextlib
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+
+from shoal.common.control.messages import Gauge, Site
+
+_NAMED_SAMPLES = 64
+_PROGRESS = struct.Struct("qqdqddqd")
+_ROUNDS = struct.Struct("q")
+_PULSE = struct.Struct("qq")
+_SITE = struct.Struct("qqq")
+_ROUNDS_AT = _PROGRESS.size
+_PULSE_AT = _ROUNDS_AT + _ROUNDS.size
+_SITE_AT = _PULSE_AT + _PULSE.size
+_SAMPLES_AT = _SITE_AT + _SITE.size
+SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
+
+
+class Activity(IntEnum):
+    UNTIMED = 0
+    """Outside any loop, or saving."""
+    LOADING_DATA = 1
+    COMPUTING_A_BATCH = 2
+    OUTSIDE_THE_INNER_LOOP = 3
+    WAITING = 4
+    """For other replicas."""
+    COPYING_STATE = 5
+
+    @property
+    def words(self) -> str:
+        is_timed = self not in (Activity.UNTIMED, Activity.WAITING)
+        return self.name.lower().replace("_", " ") if is_timed else ""
+
+
+class Beacon:
+    def __init__(self, memory: mmap.mmap | bytearray) -> None:
+        self._memory = memory
+
+    def show_activity(self, activity: Activity) -> None:
+        """Each call counts as progress."""
+        _PULSE.pack_into(self._memory, _PULSE_AT, activity, self.pulse()[1] + 1)
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        before = self.pulse()[0]
+        self.show_activity(activity)
+        try:
+            yield
+        finally:
+            self.show_activity(before)
+
+    def pulse(self) -> tuple[Activity, int]:
+        activity, count = _PULSE.unpack_from(self._memory, _PULSE_AT)
+        return Activity(activity), count
+
+    def show_progress(self, gauge: Gauge) -> None:
+        loss = math.nan if gauge.loss is None else gauge.loss
+        head = (gauge.step, gauge.total_steps or 0, loss)
+        work = (gauge.samples, gauge.clock, gauge.pace, gauge.steps_done, gauge.seconds_in_steps)
+        _PROGRESS.pack_into(self._memory, 0, *head, *work)
+
+    def show_rounds(self, rounds: int) -> None:
+        _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
+
+    def show_site(self, step: int, index: int, samples: Sequence[int]) -> None:
+        named = samples[:_NAMED_SAMPLES]
+        struct.pack_into(f"{len(named)}q", self._memory, _SAMPLES_AT, *named)
+        _SITE.pack_into(self._memory, _SITE_AT, step, index, len(samples))
+
+    def clear_site(self) -> None:
+        _SITE.pack_into(self._memory, _SITE_AT, 0, 0, 0)
+
+    def read(self, *, with_site: bool = False) -> Gauge:
+        step, total, loss, samples, clock, pace, done, seconds = _PROGRESS.unpack_from(self._memory)
+        (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
+        known_loss = loss if samples and math.isfinite(loss) else None
+        site = self._site() if with_site else None
+        activity = self.pulse()[0]
+        waits = activity is Activity.WAITING
+        work = samples, clock, pace, done, seconds
+        return Gauge(step, total or None, rounds, known_loss, *work, site, waits, activity.words)
+
+    def _site(self) -> Site | None:
+        step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)
+        samples = struct.unpack_from(f"{min(size, _NAMED_SAMPLES)}q", self._memory, _SAMPLES_AT)
+        return Site(step, index, samples, size) if size else None

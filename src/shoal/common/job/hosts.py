@@ -1,0 +1,134 @@
+"""Lists of hosts, as people write them for mpirun, horovodrun and DeepSpeed."""
+
+import codecs
+import re
+import subprocess
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from shoal.common.job.spec import MAX_WORKERS, Host
+from shoal.errors import UsageError
+
+MAX_SIZE = 1 << 20
+MAX_SLOTS = 1024
+DISCOVERY_TIMEOUT = 30.0
+
+_ENTRY = re.compile(
+    r"""(?P<name>(?:\w[\w.-]*@)?\w[\w.-]*)
+        (?:(?:\s*:\s*|\s+slots\s*=\s*|\s+)(?P<slots>\d{1,9}))?
+        (?:\s+max[_-]slots\s*=\s*\d+)?""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+_FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
+
+
+def read_choice(
+    text: str | None, file: str | None, script: str | None, default_slots: int
+) -> tuple[tuple[Host, ...], str | None]:
+    """--hosts, --hostfile and --host-discovery-script, as a job's hosts and discovery script."""
+    if sum(given is not None for given in (text, file, script)) > 1:
+        raise UsageError("give only one of --hosts, --hostfile and --host-discovery-script")
+    if text is not None:
+        return parse_list(text, default_slots), None
+    if file is not None:
+        return read_hostfile(Path(file), default_slots), None
+    return (), script and locate_script(script)
+
+
+def parse_list(text: str, default_slots: int, flag: str = "--hosts") -> tuple[Host, ...]:
+    """As in --hosts a:4,b:4."""
+    entries = [(flag, entry) for entry in text.split(",")]
+    return _require_some(_added_up(_parse(entries, default_slots)), flag)
+
+
+def read_hostfile(path: Path, default_slots: int) -> tuple[Host, ...]:
+    """A host that is named again gets more slots, as in the files that PBS and LSF write."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_SIZE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from error
+    hosts = _parse(_lines(data, str(path)), default_slots)
+    return _require_some(_added_up(hosts), str(path))
+
+
+def locate_script(script: str) -> str:
+    """A file's path is made absolute. Anything else is a line for the shell."""
+    return str(Path(script).absolute()) if Path(script[:255]).is_file() else script
+
+
+def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) -> tuple[Host, ...]:
+    """Run a discovery script, a path or a line for the shell. A repeated host counts once."""
+    is_path = Path(cwd, script[:255]).is_file()
+    command = [str(Path(cwd, script))] if is_path else ["sh", "-c", script]
+    source = f"the host discovery script {script}"
+    try:
+        result = _run(command, env, cwd)
+    except subprocess.TimeoutExpired:
+        raise UsageError(f"{source} did not end within {DISCOVERY_TIMEOUT:g} s") from None
+    except OSError as error:
+        cure = "it needs chmod +x, and a #! line that ends without a carriage return"
+        raise UsageError(f"cannot run {source} ({error.strerror}): {cure}") from error
+    if result.returncode:
+        said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
+        raise UsageError(f"{source} exited with status {result.returncode}: {said}".rstrip(": "))
+    hosts = _parse(_lines(result.stdout, f"the output of {script}"), default_slots)
+    return tuple({host.name.lower(): host for host in hosts}.values())
+
+
+def _run(
+    command: list[str], env: Mapping[str, str], cwd: str
+) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run(
+        command,
+        env=env,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=DISCOVERY_TIMEOUT,
+    )
+
+
+def _lines(data: bytes, source: str) -> list[tuple[str, str]]:
+    if len(data) > MAX_SIZE:
+        raise UsageError(f"{source} is over the limit of {MAX_SIZE >> 20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    return [
+        (f"{source}, line {number}", entry)
+        for number, line in enumerate(lines, start=1)
+        for entry in line.partition("#")[0].split(",")
+    ]
+
+
+def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]:
+    hosts = []
+    for place, written in entries:
+        if not (entry := " ".join(written.split()).strip("\ufeff\x1a")):
+            continue
+        if (found := _ENTRY.fullmatch(entry)) is None:
+            raise UsageError(f"{place}: {entry[:80]!r} is not a host; {_FORMS}")
+        slots = int(found["slots"] or default_slots)
+        if slots > MAX_SLOTS:
+            raise UsageError(
+                f"{place}: {slots} slots are over the limit of {MAX_SLOTS}; "
+                "a port goes in ~/.ssh/config"
+            )
+        hosts.append(Host(found["name"], slots))
+    if len({host.name for host in hosts}) > MAX_WORKERS:
+        raise UsageError(f"there are more hosts than the limit of {MAX_WORKERS}")
+    return hosts
+
+
+def _added_up(hosts: list[Host]) -> tuple[Host, ...]:
+    totals: dict[str, Host] = {}
+    for host in hosts:
+        known = totals.get(host.name.lower(), Host(host.name, 0))
+        totals[host.name.lower()] = Host(known.name, known.slots + host.slots)
+    return tuple(totals.values())
+
+
+def _require_some(hosts: tuple[Host, ...], source: str) -> tuple[Host, ...]:
+    if not hosts:
+        raise UsageError(f"{source} names no host; {_FORMS}")
+    return hosts

@@ -1,0 +1,100 @@
+"""A coordinator's time in office: where it listens, and what a successor must know."""
+
+from msgspec import Struct
+
+from shoal.common.job.status import State
+from shoal.common.network import Address
+from shoal.common.units import plural
+from shoal.errors import UsageError
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    started_at: float
+    """Tells the process from a later one with the same id."""
+    machine: str
+    """Tells which boot of which host or container the id belongs to."""
+
+
+class WorkerRecord(Struct, frozen=True, omit_defaults=True):
+    index: int
+    attempt: int
+    process: Process | None = None
+    """None until the agent is known to have started."""
+    node: str = ""
+    devices: tuple[str, ...] = ()
+    allocation: str = ""
+    """The scheduler's id for it."""
+    is_preemptible: bool = False
+    is_expiring: bool = False
+    seat: int | None = None
+    """Its number among the job's workers on its node."""
+    slots: tuple[tuple[str, str], ...] = ()
+    """Those that it takes in the pool, each a host and a name."""
+
+
+class Result(Struct, frozen=True):
+    state: State
+    exit_code: int
+    message: str
+
+
+class KeptSize(Struct, frozen=True):
+    """The size that a plain program has at every start."""
+
+    workers: int
+    framework: str = ""
+    """One that miscounts at any other size, so that not even the user can change it."""
+    ranks: int = 0
+
+    def changed_to(self, workers: int) -> "KeptSize":
+        if workers == self.workers:
+            return self
+        if self.framework:
+            raise UsageError(
+                f"a {self.framework} script miscounts its steps and samples when its size "
+                f"changes, so this job keeps its {plural(self.workers, 'worker')}; to train on "
+                f"{workers}, start afresh as a new job, or write the script on Shoal's loop"
+            )
+        return KeptSize(workers)
+
+
+class Saved(Struct, frozen=True):
+    """A job's furthest checkpoint, and a host that has it."""
+
+    position: tuple[int, int]
+    node: str
+    is_shared: bool = False
+    """It is in the folder that the coordinator sees, so all who share that have it."""
+
+
+class Term(Struct, frozen=True):
+    number: int
+    job: str = ""
+    holder: Process | None = None
+    hosts: tuple[str, ...] = ()
+    """Empty while the holder is only starting a coordinator, which will take the next term."""
+    port: int = 0
+    workers: tuple[WorkerRecord, ...] = ()
+    wanted: int = 0
+    """The size that the user last asked for."""
+    size: int = 0
+    """The workers that the job means to keep, with those that it has yet to start."""
+    leaving: dict[int, str] = {}
+    """By attempt, why each of `workers` that is on its way out is so."""
+    kept: KeptSize | None = None
+    saved: Saved | None = None
+    is_vacant: bool = False
+    """Left for the first agent that comes."""
+    follows_a_loss: bool = False
+    suspending: bool = False
+    ended: bool = False
+    result: Result | None = None
+    launcher: Process | None = None
+    """What runs an etjob's command. It outlasts the coordinator of each program that it starts."""
+    beat: int = 0
+    """Counts renewals, so that others can see the holder live without trusting its clock."""
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple((host, self.port) for host in self.hosts)

@@ -1,0 +1,1 @@
+"""Stand-ins for torchrun, horovodrun, ddlrun and etjob, and for the modules of those tools."""

@@ -1,0 +1,38 @@
+"""A node's own copy of a job's folder, so that the job shows where the real one is not shared."""
+
+import contextlib
+import os
+import time
+
+from msgspec.structs import replace
+
+from shoal.common.control.messages import Farewell, Note, Output, Pulse, Welcome
+from shoal.common.job import log, processes
+from shoal.common.job.status import JobStatus, State
+from shoal.common.job.store import JobFolder
+from shoal.common.job.term import WorkerRecord
+from shoal.errors import EXIT_DEPARTED, ShoalError
+
+
+class Mirror:
+    """It holds the job's status and events, and the output of this node."""
+
+    def __init__(self, folder: JobFolder, welcome: Welcome, attempt: int) -> None:
+        self._folder, self._worker = folder, f"worker-{welcome.index}"
+        me = WorkerRecord(welcome.index, attempt, processes.identify(os.getpid()))
+        folder.write_term(replace(welcome.term, workers=(me,)))
+
+    def reflect(self, message: Pulse | Note | Output | Farewell) -> None:
+        with contextlib.suppress(OSError, ShoalError):  # Deleted, or on a full disk.
+            match message:
+                case Output(stream, text):
+                    log.append(self._folder.log, [log.Line(self._worker, stream, text)])
+                case Note(text):
+                    log.append(self._folder.log, [log.Line(log.LAUNCHER, "err", text)])
+                case Pulse(status=JobStatus() as status) | Farewell(status=JobStatus() as status):
+                    self._folder.write_status(status)
+                case Farewell(reason, code):
+                    status = self._folder.read_status()
+                    state = State.SUSPENDED if code == EXIT_DEPARTED else State.FAILED
+                    status.end(state, code, f"this node {reason}, and hears no more", time.time())
+                    self._folder.write_status(status)

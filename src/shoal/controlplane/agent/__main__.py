@@ -1,0 +1,11 @@
+import asyncio
+import os
+
+import msgspec
+
+from shoal.common.control.messages import AGENT_VARIABLE, AgentConfig
+from shoal.controlplane.agent.agent import Agent
+from shoal.controlplane.agent.discovery import FolderSeeker
+
+config = msgspec.json.decode(os.environ.pop(AGENT_VARIABLE), type=AgentConfig)
+asyncio.run(Agent(FolderSeeker(config)).run())

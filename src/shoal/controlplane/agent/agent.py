@@ -1,0 +1,259 @@
+"""Carries out the coordinator's orders for one worker, and reports what became of them."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import secrets
+import signal
+import socket
+import traceback
+from pathlib import Path
+
+from shoal.common.control.messages import (
+    HEARTBEAT,
+    SIGNALLED,
+    Farewell,
+    FromReplica,
+    Hello,
+    Note,
+    Orders,
+    Output,
+    ReplicaOrder,
+    ReplicaReport,
+    Welcome,
+    WorkerReport,
+)
+from shoal.common.control.stream import Stream
+from shoal.common.control.waiting import wait_for_event
+from shoal.common.job import log, output, processes, saved
+from shoal.common.spawn.client import Spawner
+from shoal.common.spawn.protocol import Ready
+from shoal.controlplane.agent.discovery import Seeker
+from shoal.controlplane.agent.environment import Surroundings
+from shoal.controlplane.agent.launch_style import Manner
+from shoal.controlplane.agent.probes import Door
+from shoal.controlplane.agent.process import ReplicaProcess
+from shoal.controlplane.agent.uplink import Uplink
+from shoal.controlplane.agent.watchdog import Watchdog
+from shoal.errors import EXIT_DEPARTED
+
+ORPHANED_AFTER = 3
+"""Liveness timeouts without a coordinator, which is longer than a successor takes."""
+
+_LOOK_EVERY = 1.0
+
+
+class Agent:
+    def __init__(self, seeker: Seeker, manner: Manner | None = None) -> None:
+        self._seeker, self._manner = seeker, manner or Manner()
+        config = self._config = seeker.config
+        self._spawner = Spawner(config.spec.command, config.spec.working_dir)
+        self._uplink = Uplink(seeker, self._hello)
+        self._changed = asyncio.Event()
+        self._door = Door(config, self._changed.set)
+        self._address = f"shoal-agent-{secrets.token_hex(16)}"
+        self._replicas: dict[int, ReplicaProcess] = {}
+        self._index = config.index
+        self._signals: list[int] = []
+        self._calls = self._reports = 0
+        self._orders = -1
+        self._is_warming = True
+        self._saved: tuple[int, int] | None = None
+        self._shares_output = True
+        self._looking = asyncio.Lock()
+
+    async def run(self) -> Farewell:
+        """Returns why the worker ended, once nothing of it is left."""
+        for number in self._manner.stop_signals:
+            asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
+        server = await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
+        duties = (self._obey(), self._keep_watch(), self._watch_spawner(), self._watch_output())
+        try:
+            done, _ = await asyncio.wait(
+                map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED
+            )
+            return done.pop().result()
+        except Exception as error:
+            # Now, since the coordinator kills an agent that has hung up.
+            self._uplink.send(Output("err", traceback.format_exc().rstrip()))
+            name = self._config.spec.worker_name(self._index)
+            self._uplink.send(Note(f"the agent of {name} crashed: {error!r}"))
+            raise
+        finally:
+            self._spawner.close()
+            self._door.close()
+            self._uplink.close()
+            server.close()
+
+    def _leave(self, number: int) -> None:
+        self._signals.append(number)
+        self._changed.set()
+
+    def _hello(self) -> Hello:
+        self._calls += 1
+        spec = self._seeker.config.spec
+        return Hello(
+            self._index,
+            self._config.attempt,
+            self._calls,
+            socket.gethostname(),
+            processes.identify(os.getpid()),
+            spec.name if self._replicas else "",
+            (spec.min_workers, spec.max_workers),
+        )
+
+    async def _obey(self) -> Farewell:
+        while True:
+            message = await self._uplink.receive()
+            if isinstance(message, Orders):
+                await self._door.open(message.host)
+                self._carry_out(message)
+                continue
+            self._seeker.on_message(message)
+            if isinstance(message, Farewell):
+                return message
+            if isinstance(message, Welcome) and self._uplink.stream:
+                self._index, self._orders = message.index, -1
+                self._door.on_welcome(self._uplink.stream)
+                self._uplink.send(self._report())
+
+    async def _keep_watch(self) -> Farewell:
+        """Returns if the worker is told to stop, and has no coordinator to arrange that with."""
+        orphaned_after = ORPHANED_AFTER * self._config.spec.liveness_timeout
+        while True:
+            await wait_for_event(self._changed, HEARTBEAT)
+            self._changed.clear()
+            absent_for = self._uplink.absent_for
+            for process in self._replicas.values():
+                process.check_progress()
+                process.tell_orphaned(absent_for > orphaned_after)
+            if self._signals and not self._uplink.is_open:
+                if not self._replicas or absent_for > orphaned_after + self._manner.grace:
+                    return Farewell(SIGNALLED, EXIT_DEPARTED)
+            elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
+                # A worker with a frozen replica is as good as frozen, and should be treated so.
+                self._uplink.send(self._report())
+            if self._signals.count(signal.SIGINT) > 1:  # Only a person repeats this one.
+                return Farewell("was interrupted", 128 + signal.SIGINT)
+
+    def _report(self) -> WorkerReport:
+        self._reports += 1
+        replicas = tuple(
+            self._replicas[slot].report() if slot in self._replicas else ReplicaReport()
+            for slot in range(self._config.spec.replicas_per_worker)
+        )
+        return WorkerReport(
+            self._index,
+            self._config.attempt,
+            self._reports,
+            replicas,
+            bool(self._signals),
+            self._door.reach,
+            self._door.findings,
+            self._is_warming,
+            self._saved,
+            self._shares_output,
+        )
+
+    def _carry_out(self, orders: Orders) -> None:
+        if orders.serial <= self._orders:
+            return
+        self._orders = orders.serial
+        self._door.carry_out(orders.probe)
+        for slot, order in enumerate(orders.replicas):
+            running = self._replicas.get(slot)
+            if order.launch > (running.launch if running else 0):
+                if running:
+                    running.kill()
+                running = self._start(slot, order)
+            if running and running.launch == order.launch:
+                running.assign(order.assignment)
+                if order.stop:
+                    running.stop(self._manner.grace)
+
+    def _start(self, slot: int, order: ReplicaOrder) -> ReplicaProcess:
+        config = self._seeker.config
+        process = self._replicas[slot] = ReplicaProcess(
+            order.launch,
+            order.placement.rank,
+            self._spawner,
+            Watchdog(config.spec.step_timeout),
+            self._changed.set,
+            functools.partial(self._forward, slot),
+        )
+        self._changed.set()
+        if order.stop:  # The order to start it was lost, and the coordinator awaits its end.
+            process.forgo()
+            return process
+        if order.placement.is_host_final:
+            self._door.keep(order.placement.host)
+        surroundings = Surroundings(config, self._index, self._address, self._seeker.default_output)
+        env = surroundings.environment(slot, order, process.beacon.name, process.page.name)
+        process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
+        return process
+
+    async def _forward(self, slot: int, message: Output | FromReplica) -> None:
+        rank = self._replicas[slot].rank
+        if isinstance(message, Output):
+            if style := self._config.spec.habits.line_prefix:
+                text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")
+                message = Output(message.stream, text)
+            self._manner.show(slot, rank, message)
+        if not self._uplink.is_open and isinstance(message, Note):
+            self._manner.show(slot, rank, Output("err", f"shoal: {message.text}"))
+        await self._uplink.forward(message)
+
+    async def _watch_spawner(self) -> Farewell:
+        """Returns if the spawner dies, which takes the replicas with it."""
+        readable = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        while True:
+            loop.add_reader(self._spawner.fileno(), readable.set)
+            await readable.wait()
+            loop.remove_reader(self._spawner.fileno())
+            readable.clear()
+            try:
+                news = self._spawner.receive()
+            except OSError:
+                return Farewell("lost the process that starts its replicas")
+            if isinstance(news, Ready):
+                self._is_warming = False
+                self._changed.set()
+                continue
+            await self._look_at_output()  # Its last checkpoint is reported with its end.
+            for process in list(self._replicas.values()):
+                if process.launch == news.key:
+                    await process.on_ended(news.code)
+
+    async def _watch_output(self) -> Farewell:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            if any(process.may_save for process in self._replicas.values()):
+                await self._look_at_output()
+
+    async def _look_at_output(self) -> None:
+        """Hosts that do not share the output folder have different checkpoints."""
+        spec = self._seeker.config.spec
+        if spec.spans_hosts and not output.is_url(spec.output_dir or ""):
+            folder = Path(spec.output_dir or self._seeker.default_output)
+            with contextlib.suppress(TimeoutError):  # A disk that hangs must not hold up reports.
+                async with asyncio.timeout(spec.liveness_timeout / 2), self._looking:
+                    self._shares_output, self._saved = await asyncio.to_thread(
+                        lambda: (
+                            output.is_shared(str(folder), spec.lock_owner),
+                            saved.furthest_in(folder),
+                        )
+                    )
+
+    async def _serve_replica(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        link = Stream(reader, writer)
+        with contextlib.suppress(OSError, asyncio.CancelledError):
+            await link.admit(self._config.token)
+            slot, launch = await link.receive(tuple[int, int])
+            await self._look_at_output()
+            if (process := self._replicas.get(slot)) and process.launch == launch:
+                await process.serve(link)
+        link.close()

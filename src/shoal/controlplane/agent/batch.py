@@ -1,0 +1,53 @@
+"""python -m shoal.controlplane.agent.batch FOLDER INDEX:ATTEMPT...
+
+An agent that Slurm's queue has started: one task of a job, each with its own pair of numbers.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from shoal.common.control.messages import RETIRE_SIGNAL, AgentConfig
+from shoal.common.job import processes
+from shoal.common.job.command import check_command
+from shoal.common.job.store import JobFolder
+from shoal.controlplane.agent.agent import Agent
+from shoal.controlplane.agent.discovery import FolderSeeker
+from shoal.controlplane.agent.launch_style import Manner
+from shoal.controlplane.agent.remote import with_own_devices
+from shoal.errors import ShoalError
+
+_TIME_TO_RETIRE = 60.0
+
+
+def main(path: str, *seats: str) -> None:
+    index, attempt = map(int, seats[int(os.environ["SLURM_PROCID"])].split(":"))
+    record = JobFolder(Path(path)).read_record()
+    spec = record.spec
+    check_command(spec.command, spec.working_dir, os.environ)
+    positions = tuple(map(str, range(spec.gpus)))
+    seeker = FolderSeeker(
+        with_own_devices(AgentConfig(spec, path, record.token, index, attempt, positions))
+    )
+    farewell = asyncio.run(Agent(seeker).run())
+    for number in Manner.stop_signals:
+        signal.signal(number, signal.SIG_IGN)
+    # The coordinator ends with this allocation, so it gets time to queue what comes after it.
+    if (own := seeker.own_coordinator()) and (coordinator := processes.find(own)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            coordinator.send_signal(RETIRE_SIGNAL)
+        processes.wait_until_gone([coordinator], _TIME_TO_RETIRE)
+    if farewell.reason:
+        print(f"shoal: worker-{index} {farewell.reason}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except ShoalError as error:
+        sys.exit(f"shoal: {error}")

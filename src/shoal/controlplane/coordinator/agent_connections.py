@@ -1,0 +1,138 @@
+"""The coordinator's connections to its agents."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shoal.backends.base import Backend
+from shoal.common.control.messages import (
+    PROTOCOL,
+    Farewell,
+    FromAgent,
+    Hello,
+    Metrics,
+    Note,
+    Output,
+    Pulse,
+    Rewind,
+    ToAgent,
+    Welcome,
+)
+from shoal.common.control.stream import Stream
+from shoal.common.control.waiting import wait_for_event
+from shoal.common.job import log
+from shoal.common.job.term import Term
+from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.membership.core import Membership
+from shoal.controlplane.membership.roster import Worker
+
+_SEAT_POLL = 0.25
+_MOST_UNSENT = 1 << 16
+
+
+@dataclass
+class _Line:
+    stream: Stream
+    hello: Hello
+
+
+class Switchboard:
+    def __init__(
+        self,
+        core: Membership,
+        backend: Backend,
+        journal: Journal,
+        welcome: tuple[Term, str],
+        clock: Callable[[], float],
+        on_news: Callable[[], None],
+    ) -> None:
+        self._core, self._backend, self._journal = core, backend, journal
+        self._welcome, self._clock, self._on_news = welcome, clock, on_news
+        self._lines: dict[int, _Line] = {}
+        self._spares: set[Stream] = set()
+        self._all_hung_up = asyncio.Event()
+        self._farewell: Farewell | None = None
+
+    def send(self, index: int, message: ToAgent) -> None:
+        worker, line = self._core.workers.get(index), self._lines.get(index)
+        if worker and line and line.hello.attempt == worker.attempt:
+            line.stream.send(message)
+
+    def broadcast(self, message: Pulse | Note) -> None:
+        for stream in self._streams():
+            if stream.unsent < _MOST_UNSENT:  # A frozen agent reads nothing.
+                stream.send(message)
+
+    def dismiss(self, index: int, attempt: int) -> None:
+        """An agent that was given up for dead may yet wake, and must then ask anew."""
+        if (line := self._lines.get(index)) and line.hello.attempt == attempt:
+            self._lines.pop(index).stream.close()
+
+    async def take_leave(self, farewell: Farewell, timeout: float) -> None:
+        self._farewell = farewell
+        for stream in self._streams():
+            stream.send(farewell)
+        if self._lines:
+            self._all_hung_up.clear()
+            await wait_for_event(self._all_hung_up, timeout)
+
+    async def serve(self, stream: Stream, hello: Hello) -> None:
+        worker = await self._seat(stream, hello)
+        if worker is None:
+            return
+        index, old = worker.index, self._lines.get(worker.index)
+        if old and old.hello.attempt == hello.attempt and old.hello.call > hello.call:
+            return
+        line = self._lines[index] = _Line(stream, hello)
+        self._backend.on_hello(index, hello)
+        if stream.crosses_hosts:
+            self._core.learn_own_host(stream.local_host)
+        stream.send(Welcome(index, *self._welcome))
+        if old:
+            old.stream.close()
+        try:
+            while True:
+                self._hear(worker, await stream.receive(FromAgent))
+        finally:
+            if self._lines.get(index) is line:
+                del self._lines[index]
+                self._backend.on_hang_up(hello.attempt)
+                self._core.on_agent_gone(index, hello.attempt, self._clock())
+                self._on_news()
+            if not self._lines:
+                self._all_hung_up.set()
+
+    async def _seat(self, stream: Stream, hello: Hello) -> Worker | None:
+        """A spare waits here until there is room for it."""
+        if hello.protocol != PROTOCOL:
+            stream.send(Farewell("has another version of Shoal than the job's coordinator"))
+            return None
+        try:
+            while not stream.is_over:
+                answer = self._farewell or self._core.on_hello(hello, self._clock())
+                if isinstance(answer, Worker):
+                    return answer
+                if isinstance(answer, Farewell):
+                    stream.send(answer)
+                    return None
+                if stream not in self._spares:
+                    self._spares.add(stream)
+                    stream.send(Note(f"waiting for a place, since {answer}"))
+                await asyncio.sleep(_SEAT_POLL)
+        finally:
+            self._spares.discard(stream)
+        return None
+
+    def _hear(self, worker: Worker, message: FromAgent) -> None:
+        if isinstance(message, Output):
+            self._journal.print(log.Line(worker.name, message.stream, message.text))
+        elif isinstance(message, Metrics | Rewind):
+            self._journal.scribe.take(message)
+        elif isinstance(message, Note):
+            self._core.chronicle.say(message.text)
+            self._on_news()
+        elif self._core.on_report(message, self._clock()):
+            self._on_news()
+
+    def _streams(self) -> list[Stream]:
+        return [*(line.stream for line in self._lines.values()), *self._spares]

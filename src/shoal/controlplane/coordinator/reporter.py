@@ -1,0 +1,77 @@
+"""Keeps a job's status up to date with what the core and the backend know."""
+
+import os
+
+from shoal.backends.base import Backend
+from shoal.common.job.status import Instance, JobStatus, State
+from shoal.common.job.term import WorkerRecord
+from shoal.controlplane.membership import summary
+from shoal.controlplane.membership.core import Membership
+from shoal.controlplane.membership.goodput import Goodput
+from shoal.controlplane.membership.roster import Worker
+
+
+class Reporter:
+    def __init__(self, core: Membership, backend: Backend, status: JobStatus) -> None:
+        self._core, self._backend, self._status = core, backend, status
+        self._refused_before = status.refused_suspensions
+        self._goodput = Goodput(status.goodput, status.active_seconds, status.step)
+
+    def describe(self, now: float, *, is_resizing: bool) -> None:
+        core, status = self._core, self._status
+        status.status, status.message = summary.job_state(core, now)
+        if status.status is State.PENDING:
+            status.message = self._backend.why_it_waits() or status.message
+        if is_resizing and status.status is State.RUNNING:
+            status.status = State.SCALING
+        status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
+        status.checkpoint_trouble = core.unsaved.message
+        status.refused_suspensions = self._refused_before + core.fate.refused_suspensions
+        self._note_progress(now)
+        throughput = core.chronicle.throughput
+        status.samples_per_second = throughput.current if status.world_size else None
+        status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
+        records = {record.attempt: record for record in self._backend.workers()}
+        if (group := core.generations.formed) and (
+            leader := group.members[0]
+        ).worker.attempt in records:
+            status.leader_node = records[leader.worker.attempt].node
+            status.leader_shares_output = leader.standing.shares_output
+        status.instances = [
+            Instance(core.spec.launcher_name, "launcher", "RUNNING", status.node, os.getpid()),
+            *(
+                self._instance(worker, records.get(worker.attempt), *said)
+                for worker, said in summary.worker_states(core, now).items()
+            ),
+        ]
+
+    def conclude(self, now: float) -> None:
+        self._note_progress(now)
+
+    def _note_progress(self, now: float) -> None:
+        status, progress, goodput = self._status, self._core.fate.progress, self._goodput
+        if self._core.fate.has_trained and (progress.samples or progress.step != status.step):
+            status.step, status.loss = progress.step, progress.loss
+        if progress.samples or progress.total_steps:
+            status.total_steps = progress.total_steps
+        goodput.pass_time(now)
+        if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
+            furthest = max(trained, key=lambda replica: replica.report.gauge.step)
+            goodput.observe(furthest, furthest.report.gauge)
+        status.goodput, status.active_seconds = goodput.share, goodput.active_seconds
+
+    def _instance(
+        self, worker: Worker, record: WorkerRecord | None, state: str, note: str
+    ) -> Instance:
+        remark = self._backend.remark(record) if record else ""
+        record = record or WorkerRecord(worker.index, worker.attempt)
+        is_queued = state == "STARTING" and (remark or record.allocation) and not record.process
+        return Instance(
+            self._core.spec.worker_name(worker.index),
+            "worker",
+            "PENDING" if is_queued else state,
+            record.node,
+            record.process.pid if record.process else None,
+            ", ".join(filter(None, (note, remark))),
+            record.allocation,
+        )

@@ -1,0 +1,358 @@
+"""Feeds the membership core with messages and time, and does what it decides."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shoal.backends.base import (
+    Backend,
+    Cancelled,
+    Demand,
+    Ended,
+    Expiring,
+    News,
+    Recalled,
+    Refill,
+    Reinstated,
+)
+from shoal.common.control.messages import (
+    RETIRE_SIGNAL,
+    SIGNALLED,
+    Abort,
+    Farewell,
+    GetStatus,
+    Hello,
+    Note,
+    Pulse,
+    Reply,
+    Request,
+    Scale,
+    Suspend,
+)
+from shoal.common.control.stream import Stream
+from shoal.common.control.waiting import wait_for_event
+from shoal.common.job import output, saved
+from shoal.common.job.store import JobFolder, JobRecord
+from shoal.common.job.term import Result
+from shoal.common.network import is_loopback
+from shoal.controlplane.coordinator.agent_connections import Switchboard
+from shoal.controlplane.coordinator.lease_holder import Office
+from shoal.controlplane.coordinator.reporter import Reporter
+from shoal.controlplane.coordinator.resizing import Resize
+from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.membership.actions import (
+    Action,
+    Announce,
+    Finish,
+    KillWorker,
+    SendOrders,
+    StartWorker,
+)
+from shoal.controlplane.membership.core import Membership
+from shoal.errors import ShoalError, UsageError
+
+_TICK = 0.1
+_SAVE_EVERY = 1.0
+_PULSES_PER_TIMEOUT = 4
+_LONGEST_TICK = 0.5
+_TIME_TO_LEAVE = 3.0
+_DUTY_CYCLE = 0.25
+"""Deciding takes time in proportion to the workers, and so does the stream of their reports.
+Resting in proportion too keeps a large job's regrouping linear."""
+
+
+class Coordinator:
+    def __init__(
+        self, folder: JobFolder, record: JobRecord, backend: Backend, office: Office
+    ) -> None:
+        self._spec, self._token = record.spec, record.token
+        self._backend, self._office = backend, office
+        self._journal = Journal(folder)
+        self._news = asyncio.Event()
+        self._retiring = asyncio.Event()
+        self._decided = asyncio.Condition()
+        self._resizes: set[asyncio.Task[object] | None] = set()
+        self._now = 0.0
+        self._read_clock_at = time.monotonic()
+        term = office.term
+        core = self._core = Membership(record.spec, term.number)
+        self._reporter = Reporter(core, backend, self._journal.status)
+        welcome = replace(term, workers=()), record.copy
+        self._agents = Switchboard(
+            core, backend, self._journal, welcome, self._clock, self._news.set
+        )
+        if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
+            core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
+        core.inherit(term, self._clock())
+        self._kept = term.kept
+        self._output = self._unshared_output()
+        if self._output and not core.saved:
+            core.saved = saved.recall(self._output)
+        if term.follows_a_loss:
+            self._journal.announce(
+                f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
+            )
+        elif backend.outlives_its_host:
+            self._journal.announce(f"the coordinator runs on {socket.gethostname()}")
+        self._state_the_demand()
+        if not core.workers and not self._spec.rendezvous:
+            self._fit_to_capacity()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        on_signal = self._news.set if self._backend.outlives_its_host else self._suspend
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+            loop.add_signal_handler(number, on_signal)
+        loop.add_signal_handler(RETIRE_SIGNAL, self._retiring.set)
+        listener = self._office.listener
+        server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
+        async with asyncio.TaskGroup() as group:
+            duties = [group.create_task(duty) for duty in (self._office.keep(), self._pulse())]
+            await self._end(await self._preside(), server)
+            for duty in duties:
+                duty.cancel()
+
+    async def _preside(self) -> Finish:
+        core = self._core
+        polled_at = saved_at = -_SAVE_EVERY
+        remembered = self._office.term.saved
+        while True:
+            self._news.clear()
+            await self._wait_for_the_lease()
+            now = self._clock()
+            if now - polled_at >= _TICK:
+                polled_at = now
+                for news in self._backend.poll():
+                    self._take_in(news, now)
+            if is_due := now - saved_at >= _SAVE_EVERY:
+                self._guard_the_output()
+            for worker in core.workers.values():
+                if worker.leaving == SIGNALLED:
+                    self._backend.on_signal(worker.attempt)
+            self._follow_the_kept_size()
+            self._state_the_demand()
+            core.fate.may_get_workers = self._backend.is_busy
+            actions = core.decide(now)
+            for action in actions:
+                self._do(action)
+            if core.saved != remembered and self._output:
+                remembered = core.saved
+                await asyncio.to_thread(saved.remember, self._output, core.saved)
+            workers = self._backend.workers()
+            self._office.adopt(core.recorded_in(replace(self._office.term, workers=workers)))
+            if core.fate.outcome:
+                return core.fate.outcome
+            if is_due or any(isinstance(action, Announce) for action in actions):
+                saved_at = now
+                self._describe()
+                self._journal.save()
+            async with self._decided:
+                self._decided.notify_all()
+            is_settled = not (self._backend.is_busy or core.fate.may_get_workers)
+            if self._retiring.is_set() and is_settled and core.workers.staying:
+                await self._office.vacate()
+            await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
+            await wait_for_event(self._news, _TICK)
+
+    async def _end(self, finish: Finish, server: asyncio.Server) -> None:
+        """A worker that the job started is gone before the job counts as ended. One that a user
+        started ends after that, so that the user's next command finds the job over."""
+        status = self._journal.status
+        self._reporter.conclude(self._clock())
+        if self._spec.spans_hosts and not self._spec.rendezvous:
+            await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
+        await self._backend.close()
+        await asyncio.to_thread(self._journal.scribe.close)
+        if launcher := self._office.term.launcher:
+            self._journal.hand_back(finish, self._spec, launcher)
+        else:
+            self._journal.close(finish)
+        result = Result(finish.state, finish.exit_code, finish.message)
+        self._office.record(ended=True, workers=(), result=result)
+        await self._office.renew()
+        server.close()
+        async with self._decided:
+            self._decided.notify_all()
+        await asyncio.gather(*filter(None, self._resizes), return_exceptions=True)
+        if self._spec.rendezvous:
+            farewell = Farewell(exit_code=finish.exit_code, status=status)
+            await self._agents.take_leave(farewell, _TIME_TO_LEAVE)
+
+    async def _wait_for_the_lease(self) -> None:
+        has_complained = False
+        while not self._office.is_held:
+            if self._office.trouble and not has_complained:
+                has_complained = True
+                self._do(Announce(f"no worker can join or leave while {self._office.trouble}"))
+            await asyncio.sleep(_TICK)
+        self._office.trouble = ""
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._spec.liveness_timeout / _PULSES_PER_TIMEOUT, 1.0))
+            if self._office.is_held:
+                brief = replace(self._journal.status, instances=[], events=[])
+                self._agents.broadcast(Pulse(brief if self._spec.rendezvous else None))
+
+    def _clock(self) -> float:
+        """Time that this process was running: its own freeze is nobody else's silence."""
+        before, self._read_clock_at = self._read_clock_at, time.monotonic()
+        self._now += min(self._read_clock_at - before, _LONGEST_TICK)
+        return self._now
+
+    def _take_in(self, news: News, now: float) -> None:
+        core = self._core
+        match news:
+            case Ended(record, explanation):
+                core.on_agent_gone(record.index, record.attempt, now, explanation)
+            case Recalled(record, reason):
+                core.on_recall(record.index, record.attempt, reason)
+            case Expiring(record):
+                core.on_expiry(record.index, record.attempt)
+            case Cancelled(record):
+                core.on_cancel(record.index, record.attempt, now)
+                self._office.record(wanted=len(core.workers.lasting))
+            case Reinstated():
+                self._office.record(
+                    wanted=min(self._office.term.wanted + 1, self._spec.max_workers)
+                )
+                self._fit_to_capacity()
+            case Refill():
+                self._fit_to_capacity()
+            case str():
+                core.chronicle.say(news)
+
+    def _state_the_demand(self) -> None:
+        workers, wanted, group = (
+            self._core.workers,
+            self._office.term.wanted,
+            self._core.generations.formed,
+        )
+        size = len(workers.lasting) if workers.has_had_any else wanted
+        micro_batches = group.members[0].standing.micro_batches if group else 0
+        self._core.gangs.wanted, kept = wanted, self._core.kept_size
+        self._backend.on_demand(Demand(wanted, kept or size, micro_batches, bool(kept)))
+
+    def _follow_the_kept_size(self) -> None:
+        """What the backend offered meanwhile counts once a program has joined."""
+        before, kept = self._kept, self._core.gangs.kept
+        self._kept = kept
+        if kept == before or self._spec.rendezvous:
+            return
+        if kept and kept.framework and not (before and before.framework):
+            self._office.record(wanted=kept.workers)
+        elif kept:
+            return
+        self._state_the_demand()
+        self._fit_to_capacity()
+
+    def _unshared_output(self) -> Path | None:
+        """The output folder, if hosts may each have their own."""
+        location = self._journal.status.output_dir
+        return Path(location) if self._spec.spans_hosts and not output.is_url(location) else None
+
+    def _fit_to_capacity(self) -> None:
+        core, least = self._core, self._core.kept_size or self._spec.min_workers
+        wanted, capacity = self._office.term.wanted, self._backend.capacity()
+        if core.fate.is_winding_up or wanted < least:  # Workers were cancelled from outside.
+            core.fate.suspending |= not core.workers
+        elif core.kept_size:
+            core.scale(core.kept_size)
+        elif capacity is not None:
+            core.scale(max(min(wanted, capacity), least))
+        elif wanted > len(core.workers.lasting):
+            core.scale(wanted)
+
+    def _guard_the_output(self) -> None:
+        try:
+            self._office.claim_output(self._journal.status.output_dir)
+        except UsageError as error:
+            self._core.fate.fail(str(error))
+
+    def _do(self, action: Action) -> None:
+        match action:
+            case StartWorker(index, attempt):
+                self._backend.start(index, attempt)
+            case KillWorker(index, attempt):
+                self._backend.kill(index, attempt)
+                self._agents.dismiss(index, attempt)
+            case SendOrders(index, orders):
+                self._agents.send(index, orders)
+            case Announce(message, pause, change):
+                self._journal.announce(message, pause, change)
+                if self._spec.rendezvous:
+                    self._agents.broadcast(Note(message))
+
+    def _describe(self) -> None:
+        if not self._core.fate.outcome:
+            self._reporter.describe(self._clock(), is_resizing=bool(self._resizes))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(Stream(reader, writer)) as stream, contextlib.suppress(OSError):
+            await stream.admit(self._token)
+            first = await stream.receive(Hello | Request)
+            if isinstance(first, Hello):
+                await self._agents.serve(stream, first)
+            else:
+                await self._serve_client(stream, first)
+
+    async def _serve_client(self, stream: Stream, request: Request) -> None:
+        reply = Reply()
+        match request:
+            case GetStatus():
+                self._describe()
+                stream.send(self._journal.status)
+                return
+            case Suspend() if self._core.fate.cannot_save:
+                reply = Reply(f"job {self._spec.name} trains on: {self._core.fate.cannot_save}")
+            case Suspend():
+                self._core.fate.suspending = True
+                self._news.set()
+            case Abort(reason):
+                self._core.fate.fail(reason)
+                self._news.set()
+            case Scale():
+                self._resizes.add(asyncio.current_task())
+                try:
+                    await self._scale(request)
+                except ShoalError as error:
+                    reply = Reply.refusing(error)
+                finally:
+                    self._resizes.discard(asyncio.current_task())
+                    self._news.set()
+                self._describe()
+                if self._office.is_held:
+                    self._journal.save()
+        stream.send(reply)
+
+    def _suspend(self) -> None:
+        self._core.fate.suspending, self._core.fate.may_train_on = True, False
+        self._news.set()
+
+    async def _scale(self, request: Scale) -> None:
+        workers = self._core.workers
+        size = request.count + (len(workers.lasting) if request.relative else 0)
+        if kept := self._core.gangs.kept:
+            kept.changed_to(size)
+        self._spec.check_size(size)
+        self._backend.check_capacity(size)
+        resize = Resize(self._core, size)
+        self._office.adopt(self._core.recorded_in(replace(self._office.term, wanted=size)))
+        self._news.set()
+        await self._office.renew()  # A size that was accepted outlives this process.
+        if not request.timeout:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(request.timeout), self._decided:
+                await self._decided.wait_for(lambda: resize.is_decided(self._now))
+        try:
+            remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
+            resize.conclude(self._now, request.timeout, remarks)
+        except ShoalError:
+            self._office.record(wanted=self._core.kept_size or len(workers.lasting))
+            raise

@@ -1,0 +1,574 @@
+"""One job's membership: events and the time go in, and `decide` says what to do."""
+
+from msgspec.structs import replace
+
+from shoal.common.control.messages import (
+    SIGNALLED,
+    Farewell,
+    Hello,
+    Mode,
+    Orders,
+    Phase,
+    Placement,
+    ReplicaOrder,
+    ReplicaReport,
+    WorkerReport,
+)
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.term import Saved, Term
+from shoal.common.network import LOOPBACK
+from shoal.common.units import plural
+from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
+from shoal.controlplane.membership.admissions import Admissions, Standstill
+from shoal.controlplane.membership.enrolment import find_seat
+from shoal.controlplane.membership.event_log import Chronicle
+from shoal.controlplane.membership.exit_policy import Fate
+from shoal.controlplane.membership.failures import Death
+from shoal.controlplane.membership.gangs import Gangs
+from shoal.controlplane.membership.generations import Generations
+from shoal.controlplane.membership.roster import (
+    FOUNDING_GRACE,
+    LOST,
+    REMOVED,
+    Contact,
+    Patience,
+    Replica,
+    Roster,
+    Worker,
+)
+from shoal.controlplane.membership.stall import Stall
+from shoal.controlplane.membership.unsaved import Unsaved
+from shoal.errors import EXIT_DEPARTED
+
+MAX_STALLS = 20
+NUMBERS_PER_TERM = 1 << 32
+"""Generations and orders of a later coordinator outrank all those of an earlier one."""
+
+WRITE_OFF_AFTER = 10
+"""Liveness timeouts. A host that has died and one that is cut off look the same."""
+
+_DOUBT_AFTER = 3.0
+
+
+class Membership:
+    def __init__(self, spec: JobSpec, term: int = 0) -> None:
+        self.spec = spec
+        self.workers = Roster()
+        self.generations = Generations(spec.min_workers, term * NUMBERS_PER_TERM)
+        self.gangs = Gangs(spec)
+        self.chronicle = Chronicle()
+        self.fate = Fate(spec, self.workers, self.chronicle)
+        self.stall = Stall(spec.step_timeout)
+        self.unsaved = Unsaved()
+        self._admissions = Admissions()
+        self._standstill = Standstill(_DOUBT_AFTER)
+        self._shortage = Patience()
+        self.saved: Saved | None = None
+        self._search = Patience()
+        self._awaited: Saved | None = None
+        self._own_host = LOOPBACK
+        self._serial = term * NUMBERS_PER_TERM
+        self._actions: list[Action] = []
+        self._inherited: set[Worker] = set()
+        self._roll_call_ends = 0.0
+
+    @property
+    def kept_size(self) -> int:
+        """The workers that a plain program has at every start, or 0 if Shoal may choose."""
+        return self.gangs.kept.workers if self.gangs.kept else 0
+
+    def find(self, index: int, attempt: int) -> Worker | None:
+        """None for an agent that has been given up for dead, whose last words may come late."""
+        worker = self.workers.get(index)
+        is_current = worker and worker.attempt == attempt and worker.contact != Contact.UNSTARTED
+        return worker if is_current else None
+
+    # Events.
+
+    def inherit(self, term: Term, now: float) -> None:
+        """Expect the workers that an earlier coordinator had, or had asked for."""
+        self.fate.suspending, self.gangs.kept, self.saved = term.suspending, term.kept, term.saved
+        for old in sorted(term.workers, key=lambda old: old.index):
+            worker = Worker(old.index, old.attempt, Contact.EXPECTED, heard_at=now)
+            worker.leaving, worker.is_expiring = term.leaving.get(old.attempt), old.is_expiring
+            self.workers.add(worker)
+            if old.process:
+                self._inherited.add(worker)
+            self._roll_call_ends = now + self.spec.liveness_timeout
+        size = min(max(len(self.workers.lasting), term.size), term.wanted)
+        may_scale = self.workers and not (self.spec.rendezvous or term.suspending)
+        if may_scale and size >= self.spec.min_workers:
+            self.scale(size)
+
+    def recorded_in(self, term: Term) -> Term:
+        """With what a successor cannot learn from the agents' reports."""
+        return replace(
+            term,
+            size=len(self.workers.lasting),
+            leaving={w.attempt: w.leaving for w in self.workers.values() if w.leaving},
+            kept=self.gangs.kept,
+            saved=self.saved,
+            suspending=self.fate.suspending,
+        )
+
+    def scale(self, size: int) -> list[Worker]:
+        """Returns the workers that were added or told to leave."""
+        self.spec.check_size(size)
+        lasting = self.workers.lasting
+        first = max(self.workers, default=-1) + 1
+        added = [self.workers.add(Worker(first + offset)) for offset in range(size - len(lasting))]
+        for worker in lasting[size:]:
+            worker.leaving = REMOVED
+        return added + lasting[size:]
+
+    def withdraw(self, newcomers: list[Worker]) -> None:
+        for worker in newcomers:
+            worker.leaving = worker.leaving or "was withdrawn before it joined"
+
+    def learn_own_host(self, host: str) -> None:
+        """Where other hosts find the coordinator's, and so the workers on it."""
+        if not self._is_own_host_final():
+            self._own_host = host
+            for worker in self.workers.values():
+                worker.host = worker.reach.host or host
+
+    def _is_own_host_final(self) -> bool:
+        return any(worker.admitted and worker.reach.host for worker in self.workers.values())
+
+    def on_hello(self, hello: Hello, now: float) -> Worker | Farewell | str:
+        """The worker that the agent is; or why it must go; or what it has to wait for."""
+        worker = self.find(hello.index, hello.attempt)
+        if worker is None and self.spec.rendezvous:
+            known = (w for w in self.workers.staying if w.attempt == hello.attempt)
+            if not isinstance(found := next(known, None) or self._enrol(hello, now), Worker):
+                return found
+            worker = found
+        if worker is None:
+            return Farewell("was given up for dead")
+        worker.node, worker.orders = hello.node, None
+        return worker
+
+    def on_report(self, report: WorkerReport, now: float) -> bool:
+        """Returns whether there may be something new to decide."""
+        worker = self.find(report.index, report.attempt)
+        if worker is None or report.serial <= worker.serial:
+            return False
+        news = not worker.is_connected or worker.orders is None or report.wants_to_leave
+        news |= (report.findings, report.is_warming) != (worker.findings, worker.is_warming)
+        worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
+        worker.reach, worker.host = report.reach, report.reach.host or self._own_host
+        worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
+        if report.saved and (self.saved is None or report.saved > self.saved.position):
+            self.saved = Saved(report.saved, worker.node, report.shares_output)
+        worker.shares_output = report.shares_output
+        worker.slots, worker.findings = len(report.replicas), report.findings
+        if report.wants_to_leave and not self.fate.suspending:
+            worker.leaving = worker.leaving or SIGNALLED
+        if worker in self._inherited:
+            self._take_over(worker, report, now)
+        for slot, said in enumerate(report.replicas):
+            replica = worker.replicas.get(slot)
+            if replica and replica.launch == said.launch and not replica.ended:
+                news |= self._update(replica, said, now)
+        return news
+
+    def on_recall(self, index: int, attempt: int, reason: str) -> None:
+        if worker := self.find(index, attempt):
+            worker.leaving = worker.leaving or reason
+
+    def on_expiry(self, index: int, attempt: int) -> None:
+        if (worker := self.find(index, attempt)) and not worker.is_expiring:
+            worker.is_expiring = True
+            self.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
+
+    def on_cancel(self, index: int, attempt: int, now: float) -> None:
+        # One that is leaving already may yet save the state.
+        if (worker := self.find(index, attempt)) and not worker.leaving:
+            worker.leaving = "was cancelled"
+            self.on_agent_gone(index, attempt, now)
+
+    def on_agent_gone(self, index: int, attempt: int, now: float, explanation: str = "") -> None:
+        worker = self.find(index, attempt)
+        if worker is None:
+            return
+        self._actions.append(KillWorker(index, attempt))
+        is_inherited = worker in self._inherited
+        self.gangs.may_lack_a_member |= is_inherited
+        self._inherited.discard(worker)
+        running = [replica for replica in worker.replicas.values() if not replica.ended]
+        worker.contact, worker.orders, worker.serial = Contact.UNSTARTED, None, -1
+        worker.admitted = False
+        for replica in running:
+            replica.ended = True
+        if worker.leaving:
+            return
+        if self.spec.rendezvous:  # Nobody can start it again.
+            worker.leaving = LOST
+        elif worker.is_expiring:
+            worker.leaving = "was lost, near its time limit"
+        death = Death(worker.name, explanation=explanation)
+        if is_inherited:  # It did not fail under this coordinator, and may have been told to go.
+            self.chronicle.on_death(death, None if worker.leaving else 0)
+        elif running or not any(replica.finished for replica in worker.replicas.values()):
+            self.fate.on_death(worker, running, death, now)
+        if self.spec.rendezvous and not self.workers.staying and not self.fate.is_winding_up:
+            self.fate.fail("its last worker was lost")
+
+    # Decisions.
+
+    def decide(self, now: float) -> list[Action]:
+        fate = self.fate
+        if fate.outcome is None and not (self._inherited and now < self._roll_call_ends):
+            self._notice_silence(now)
+            self._admit(now)
+            self._refuse_those_without_a_gpu()
+            self._drop_the_absent(now)
+            self._relieve()
+            self._check_prospects(now)
+            self._mind_the_checkpoints(now)
+            fate.check_for_the_end(gang_has_finished=self.gangs.has_finished)
+            if fate.outcome is None:
+                self._provide(now)
+                self._await_the_checkpoint(now)
+                self._regroup(now)
+                self._give_orders()
+                self._watch_the_steps(now)
+        actions: list[Action] = [*self.chronicle.take(), *self._actions]
+        self._actions = []
+        return [*actions, fate.outcome] if fate.outcome else actions
+
+    def _enrol(self, hello: Hello, now: float) -> Worker | Farewell | str:
+        if hello.job == self.spec.name:
+            return Farewell("was given up for dead", may_return=True)
+        if hello.sizes != (sizes := (self.spec.min_workers, self.spec.max_workers)):
+            theirs, ours = (f"{least}:{most}" for least, most in (hello.sizes, sizes))
+            return Farewell(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
+        most = self.kept_size or self.spec.max_workers
+        # The index that it had elsewhere is no claim to one here.
+        seat = find_seat(self.workers, -1 if hello.job else hello.index, most)
+        if isinstance(seat, str):
+            return seat
+        if old := seat.taken_from:
+            old.leaving = LOST
+            self.on_agent_gone(old.index, old.attempt, now)
+            del self.workers[old.index]
+        worker = self.workers.add(Worker(seat.index, hello.attempt, Contact.EXPECTED, heard_at=now))
+        if hello.job:  # It has outlived a coordinator, and all record of that one.
+            self._inherited.add(worker)
+        return worker
+
+    def _take_over(self, worker: Worker, report: WorkerReport, now: float) -> None:
+        self._inherited.discard(worker)
+        for slot, said in enumerate(report.replicas):
+            if said.launch:
+                worker.replicas[slot] = Replica(worker, slot, said.launch, Placement(), now, 0)
+                worker.admitted |= said.exit is None
+                self._serial = max(self._serial, said.launch)
+                self.generations.follow_on_from(said.standing.generation if said.standing else 0)
+        self.gangs.enrol(worker)
+
+    def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
+        before, replica.report = replica.report, said
+        standing = replica.standing
+        self.fate.uses_shoal |= said.standing is not None
+        self.fate.has_checkpoints &= standing.has_checkpoints
+        self.fate.cannot_save = self.fate.cannot_save or standing.cannot_save
+        if self.fate.uses_shoal:
+            self.gangs.kept = None
+        elif said.traits.refusal:
+            self.fate.fail(said.traits.refusal)
+        elif self.gangs.observe(said.traits):
+            self._fix_the_size(said.traits.framework)
+        if standing.wants_to_leave and not self._is_unwanted(replica):
+            replica.worker.leaving = replica.worker.leaving or SIGNALLED
+        if replica.has_trained:
+            if said.standing != before.standing and standing.phase is Phase.TRAINING:
+                replica.wave = self.fate.failures.wave
+                replica.joined_at = replica.joined_at or now
+            if self.fate.on_progress(replica):
+                self.generations.stalls = 0
+            self.chronicle.on_gauge(replica)
+        if said.exit:
+            self.fate.on_exit(replica, now, unwanted=self._is_unwanted(replica))
+        return (said.launch, said.standing, said.exit) != (before.launch, before.standing, None)
+
+    def _fix_the_size(self, framework: str) -> None:
+        lasting, size = self.workers.lasting, self.kept_size
+        if self.spec.allows_any_size or len(lasting) != size:
+            where = plural(size, "worker")
+            self.chronicle.say(f"a {framework} script cannot be resized, so it stays on {where}")
+        if not self.spec.rendezvous:  # There, those that are left over wait as spares.
+            members = set(self.gangs.members)
+            self.withdraw(sorted(lasting, key=lambda worker: worker not in members)[size:])
+
+    def _is_unwanted(self, replica: Replica) -> bool:
+        restarting = self.gangs.is_stopping and replica in self.gangs.replicas
+        return bool(replica.worker.leaving) or self.fate.is_winding_up or restarting
+
+    def _notice_silence(self, now: float) -> None:
+        for worker in self.workers.values():
+            is_due = worker.is_connected or worker in self._inherited or self.spec.rendezvous
+            is_late = now - worker.heard_at >= self.spec.liveness_timeout
+            if is_due and is_late and worker.contact in (Contact.CONNECTED, Contact.EXPECTED):
+                worker.contact = Contact.SILENT
+                self.gangs.may_lack_a_member |= worker in self._inherited
+                self.chronicle.say(f"{worker.name} has been silent for too long")
+
+    def _admit(self, now: float) -> None:
+        doubted = None
+        if group := self.generations.current:
+            gauges = [member.report.gauge for member in group.members]
+            position, all_wait = [g.rounds for g in gauges], all(g.waits for g in gauges)
+            if self._standstill.is_suspicious(position, all_wait=all_wait, now=now):
+                doubted = list(dict.fromkeys(member.worker for member in group.members))
+        refusals = self._admissions.advance(list(self.workers.values()), now, doubted)
+        for worker, reason in refusals.items():
+            self.generations.stalls = 0
+            if self.spec.rendezvous and not worker.replicas:
+                worker.leaving = f"was refused: {reason}"
+            elif reason != worker.refusal:
+                self.chronicle.say(f"{worker.name} is refused until this is mended: {reason}")
+            worker.refusal = reason
+
+    def _refuse_those_without_a_gpu(self) -> None:
+        """Under torchrun nobody says that a job is for GPUs, but its other replicas show it."""
+        joined = [r for r in self.workers.replicas if r.standing.pid and not r.ended]
+        if not any(replica.standing.is_on_a_gpu for replica in joined):
+            return
+        for replica in joined:
+            worker = replica.worker
+            if not (replica.standing.is_on_a_gpu or replica.has_trained or worker.leaving):
+                worker.refusal = (
+                    f"the job trains on GPUs, and torch finds none on {worker.node}; check "
+                    "`nvidia-smi` and the build of torch there"
+                )
+                worker.leaving = f"was refused: {worker.refusal}"
+
+    def _drop_the_absent(self, now: float) -> None:
+        absent = [w for w in self.workers.values() if w.contact is Contact.SILENT or w.refusal]
+        # If nobody else has the state, a frozen copy of it is worth waiting for.
+        if absent and any(
+            r.worker.is_present and (r.holds_state or not self.fate.uses_shoal)
+            for r in self.workers.replicas
+        ):
+            for worker in absent:
+                for replica in worker.replicas.values():
+                    replica.ended = True
+        for worker in absent:
+            if worker.contact is Contact.SILENT and self._is_lost(worker, now - worker.heard_at):
+                explanation = f"was not heard from for {now - worker.heard_at:.0f} s"
+                self.on_agent_gone(worker.index, worker.attempt, now, explanation)
+
+    def _is_lost(self, worker: Worker, silent_for: float) -> bool:
+        if not worker.holds_state and (worker.leaving or self.fate.is_winding_up):
+            return True
+        patience = WRITE_OFF_AFTER * self.spec.liveness_timeout
+        if worker.holds_state:
+            patience = max(patience, self.spec.step_timeout)
+        is_missed = bool(self.kept_size) and not worker.is_running  # Its gang waits for it.
+        return (self.spec.backend != "local" or is_missed) and silent_for > patience
+
+    def _relieve(self) -> None:
+        staying, uses_shoal = self.workers.staying, self.fate.uses_shoal
+        working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
+        # A successor that was recalled has left a gap in the size, but has relieved nobody.
+        surplus = len(working) - max(
+            len(self.workers.lasting), self.spec.min_workers, self.kept_size
+        )
+        for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
+            worker.leaving = "handed over ahead of its time limit"
+
+    def _check_prospects(self, now: float) -> None:
+        spec, staying = self.spec, self.workers.staying
+        if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
+            troubles = (replica.standing.trouble for replica in self.workers.replicas)
+            self.fate.fail(f"the replicas cannot work together: {next(filter(None, troubles), '')}")
+        self._limit_the_wait(now)
+        if self.gangs.started:
+            return
+        refused = [worker for worker in staying if worker.refusal]
+        if len(staying) - len(refused) >= spec.min_workers:
+            return
+        if refused and not spec.discovery_script:
+            self.fate.fail(f"{refused[0].name} was refused: {refused[0].refusal}")
+        if spec.rendezvous and now > spec.rendezvous.join_timeout:
+            self.fate.fail(
+                f"only {len(staying)} of {plural(spec.min_workers, 'node')} joined within "
+                f"{spec.rendezvous.join_timeout:g} s (join_timeout)"
+            )
+
+    def _mind_the_checkpoints(self, now: float) -> None:
+        fate = self.fate
+        self.unsaved.observe(self.workers.replicas, fate.progress.step, now)
+        if self.unsaved.is_blocked and fate.suspending and fate.may_train_on:
+            fate.suspending = False
+            fate.refused_suspensions += 1
+            self.chronicle.say(f"not suspending, which would lose work: {self.unsaved.cause}")
+
+    def _limit_the_wait(self, now: float) -> None:
+        if (limit := self.spec.habits.wait_limit) is None:
+            return
+        present, needed = sum(w.is_present for w in self.workers.staying), self.gangs.quorum
+        if present >= needed:
+            self._shortage.reset()
+        elif self._shortage.has_lasted(limit, now):
+            self.fate.fail(
+                f"it has had {present} of the {plural(needed, 'worker')} that it needs for "
+                f"{limit:g} s (--elastic-timeout)"
+            )
+
+    def _provide(self, now: float) -> None:
+        """Start what is missing, and forget the workers that have left."""
+        for worker in list(self.workers.values()):
+            is_awaited = worker.contact is Contact.EXPECTED and worker not in self._inherited
+            if worker.leaving and is_awaited:  # It may be in a queue, and never come.
+                self.on_agent_gone(worker.index, worker.attempt, now)
+            if worker.leaving and worker.contact is Contact.UNSTARTED:
+                del self.workers[worker.index]
+                self.chronicle.on_departure(worker)
+                if worker.leaving == SIGNALLED and self._replaces_the_signalled():
+                    self.scale(self.kept_size)
+        if self.fate.is_winding_up:
+            return
+        for worker in self.workers.staying:
+            if worker.contact is Contact.UNSTARTED and now >= worker.start_after:
+                worker.attempt, worker.contact = self._next_serial(), Contact.EXPECTED
+                worker.heard_at = now
+                self._actions.append(StartWorker(worker.index, worker.attempt))
+        if self.fate.uses_shoal:
+            self._start_newcomers(now)
+        else:
+            self._start_gang(now)
+        self.fate.needed = self.gangs.needed
+
+    def _replaces_the_signalled(self) -> bool:
+        """A scheduler has rules of its own. A signal to every worker suspends the job."""
+        spec = self.spec
+        if spec.slurm or spec.rendezvous or spec.backend == "kubernetes" or self.fate.is_winding_up:
+            return False
+        return 0 < len(self.workers.lasting) < self.kept_size
+
+    def _start_newcomers(self, now: float) -> None:
+        places = [(worker, slot) for worker in self.workers.staying for slot in range(worker.slots)]
+        for place, (worker, slot) in enumerate(places):
+            old = worker.replicas.get(slot)
+            is_vacant = old is None or (old.ended and not old.finished)
+            if is_vacant and worker.is_present and now >= worker.start_after:
+                # Only a job's founders may take themselves for its leader before they join.
+                rank = max(place, int(self.fate.has_trained))
+                self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
+
+    def _start_gang(self, now: float) -> None:
+        gangs, restarts = self.gangs, self.fate.failures.wave
+        if not (starting := gangs.advance(list(self.workers.values()), now)):
+            return
+        members, rank = [*gangs.members, *starting], sum(w.slots for w in gangs.members)
+        absent = (gangs.size - len(members)) * self.spec.replicas_per_worker
+        size = sum(worker.slots for worker in members) + absent
+        if gangs.kept and gangs.kept.ranks not in (0, size):
+            self.fate.fail(
+                f"its {gangs.kept.framework} script began on {gangs.kept.ranks} processes, and "
+                f"would miscount on {size}; give each node the --nproc-per-node that it had"
+            )
+            return
+        master = members[0].host, members[0].reach.master_port
+        for node, worker in enumerate(starting, start=len(gangs.members)):
+            for slot in range(worker.slots):
+                placement = Placement(rank, size, master, restarts, node, gangs.size)
+                self._launch(worker, slot, placement, now)
+                rank += 1
+            gangs.enrol(worker)
+        if members == starting and gangs.started > 1:
+            where = plural(gangs.size, "worker")
+            self.chronicle.say(f"restarting the program on {where}", change="join")
+
+    def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
+        launch, wave = self._next_serial(), self.fate.failures.wave
+        is_final = bool(worker.reach.host) or self._is_own_host_final()
+        placement = replace(placement, host=worker.host, is_host_final=is_final)
+        worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
+
+    def _next_serial(self) -> int:
+        self._serial += 1
+        return self._serial
+
+    def _await_the_checkpoint(self, now: float) -> None:
+        """Without a shared output folder, only some hosts have the job's furthest checkpoint."""
+        saved, replicas = self.saved, self.workers.replicas
+        ready = [r.worker for r in replicas if r.is_ready and r.worker.is_present]
+        is_founding = ready and not (self.fate.suspending or any(r.holds_state for r in replicas))
+        if not (saved and is_founding) or any(worker.saved >= saved.position for worker in ready):
+            self._search.reset()
+            return
+        has_waited = self._search.has_lasted(FOUNDING_GRACE, now)
+        if any(w.node == saved.node or (saved.is_shared and w.shares_output) for w in ready):
+            if has_waited:  # It was removed, and is not merely slow to show.
+                best = max(ready, key=lambda worker: worker.saved)
+                found = Saved(best.saved, best.node, best.shares_output)
+                self.saved = found if best.saved >= (0, 0) else None
+            return
+        where = f"the checkpoint of step {saved.position[0]} is only on {saved.node}"
+        if saved != self._awaited and set(ready) >= set(self.workers.staying):
+            self._awaited = saved
+            self.chronicle.say(f"waiting, since {where}")
+        is_hopeless = not self.spec.rendezvous and set(ready) >= set(self.workers.staying)
+        if (has_waited and is_hopeless) or self._search.has_lasted(self.spec.step_timeout, now):
+            self.fate.fail(
+                f"{where}, which has no worker and does not share the output folder; run the job "
+                "with that host, or copy the folder from there. To give that work up, remove "
+                "checkpoints/elsewhere.json from the output folder"
+            )
+
+    def _regroup(self, now: float) -> None:
+        generations = self.generations
+        if generations.notice_formation():
+            assert generations.formed is not None
+            self.chronicle.on_formation(generations.formed)
+        suspect = self.fate.failures.suspect
+        generations.advance(
+            self.workers.replicas,
+            now,
+            stopping=self.fate.suspending,
+            save_at=suspect.step if suspect else None,
+            all_known=not self._inherited,
+            saved=self.saved.position if self.saved else None,
+        )
+        group = generations.current
+        if group and group.mode is Mode.HOLD and group is generations.formed:
+            self.chronicle.on_hold(group, plural(self.spec.min_workers, "worker"))
+
+    def _watch_the_steps(self, now: float) -> None:
+        group, fate = self.generations.current, self.fate
+        is_due = group and group.mode is not Mode.HOLD and any(r.holds_state for r in group.members)
+        members = [r for r in group.members if not r.ended] if group and is_due else []
+        # Shoal sees a Horovod program's commits, which may be many steps apart.
+        if not (fate.has_checkpoints or any(member.report.gauge.waits for member in members)):
+            members = []
+        self.chronicle.say(self.stall.observe(fate.progress.step, members, now))
+
+    def _give_orders(self) -> None:
+        for worker in self.workers.values():
+            if worker.is_connected and (orders := self._orders(worker)) != worker.orders:
+                worker.orders = orders
+                if isinstance(orders, Orders):
+                    orders = replace(orders, serial=self._next_serial())
+                self._actions.append(SendOrders(worker.index, orders))
+
+    def _orders(self, worker: Worker) -> Orders | Farewell:
+        if worker.leaving and not worker.is_running:
+            return Farewell(worker.leaving, 1 if worker.refusal else EXIT_DEPARTED)
+        replicas = (self._order(worker.replicas.get(slot)) for slot in range(worker.slots))
+        return Orders(0, tuple(replicas), self._admissions.probe_for(worker), worker.host)
+
+    def _order(self, replica: Replica | None) -> ReplicaOrder:
+        if replica is None:
+            return ReplicaOrder()
+        group = self.generations.current
+        # One that has the state, or may be receiving it, goes between steps and needs no signal.
+        involved = replica.has_trained or (group is not None and replica in group.ranks)
+        return ReplicaOrder(
+            launch=replica.launch,
+            stop=replica.ended or (self._is_unwanted(replica) and not involved),
+            placement=replica.placement,
+            assignment=self.generations.assignment(replica),
+        )

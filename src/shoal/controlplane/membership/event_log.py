@@ -1,0 +1,91 @@
+"""Puts what happens to a job into words: who joined or left, why, and what it cost."""
+
+from shoal.common.control.messages import Mode
+from shoal.common.job.status import Change
+from shoal.common.units import format_pause, plural
+from shoal.controlplane.membership.actions import Announce
+from shoal.controlplane.membership.failures import Death
+from shoal.controlplane.membership.generations import Generation
+from shoal.controlplane.membership.roster import LOST, Replica, Worker, name_some
+from shoal.controlplane.membership.throughput import Throughput, useless_size_warning
+
+
+class Chronicle:
+    def __init__(self) -> None:
+        self.throughput = Throughput()
+        self._entries: list[Announce] = []
+        self._group: Generation | None = None
+        self._held: Generation | None = None
+
+    def take(self) -> list[Announce]:
+        entries, self._entries = self._entries, []
+        return entries
+
+    def say(self, message: str | None, pause: float | None = None, change: Change = "") -> None:
+        if message:
+            self._entries.append(Announce(message, pause, change))
+
+    def on_gauge(self, replica: Replica) -> None:
+        if self._group and replica is self._group.members[0] and replica.report.gauge.samples:
+            self.say(self.throughput.observe(replica.report.gauge))
+
+    def on_death(self, death: Death, replaced_in: float | None) -> None:
+        message = f"{death.worker} {death.cause}"
+        if replaced_in is not None:
+            message += f"; replacing it in {replaced_in:g} s" if replaced_in else "; replacing it"
+        if death.exit and death.exit.stuck:
+            message += f"\n{death.exit.last_words}"
+        # Where others train on, the failure is marked with the pause that follows.
+        self.say(message, change="" if self._group and len(self._group.members) > 1 else "failure")
+
+    def on_departure(self, worker: Worker) -> None:
+        """A member's is told with the group that follows, since only then is the pause known."""
+        if not any(replica.has_trained for replica in worker.replicas.values()):
+            self.say(f"{worker.name} {worker.leaving}")
+
+    def on_hold(self, group: Generation, minimum: str) -> None:
+        if group is not self._held and not group.members[0].worker.leaving:
+            self.say(f"waiting for workers, with the state held: the job needs {minimum}")
+        self._held = group
+
+    def on_formation(self, group: Generation) -> None:
+        before, self._group = self._group, group
+        size, leader = len(group.members), group.members[0].standing
+        self.throughput.restart(size, leader.step)
+        if group.mode is Mode.STOP:
+            leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
+            why = f"{name_some(leaving)} must leave: " if leaving else ""
+            self.say(f"{why}stopping with a checkpoint", change="leave")
+            return
+        if before and before.members == group.members:
+            return
+        where = f"{plural(size, 'replica')} from step {leader.step}"
+        stayed = [member for member in group.members if before and member in before.ranks]
+        if before and stayed:
+            pause = max(member.standing.pause for member in stayed)
+            changes = "; ".join(self._changes(before, group))
+            gone = [member for member in before.members if member not in group.ranks]
+            change: Change = (
+                "failure"
+                if any(m.worker.leaving in (None, LOST) for m in gone)
+                else "leave"
+                if gone
+                else "join"
+            )
+            self.say(f"{changes}: {where}, after a pause of {format_pause(pause)}", pause, change)
+        else:
+            self.say(f"training with {where}", change="join")
+        self.say(useless_size_warning(size, leader.micro_batches))
+
+    def _changes(self, before: Generation, after: Generation) -> list[str]:
+        by_verb: dict[str, dict[Worker, None]] = {}
+        for member in before.members:
+            if member not in after.ranks:
+                by_verb.setdefault(member.worker.leaving or LOST, {})[member.worker] = None
+        for member in after.members:
+            if member not in before.ranks:
+                by_verb.setdefault("joined", {})[member.worker] = None
+        return [
+            f"{name_some(list(workers))} {verb.replace('was', 'were', len(workers) > 1)}"
+            for verb, workers in by_verb.items()
+        ]

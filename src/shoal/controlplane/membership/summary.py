@@ -1,0 +1,104 @@
+"""The core's state as a user would describe it."""
+
+from shoal.common.control.messages import Mode, Phase
+from shoal.common.job.status import State
+from shoal.controlplane.membership.core import Membership
+from shoal.controlplane.membership.roster import Contact, Replica, Worker, count_workers, name_some
+
+PLAIN_AFTER = 5.0
+"""A program that has run this long without calling `shoal.join` is shown as running."""
+
+SLOW = 1.5
+
+
+def is_at_work(core: Membership, worker: Worker, now: float) -> bool:
+    replicas = worker.replicas.values()
+    return bool(replicas) and all(_is_at_work(core, replica, now) for replica in replicas)
+
+
+def world_size(core: Membership, now: float) -> int:
+    return sum(_is_at_work(core, replica, now) for replica in core.workers.replicas)
+
+
+def job_state(core: Membership, now: float) -> tuple[State, str]:
+    group = core.generations.formed
+    working = count_workers([r for r in core.workers.replicas if _is_at_work(core, r, now)])
+    missing = [worker for worker in core.workers.staying if not is_at_work(core, worker, now)]
+    awaited = f"waiting for {name_some(missing)}" if missing else ""
+    stall = core.stall.message
+    if core.fate.suspending:
+        return State.RUNNING, "; ".join(
+            filter(None, ("suspending after this step", core.unsaved.message, stall))
+        )
+    present = [worker for worker in core.workers.staying if worker.is_present]
+    if not working and len(present) < core.kept_size:
+        absent = [worker for worker in core.workers.staying if not worker.is_present]
+        how = f"with `shoal scaleout --name {core.spec.name}`"
+        cure = f"add more {'by the same command' if core.spec.rendezvous else how}"
+        return State.PENDING, (
+            f"waiting for workers: has {len(present)}, and the program keeps its size of "
+            f"{core.kept_size}; {f'expecting {name_some(absent)}' if absent else cure}"
+        )
+    if not working or (group and group.mode is Mode.HOLD):
+        how = f"with `shoal scaleout --name {core.spec.name}`"
+        cure = awaited or f"add more {'by the same command' if core.spec.rendezvous else how}"
+        minimum = core.gangs.quorum
+        return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
+            cure.replace("waiting for", "expecting")
+        )
+    return State.RUNNING, "; ".join(filter(None, (core.unsaved.message, stall or awaited)))
+
+
+def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:
+    """Each worker's status, and a note."""
+    paces = [
+        r.report.gauge.pace for r in core.workers.replicas if r.holds_state and r.report.gauge.pace
+    ]
+    fastest = min(paces, default=0.0)
+    return {worker: _worker_state(core, worker, fastest, now) for worker in core.workers.values()}
+
+
+def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) -> tuple[str, str]:
+    if worker.leaving:
+        return "LEAVING", ""
+    if worker.contact is Contact.SILENT:
+        return "SILENT", f"not heard from for {now - worker.heard_at:.0f} s"
+    if worker.refusal:
+        return "REFUSED", worker.refusal
+    if now < worker.start_after:
+        return (
+            "BACKOFF",
+            f"died {worker.crashes} times; next try in {worker.start_after - now:.0f} s",
+        )
+    if not is_at_work(core, worker, now):
+        return "STARTING", ""
+    replicas = worker.replicas.values()
+    if all(replica.finished for replica in replicas):
+        return "SUCCEEDED", ""
+    notes = ["leader"] if any(replica.standing.rank == 0 for replica in replicas) else []
+    slowest = max(replica.report.gauge.pace for replica in replicas)
+    if doing := core.stall.awaited.get(worker):
+        notes.append(f"waited for: {doing}")
+    elif fastest and slowest > SLOW * fastest and not core.stall.is_overdue:
+        notes.append(f"slow: {slowest / fastest:.1f} x the fastest's time per micro-batch")
+    return "RUNNING", ", ".join(notes)
+
+
+def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
+    if replica.finished:
+        return True
+    if not core.fate.uses_shoal:
+        known_for = now - replica.launched_at
+        return replica.is_running and (core.gangs.started > 1 or known_for > PLAIN_AFTER)
+    group = core.generations.formed
+    is_member = group is not None and replica in group.ranks
+    return is_member and not replica.ended and replica.standing.phase is not Phase.GONE
+
+
+def is_settled(core: Membership, worker: Worker, now: float) -> bool:
+    """Whether adding or removing this worker is in effect."""
+    if not worker.leaving:
+        return is_at_work(core, worker, now)
+    groups = core.generations
+    regrouped = groups.current is None or groups.current is groups.formed
+    return core.workers.get(worker.index) is not worker and regrouped

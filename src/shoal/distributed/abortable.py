@@ -1,0 +1,59 @@
+"""Work that may block for ever, done where the training thread can walk away from it."""
+
+import atexit
+import os
+import select
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from shoal.common import linux
+from shoal.common.control.connection import Wait
+from shoal.distributed.transport import StandstillError
+
+T = TypeVar("T")
+
+_EXIT_GRACE = 1.0
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+class Errand(Generic[T]):
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.done = threading.Event()
+        self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
+        self.error: Exception | None = None
+        thread = threading.Thread(target=self._run, args=(work,), name="shoal-errand", daemon=True)
+        _threads.add(thread)
+        thread.start()
+
+    def result(self, wait: Wait, progress: Callable[[], int] = int) -> T:
+        """Raises what the work or `wait` raised. A standstill counts only if `progress` agrees."""
+        while True:
+            before = progress()
+            try:
+                wait(self._bell, select.POLLIN)
+                break
+            except StandstillError:
+                if progress() == before:
+                    raise
+        if self.error:
+            raise self.error
+        return self._value
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._value = work()
+        except Exception as error:
+            self.error = error
+        self.done.set()
+        os.eventfd_write(self._bell, 1)
+
+
+@atexit.register
+def _let_errands_end() -> None:
+    # A thread that comes back from torch while the interpreter shuts down aborts the process.
+    deadline = time.monotonic() + _EXIT_GRACE
+    for thread in list(_threads):
+        thread.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,202 @@
+"""The replicas of one generation, each connected to rank 0.
+
+Only small things cross this star: reports, verdicts, votes, and the state for a newcomer. It
+takes one connection per replica to form, and any death closes one of them at once.
+"""
+
+import contextlib
+import itertools
+import os
+import queue
+import select
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from shoal.common.control import wire
+from shoal.common.control.connection import Connection, Wait, wait_at_most
+from shoal.common.control.messages import Assignment
+from shoal.common.linux import wait_for_bell
+from shoal.common.network import is_loopback
+from shoal.distributed.transport import reaching_a_peer
+from shoal.errors import ShoalError
+
+_PEER_LIMIT = 1 << 34
+
+R = TypeVar("R")
+V = TypeVar("V")
+
+
+class _Report(Struct, array_like=True):
+    topic: str
+    body: msgspec.Raw
+
+
+class _Verdict(Struct, array_like=True):
+    error: str
+    body: msgspec.Raw
+
+
+class Doorway:
+    """Where a replica receives the others, should it ever be rank 0."""
+
+    def __init__(self, host: str, token: str, port: int = 0) -> None:
+        self.token = token
+        self._listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+        self.port: int = self._listener.getsockname()[1]
+        self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._waiting: dict[tuple[int, int], Connection] = {}
+        threading.Thread(target=self._accept, name="shoal-doorway", daemon=True).start()
+
+    @reaching_a_peer()
+    def connect(self, assignment: Assignment, wait: Wait) -> list[Connection]:
+        """Rank 0's links to the others, or another rank's to rank 0."""
+        if assignment.rank == 0:
+            return self._gather(assignment.generation, assignment.size, wait)
+        link = Connection.dial(assignment.hub, self.token, wait)
+        link.send((assignment.generation, assignment.rank))
+        return [link]
+
+    def _gather(self, generation: int, size: int, wait: Wait) -> list[Connection]:
+        """Ranks 1 and up, in order. Early arrivals for a later generation keep their place."""
+        for key in [key for key in self._waiting if key[0] < generation]:
+            self._waiting.pop(key).close()
+        for rank in range(1, size):
+            while (generation, rank) not in self._waiting:
+                if self._arrivals.empty():
+                    wait(self._bell, select.POLLIN)
+                    wait_for_bell(self._bell)
+                else:
+                    their_generation, their_rank, connection = self._arrivals.get()
+                    self._waiting[their_generation, their_rank] = connection
+        return [self._waiting.pop((generation, rank)) for rank in range(1, size)]
+
+    def _accept(self) -> None:
+        while True:
+            with contextlib.suppress(ConnectionError):
+                sock = self._listener.accept()[0]
+                threading.Thread(target=self._admit, args=(sock,), daemon=True).start()
+
+    def _admit(self, sock: socket.socket) -> None:
+        try:
+            connection = Connection(sock, wait_at_most(wire.HANDSHAKE_TIMEOUT))
+            connection.admit(self.token)
+            generation, rank = connection.receive(tuple[int, int])
+        except OSError:
+            sock.close()
+            return
+        self._arrivals.put((generation, rank, connection))
+        os.eventfd_write(self._bell, 1)
+
+
+class Group:
+    """Every method raises ConnectionError if the group breaks, or if `wait` gives it up."""
+
+    def __init__(self, rank: int, size: int, links: list[Connection], wait: Wait) -> None:
+        self.rank = rank
+        self.size = size
+        self._links = links
+        self.wait_with(wait)
+
+    @classmethod
+    def form(cls, assignment: Assignment, doorway: Doorway | None, wait: Wait) -> "Group":
+        assert assignment.rank is not None
+        links = doorway.connect(assignment, wait) if doorway else []
+        return cls(assignment.rank, assignment.size, links, wait)
+
+    @property
+    def local_host(self) -> str:
+        """The address by which this replica is connected to the others."""
+        hosts: list[str] = [link.socket.getsockname()[0] for link in self._links]
+        return min(hosts, key=is_loopback)
+
+    def wait_with(self, wait: Wait) -> None:
+        self.wait = wait
+        for link in self._links:
+            link.wait = wait
+
+    @reaching_a_peer()
+    def agree(
+        self, topic: str, report: R, decide: Callable[[list[R]], V], kinds: tuple[Any, Any]
+    ) -> V:
+        """Rank 0 turns everyone's report into a verdict for all; `kinds` are their two types.
+
+        If replicas bring different topics, or `decide` raises ShoalError, all raise it.
+        """
+        if self.size == 1:
+            return decide([report])
+        if self.rank:
+            self._links[0].send(_Report(topic, _raw(report)))
+            answer = self._links[0].receive(_Verdict, _PEER_LIMIT)
+            if answer.error:
+                raise ShoalError(answer.error)
+            theirs: V = wire.parse(answer.body, kinds[1])
+            return theirs
+        reports = [link.receive(_Report, _PEER_LIMIT) for link in self._links]
+        try:
+            _check_topics(topic, reports)
+            verdict = decide([report, *(wire.parse(other.body, kinds[0]) for other in reports)])
+        except ShoalError as error:
+            self._tell_all(_Verdict(str(error), _raw(None)))
+            raise
+        self._tell_all(_Verdict("", _raw(verdict)))
+        return verdict
+
+    def share(self, value: R, kind: Any) -> list[R]:
+        """Everyone's value, by rank."""
+        return self.agree("connecting", value, list, (kind, list[kind]))
+
+    @reaching_a_peer()
+    def barrier(self) -> None:
+        mark = memoryview(bytearray(1))
+        if self.rank:
+            self._links[0].write(mark)
+        for link in self._links:
+            link.read_into(mark)
+        if not self.rank:
+            for link in self._links:
+                link.write(mark)
+
+    def hand_out(self, ranks: list[int], header: object, blocks: Iterable[memoryview]) -> None:
+        """From rank 0. The others call `take_header`, then `take_block` for each block."""
+        links = [self._links[rank - 1] for rank in ranks]
+        for block in itertools.chain([memoryview(wire.frame(header))], blocks):
+            with reaching_a_peer():
+                for link in links:
+                    link.write(block)
+
+    @reaching_a_peer()
+    def take_header(self, kind: Any) -> Any:
+        return self._links[0].receive(kind, _PEER_LIMIT)
+
+    @reaching_a_peer()
+    def take_block(self, target: memoryview) -> None:
+        self._links[0].read_into(target)
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+    def _tell_all(self, verdict: _Verdict) -> None:
+        frame = wire.frame(verdict)
+        for link in self._links:
+            link.write(frame)
+
+
+def _raw(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value))
+
+
+def _check_topics(topic: str, reports: list[_Report]) -> None:
+    for rank, other in enumerate(reports, start=1):
+        if other.topic != topic:
+            raise ShoalError(
+                f"the replicas disagree: rank 0 is {topic} while rank {rank} is {other.topic}. "
+                "Every replica must reach the same `break` and the same `run.evaluate`, so decide "
+                "by `step.loss` or `step.totals`, never by a replica's own values"
+            )

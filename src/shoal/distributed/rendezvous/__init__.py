@@ -1,0 +1,1 @@
+"""How the ranks that another launcher has started find each other."""

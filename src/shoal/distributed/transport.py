@@ -1,0 +1,69 @@
+"""How bytes get from one replica's slabs to another's."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from shoal.common.linux import SegmentName
+from shoal.distributed.layout import Piece
+
+_OWN_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
+
+
+class StandstillError(ConnectionError):
+    """Nothing has moved for too long."""
+
+
+class SetupError(ConnectionError):
+    """All replicas are there, and one cannot connect. Each of them raises it."""
+
+    def __init__(self, rank: int, cause: str) -> None:
+        super().__init__(f"rank {rank} {cause}")
+        self.rank = rank
+
+
+@contextlib.contextmanager
+def reaching_a_peer(failure: type[Exception] = OSError) -> Iterator[None]:
+    """Only a ConnectionError means that a peer is lost, and only a transport raises one."""
+    try:
+        yield
+    except failure as error:
+        is_own = (
+            isinstance(error, torch.OutOfMemoryError)
+            or getattr(error, "errno", 0) in _OWN_SHORTAGES
+        )
+        if is_own or isinstance(error, ConnectionError):
+            raise
+        raise ConnectionError(str(error).partition("\n")[0]) from error
+
+
+class Give(NamedTuple):
+    peer: int
+    values: Tensor
+
+
+class Take(NamedTuple):
+    peer: int
+    slab: SegmentName | None
+    piece: Piece
+    into: Tensor | None
+    """Where the values must end up. None leaves that to the transport."""
+
+
+Arrival = Callable[[], list[Tensor]]
+"""Waits for a swap, and returns the values of each take, to be read and not written."""
+
+
+class Transport(Protocol):
+    peers: frozenset[int]
+    """The ranks that it reaches."""
+
+    def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
+        """Peers call this in step: their takes and gives mirror these, in the same order."""
+
+    def close(self) -> None:
+        """Never blocks, even in the middle of a swap with a frozen peer."""

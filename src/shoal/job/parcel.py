@@ -1,7 +1,0 @@
-"""Where a job's processes find the function that was submitted from Python."""
-
-MODULE = "shoal.parcel"
-"""The job's command runs this."""
-VARIABLE = "SHOAL_PARCEL"
-FILE = ".shoal-parcel"
-"""Its name among the files that travel to Kubernetes."""

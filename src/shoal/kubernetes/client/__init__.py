@@ -1,0 +1,1 @@
+"""Handles on the jobs in a cluster."""

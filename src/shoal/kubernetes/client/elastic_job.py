@@ -1,0 +1,132 @@
+"""An ElasticJob. Its status is in the resource; its files, and the say on resizing, are with its
+launcher pod, which is reached through the API server."""
+
+import base64
+import functools
+from typing import Any, BinaryIO
+
+from shoal.common.control.connection import Connection, wait_at_most
+from shoal.common.control.messages import Abort, Resume, Scale
+from shoal.common.job import log, output
+from shoal.common.job.history import HISTORY_FILE, History, read_history
+from shoal.common.job.lines import Follower
+from shoal.common.job.output import SCHEME
+from shoal.common.job.spec import check_size
+from shoal.common.job.status import JobStatus
+from shoal.common.metrics import writer
+from shoal.errors import ShoalError
+from shoal.kubernetes import names
+from shoal.kubernetes.api import ApiError
+from shoal.kubernetes.client.resource import ResourceJob
+from shoal.kubernetes.elastic_job import Standing, status_of
+from shoal.kubernetes.fileserver.connection import Caller
+from shoal.kubernetes.fileserver.protocol import OUTPUT
+
+_PATIENCE = 30.0
+
+
+class ElasticJob(ResourceJob):
+    def stored_status(self) -> JobStatus:
+        return status_of(self._resource())
+
+    def scale(self, count: int, *, relative: bool, timeout: float) -> bool:
+        self._require_running("scaled")
+        if self._has_begun():
+            self._ask(Scale(count, relative, timeout), timeout)
+            return timeout > 0
+        self._change(workers=self._size(count, relative=relative))
+        return False
+
+    def request_suspension(self) -> None:
+        self._require_running("suspended")
+        self._change(suspend=True)
+
+    def _withdraw_suspension(self) -> None:
+        self._change(suspend=False)
+
+    def resume(self, workers: int | None = None) -> None:
+        self._require_resumable()
+        if failure := Standing.of(self._resource()).failure:
+            raise ShoalError(f"job {self.name} never started ({failure}); delete it, and submit it")
+        self._change(suspend=False, workers=self._size(workers or 0, relative=not workers))
+        self._ask(Resume())
+
+    def abort(self, reason: str) -> None:
+        if self._has_begun():
+            self._ask(Abort(reason))
+        else:
+            self.delete()
+
+    def open_output(self) -> tuple[Any, str]:
+        location = self.stored_status().output_dir
+        if output.is_url(location) and not location.startswith(f"{SCHEME}://"):
+            return output.open_filesystem(location)
+        if not self._has_begun():
+            raise ShoalError(f"job {self.name} has no output: {self.stored_status().message}")
+        return self._depot, OUTPUT
+
+    def metrics(self) -> Follower:
+        return Follower(lambda: self._open(f"{OUTPUT}/{writer.FILE}"))
+
+    def history(self) -> History:
+        return read_history(Follower(lambda: self._open(HISTORY_FILE)))
+
+    def _lines(self, instance: str | None) -> log.LogReader:
+        def list_files() -> list[str]:
+            paths = self._depot.ls(log.FOLDER, detail=False) if self._has_begun() else []
+            return [path.rpartition("/")[2] for path in paths]
+
+        return log.LogReader(list_files, lambda name: self._open(f"{log.FOLDER}/{name}"), instance)
+
+    def _open(self, path: str) -> BinaryIO:
+        if not self._has_begun():
+            raise FileNotFoundError
+        file: BinaryIO = self._depot.open(path)
+        return file
+
+    def _has_begun(self) -> bool:
+        if Standing.of(self._first_seen).job is None:
+            self._first_seen = self._resource()
+        return Standing.of(self._first_seen).job is not None
+
+    def _size(self, count: int, *, relative: bool) -> int:
+        spec = self._resource()["spec"]
+        size: int = count + (spec["workers"] if relative else 0)
+        check_size(size, spec["minWorkers"], spec["maxWorkers"])
+        return size
+
+    @functools.cached_property
+    def _depot(self) -> Any:
+        from shoal.kubernetes.fileserver.filesystem import (
+            DepotFileSystem,
+        )  # fsspec is slow to import.
+
+        return DepotFileSystem(caller=Caller(self._connect, 0))
+
+    @functools.cached_property
+    def _token(self) -> str:
+        secret = self._api.get(names.SECRET, names.fixture_name(self.name))
+        if secret is None:
+            raise ShoalError(f"job {self.name} has lost its Secret")
+        return base64.b64decode(secret["data"][names.TOKEN_KEY]).decode()
+
+    def _connect(self) -> Connection:
+        return self._patiently(self._dial)
+
+    def _dial(self) -> Connection:
+        token = self._token
+        try:
+            tunnel = self._api.tunnel(f"{self.name}-launcher", names.DEPOT_PORT)
+            connection = Connection(tunnel, wait_at_most(_PATIENCE))
+            connection.introduce(token)
+        except (ApiError, OSError) as error:
+            if "403" in str(error):
+                raise ShoalError("Kubernetes does not let you forward to pods' ports") from error
+            pod = Standing.of(self._resource()).launcher
+            reason = (pod and pod.reason) or "it is being replaced"
+            raise ConnectionError(f"cannot reach the launcher of {self.name}: {reason}") from error
+        return connection
+
+    def _ask(self, request: Scale | Resume | Abort, timeout: float = 0.0) -> None:
+        """Once only: a change of size must not be made twice."""
+        self._put_to(self._connect(), request, timeout + 3 * _PATIENCE)

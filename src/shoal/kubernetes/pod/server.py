@@ -1,0 +1,62 @@
+"""The launcher's port for workers and clients: files, a worker's orders, and users' requests."""
+
+import contextlib
+import os
+import socket
+import threading
+
+from shoal.client.folder_job import FolderJob
+from shoal.common.control import wire
+from shoal.common.control.connection import Connection, wait_at_most
+from shoal.common.control.messages import Abort, Reply, Resume, Scale, Summon
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.store import JobFolder
+from shoal.common.network import LOOPBACK, outside_addresses
+from shoal.errors import ShoalError
+from shoal.kubernetes.fileserver.protocol import FileRequest
+from shoal.kubernetes.fileserver.server import Shelves
+from shoal.kubernetes.names import ADDRESS_VARIABLE, DEPOT_PORT
+from shoal.kubernetes.pod.desired_state import Wishes
+
+_Request = FileRequest | Summon | Scale | Resume | Abort
+
+
+def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
+    """In threads of its own."""
+    token = job.folder.read_record().token
+
+    def answer(request: _Request) -> object:
+        if isinstance(request, Summon):
+            return _spec_for(job.folder, request.attempt)
+        if not isinstance(request, Scale | Resume | Abort):
+            return shelves.answer(request)
+        try:
+            wishes.grant(request)
+        except ShoalError as error:
+            return Reply.refusing(error)
+        return Reply()
+
+    def converse(sock: socket.socket) -> None:
+        with sock, contextlib.suppress(OSError):
+            caller = Connection(sock, wait_at_most(wire.HANDSHAKE_TIMEOUT))
+            caller.admit(token)
+            caller.wait = wait_at_most(None)
+            caller.notice_a_dead_host()
+            while True:
+                caller.send(answer(caller.receive(_Request)))
+
+    def accept(listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=converse, args=listener.accept()[:1], daemon=True).start()
+
+    # The job's Service leads to the pod's address, and a forwarded port to loopback.
+    for host in {os.environ.get(ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
+        listener = socket.create_server((host, DEPOT_PORT), backlog=socket.SOMAXCONN)
+        threading.Thread(target=accept, args=(listener,), daemon=True).start()
+
+
+def _spec_for(folder: JobFolder, attempt: int) -> JobSpec | None:
+    term = folder.read_term()
+    is_awaited = term and any(w.attempt == attempt and not w.process for w in term.workers)
+    return folder.read_record().spec if is_awaited else None

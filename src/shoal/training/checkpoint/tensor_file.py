@@ -1,0 +1,87 @@
+"""Safetensors files, streamed with a checksum.
+
+The safetensors library wants a local path or the whole file in memory. Checkpoints go to object
+stores too, and are as large as memory allows, so the format's few rules are followed here.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import msgspec
+import xxhash
+from torch import Tensor
+
+from shoal.training.state.tensors import dtype_name, raw_bytes
+
+_HEADER_LENGTH = struct.Struct("<Q")
+_LONGEST_HEADER = 100_000_000
+_BLOCK = 8 << 20
+_DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
+
+
+def write(file: BinaryIO, tensors: dict[str, Tensor]) -> str:
+    """Returns the file's checksum."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for key, tensor in _in_file_order(tensors):
+        dtype = _DTYPES.get(dtype_name(tensor.dtype))
+        header[key] = {
+            "dtype": dtype or "U8",  # A type that the format lacks is stored as its bytes.
+            "shape": list(tensor.shape) if dtype else [tensor.nbytes],
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    checksum = xxhash.xxh3_128()
+    for block in (memoryview(_HEADER_LENGTH.pack(len(text)) + text), *_blocks(tensors)):
+        checksum.update(block)
+        file.write(block)
+    return checksum.hexdigest()
+
+
+def read_into(file: BinaryIO, tensors: dict[str, Tensor]) -> str | None:
+    """Fill tensors like those that were written. Returns the checksum, or None if cut short."""
+    prefix = file.read(_HEADER_LENGTH.size)
+    if len(prefix) < _HEADER_LENGTH.size:
+        return None
+    header = file.read(min(_HEADER_LENGTH.unpack(prefix)[0], _LONGEST_HEADER))
+    checksum = xxhash.xxh3_128(prefix + header)
+    for block in _blocks(tensors):
+        data = file.read(len(block))
+        if len(data) < len(block):
+            return None
+        block[:] = data
+        checksum.update(data)
+    checksum.update(file.read(1))
+    return checksum.hexdigest()
+
+
+def _in_file_order(tensors: dict[str, Tensor]) -> list[tuple[str, Tensor]]:
+    # Wide types first keeps every tensor aligned, for readers that map the file.
+    return sorted(tensors.items(), key=lambda item: -item[1].element_size())
+
+
+def _blocks(tensors: dict[str, Tensor]) -> Iterator[memoryview]:
+    for _, tensor in _in_file_order(tensors):
+        data = raw_bytes(tensor)
+        for start in range(0, len(data), _BLOCK):
+            yield data[start : start + _BLOCK]

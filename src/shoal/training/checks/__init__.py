@@ -1,0 +1,1 @@
+"""Finding what in a script would otherwise change the result in silence."""

@@ -1,0 +1,208 @@
+"""Loading micro-batches. Each is a pure function of its order, so any process may do it."""
+
+import contextlib
+import fcntl
+import itertools
+import multiprocessing
+import os
+import signal
+import stat
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.multiprocessing  # Makes tensors cross between processes in shared memory.
+from torch.utils.data import default_collate
+
+from shoal.common import linux
+from shoal.training.data import batches, seeding
+from shoal.training.data.batches import Digest, map_tensors
+from shoal.training.data.generators import Generators
+from shoal.training.data.sources import Cut
+
+_PREFETCH_PER_WORKER = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    key: tuple[int | str, ...]
+    """Seeds the random draws made in loading."""
+    numbers: Sequence[int]
+    samples: list[Any] | None
+    repeat: int = 0
+    """Tells the passes over one step apart. Each gets a fresh copy, which it may change."""
+
+    @classmethod
+    def of(
+        cls, cut: Cut, size: int, index: int, key: tuple[int | str, ...], repeat: int = 0
+    ) -> "Order":
+        part = slice(index * size, (index + 1) * size)
+        return cls(key, cut.numbers[part], cut.samples and cut.samples[part], repeat)
+
+
+class Recipe:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset, self._collate = dataset, collate
+        self._generators = Generators()
+        self._is_new = True
+
+    def load(self, order: Order) -> Any:
+        generators, roots = self._generators, {"data": (self.dataset, self._collate)}
+        if self._is_new:
+            generators.search(roots)
+        while True:  # Whichever load first shows that a generator advances is done again.
+            known = len(generators), len(generators.advancing)
+            batch = self._load(order, generators)
+            if self._is_new:  # Some are made on first use.
+                self._is_new = False
+                generators.search(roots)
+            if (len(generators), len(generators.advancing)) == known:
+                return batch
+
+    def digest(self, order: Order) -> Digest:
+        found = batches.digest(self.load(order))
+        return found._replace(is_plain=False) if self._generators.advancing else found
+
+    def _load(self, order: Order, generators: Generators) -> Any:
+        threads = torch.get_num_threads()
+        if threads > 1:  # As in a loader process, since the number of threads changes the bits.
+            torch.set_num_threads(1)
+        try:
+            with generators.preserved():
+                seeding.reseed(*order.key)
+                generators.reseed(*order.key, only=generators.advancing)
+                return (self._collate or default_collate)(self._fetch(order))
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+    def _fetch(self, order: Order) -> list[Any]:
+        if order.samples is not None:
+            # They may be loaded again.
+            return (
+                list(map(batches.private_copy, order.samples)) if self._collate else order.samples
+            )
+        if fetch_many := getattr(self.dataset, "__getitems__", None):
+            samples: list[Any] = fetch_many(list(order.numbers))
+            return samples
+        return [self.dataset[number] for number in order.numbers]
+
+
+class Loader:
+    def __init__(
+        self, recipe: Recipe, workers: int, device: torch.device, warn: Callable[[str], None]
+    ) -> None:
+        self._recipe, self._workers, self._device, self._warn = recipe, workers, device, warn
+        self._pool: ProcessPoolExecutor | None = None
+        self._pending: dict[object, Future[Any]] = {}
+        self._warned = False
+
+    def get(self, order: Order, upcoming: Iterable[Order]) -> Any:
+        """`upcoming` is a forecast. A wrong one, after a resize say, costs only time."""
+        if not self._workers:
+            return self._recipe.load(order)
+        try:
+            self._prefetch(
+                [order, *itertools.islice(upcoming, self._workers * _PREFETCH_PER_WORKER)]
+            )
+            return self._pending.pop((order.key, order.repeat)).result()
+        except Exception as error:
+            # If the samples are at fault, they fail here too, with a traceback worth reading.
+            self.close()
+            batch = self._recipe.load(order)
+            if not self._warned:
+                self._warned = True
+                self._warn(f"warning: a loader process failed, and was replaced: {error!r}")
+            return batch
+
+    def digest(self, order: Order) -> Digest:
+        """Loads afresh. With loader processes it does so in a new one, so that what a dataset
+        opens on first use is not inherited by the others."""
+        if self._workers:
+            pool = self._start(1)
+            try:
+                with contextlib.suppress(Exception):  # As in `get`.
+                    return pool.submit(_digest, order).result()
+            finally:
+                _stop(pool)
+        return self._recipe.digest(order)
+
+    def close(self) -> None:
+        if self._pool:
+            _stop(self._pool)
+        self._pool, self._pending = None, {}
+
+    def _start(self, workers: int) -> ProcessPoolExecutor:
+        context = multiprocessing.get_context("fork")  # Datasets need not be picklable.
+        return ProcessPoolExecutor(workers, context, _become_loader, (self._recipe, os.getpid()))
+
+    def _prefetch(self, orders: list[Order]) -> None:
+        if self._pool is None:
+            self._pool = self._start(self._workers)
+        known, self._pending = self._pending, {}
+        for order in orders:
+            name = (order.key, order.repeat)
+            self._pending[name] = known.get(name) or self._submit(self._pool, order)
+
+    def _submit(self, pool: ProcessPoolExecutor, order: Order) -> Future[Any]:
+        loading = pool.submit(_load, order)
+        if self._device.type != "cuda":
+            return loading
+        pinned: Future[Any] = Future()
+
+        def pin(loaded: Future[Any]) -> None:
+            try:
+                pinned.set_result(
+                    map_tensors(loaded.result(), lambda x: x.pin_memory(), "pin_memory")
+                )
+            except Exception as error:
+                pinned.set_exception(error)
+
+        loading.add_done_callback(pin)
+        return pinned
+
+
+def _stop(pool: ProcessPoolExecutor) -> None:
+    # They hold nothing of value, and one may be stuck in a read.
+    for process in list(pool._processes.values()):
+        process.kill()
+    pool.shutdown(wait=False)
+
+
+_recipe: Recipe
+
+
+def _become_loader(recipe: Recipe, parent: int) -> None:
+    global _recipe
+    _recipe = recipe
+    linux.die_with_parent(parent)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)  # The replica needs its data to finish its step.
+    torch.set_num_threads(1)
+    _unshare_offsets()
+
+
+def _unshare_offsets() -> None:
+    """A file that was open before the fork has one offset for all processes, which each would
+    move under the others' reads."""
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            fd = int(link.name)
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            is_read = flags & os.O_ACCMODE != os.O_WRONLY
+            if fd > 2 and is_read and stat.S_ISREG(os.fstat(fd).st_mode):
+                own = os.open(link, flags & ~os.O_NOFOLLOW)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, fd, os.get_inheritable(fd))
+                os.close(own)
+
+
+def _digest(order: Order) -> Digest:
+    return _recipe.digest(order)
+
+
+def _load(order: Order) -> Any:
+    return _recipe.load(order)

@@ -1,0 +1,212 @@
+"""The ways in which a replica's script can stop: a signal, an exception, a `break`, its end."""
+
+import atexit
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
+
+from shoal.common.control.messages import Failure, LoopAtExit
+from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
+from shoal.training import early_exit
+from shoal.training.loop import Loop
+from shoal.training.outputs import Outputs
+from shoal.training.replica.link import AgentLink
+from shoal.training.replica.manager import Member
+
+_PACKAGE = Path(__file__).parents[1]
+_LONGEST_TRACEBACK = 16_000
+_LONGEST_MESSAGE = 1000
+_CATCHING_UP = (
+    "This replica was catching up: a loop that the job has finished yields no steps, and tracked "
+    "state is loaded only at the live one. See docs/porting.md."
+)
+
+
+class Endings:
+    def __init__(self, member: Member, outputs: Outputs) -> None:
+        self.loop: Loop | None = None
+        """The one that has yet to be closed."""
+        self.passed_over_a_loop = False
+        """The latest `run.steps` yielded nothing, because the job had done it already."""
+        self.close_loop: Callable[[], None] = lambda: None
+        self.is_broken_off = False
+        """An exception has left it."""
+        self.exit_status: object = None
+        """What `sys.exit` was last given."""
+        self._member, self._outputs = member, outputs
+        self._supervised = isinstance(member.link, AgentLink)
+        self._pid = os.getpid()
+        self._excepthook, self._sys_exit = sys.excepthook, sys.exit
+
+    def install(self) -> None:
+        sys.excepthook, sys.exit = self._on_exception, self._exit
+        atexit.register(self._on_exit)
+        # Before that of the thread pools, which an object store's client needs for a checkpoint.
+        importlib.import_module("concurrent.futures.thread")
+        threading._register_atexit(self._on_script_end)  # type: ignore[attr-defined]
+        if threading.current_thread() is threading.main_thread():
+            interrupts = (signal.SIGINT,) if self._supervised else ()
+            for number in (signal.SIGTERM, signal.SIGUSR1, *interrupts):
+                signal.signal(number, self._on_signal)
+
+    def uninstall(self) -> None:
+        sys.excepthook, sys.exit = self._excepthook, self._sys_exit
+        self.loop, self.close_loop = None, lambda: None
+        atexit.unregister(self._on_exit)
+        if self._let_go():
+            self._outputs.upload()
+
+    def on_dropped(self, callers: early_exit.Callers, frame: FrameType | None) -> None:
+        """`frame` has let go of the loop's iterator."""
+        if self._member.departed or self.exit_status or frame is None:
+            self.is_broken_off = True
+        elif callers.are_unwinding(frame):
+            self.is_broken_off = not early_exit.is_exiting_cleanly()
+        if not self.is_broken_off and callers.are_running(frame):
+            self.run_or_exit(self.close_loop)  # Now, before the script changes anything.
+
+    def run_or_exit(self, work: Callable[[], None]) -> None:
+        """For a closing generator, whose exceptions Python would only print."""
+        try:
+            work()
+        except SystemExit:
+            self._exit_now(EXIT_DEPARTED)
+        except Exception as error:
+            self._on_exception(type(error), error, error.__traceback__)
+            self._exit_now(1)
+
+    def _exit(self, status: Any = None, /) -> NoReturn:
+        """Nothing tells an exit handler the status."""
+        self.exit_status = status
+        try:
+            self._sys_exit(status)
+        except SystemExit as leaving:  # Python 3.11 makes the object only once it is caught.
+            raise leaving
+
+    def _on_script_end(self) -> None:
+        is_in_order = not (self._member.departed or self.exit_status or self.is_broken_off)
+        if self.loop and is_in_order and os.getpid() == self._pid:
+            self._member.link.publish(loop_at_exit=LoopAtExit.CLOSED)
+            self.run_or_exit(self.close_loop)
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A child that the script forked.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        member = self._member
+        member.link.ask_to_leave()
+        if not member.holds_state and not member.departed:
+            member.departed = True
+            raise SystemExit(EXIT_DEPARTED)
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
+        if self.passed_over_a_loop and not (self.loop and self.loop.steps_taken):
+            error.add_note(_CATCHING_UP)
+        failure = describe_failure(error, frames)
+        if hasattr(sys, "ps1"):  # At a prompt, an exception is not the end.
+            self._excepthook(kind, error, frames)
+            return
+        self._member.resign(failure=failure)
+        if not failure.fatal or os.environ.get("SHOAL_DEBUG"):
+            self._excepthook(kind, error, frames)
+        elif not self._supervised:
+            print(f"shoal: {failure.message}", file=sys.stderr)
+        if self.loop and not failure.fatal:
+            # If a sample raised this, it will do so on every replica, and take the progress too.
+            with contextlib.suppress(Exception):
+                self.loop.save_mid_step()
+        self._member.custody.saver.flush()
+
+    def _on_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        member = self._member
+        if self.loop and not member.departed:
+            if self._supervised:  # Only the agent learns the status.
+                member.link.publish(loop_at_exit=LoopAtExit.OPEN)
+            elif not self.exit_status:
+                member.link.note(LoopAtExit.OPEN.value)
+        has_led = self._let_go()
+        if has_led and not member.departed and (fault := self._find_fault()):
+            member.resign(failure=Failure(fault, "", "", fatal=True))
+            if not self._supervised:
+                member.link.note(fault)
+            self._outputs.upload()
+            self._exit_without_handlers(1)
+        if has_led and not self._outputs.upload() and not member.departed:
+            self._exit_without_handlers(1)  # No success without the output.
+        member.link.close()
+
+    def _let_go(self) -> bool:
+        """Returns whether this replica led."""
+        member = self._member
+        if member.departed:
+            member.resign()
+        member.disconnect()
+        member.custody.saver.flush()
+        has_led = member.holds_state and member.rank == 0
+        if has_led:
+            self._outputs.fill_the_gap()
+            self._outputs.flush()
+        step, _ = member.custody.saver.saved or (0, 0)
+        if has_led and step and member.departed and not self._supervised:
+            member.link.note(f"stopped, with a checkpoint of step {step}")
+        return has_led
+
+    def _find_fault(self) -> str | None:
+        custody = self._member.custody
+        if self._outputs.trouble:
+            return f"the weights are saved, but the metrics are not: {self._outputs.trouble}"
+        if custody.untried_edit and custody.untried_edit[1] == custody.progress.step:
+            return (
+                f"{custody.untried_edit[0]}, which has no step left to apply that to; its weights "
+                "are those of the old value. Train for longer, or use another output folder"
+            )
+        return None
+
+    def _exit_now(self, status: int) -> NoReturn:
+        self._on_exit()
+        self._exit_without_handlers(status)
+
+    def _exit_without_handlers(self, status: int) -> NoReturn:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def describe_failure(error: BaseException, frames: TracebackType | None) -> Failure:
+    stack = traceback.extract_tb(frames)
+    origin = f"{type(error).__name__} at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    if isinstance(error, ShoalError):
+        own = next((f for f in stack[::-1] if _is_users(f.filename)), None)
+        place = f" ({Path(own.filename).name}, line {own.lineno})" if own else ""
+        return Failure(
+            f"{error}{place}", origin, "", fatal=True, is_local=isinstance(error, UnfitError)
+        )
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    message = f"{type(error).__name__}: {error}".partition("\n")[0]
+    if _CATCHING_UP in getattr(error, "__notes__", ()):
+        message += " (while catching up, when finished loops yield no steps)"
+    return Failure(
+        _sendable(message[:_LONGEST_MESSAGE]),
+        origin,
+        _sendable(text[-_LONGEST_TRACEBACK:]),
+        fatal=False,
+    )
+
+
+def _is_users(filename: str) -> bool:
+    return not Path(filename).is_relative_to(_PACKAGE) and "-packages" not in filename
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,320 @@
+"""A replica's place in its job: the group that it is in, and rounds that outlast a change of it."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from shoal.common.control.messages import Assignment, Mode, Phase
+from shoal.common.control.progress_page import Activity
+from shoal.distributed.group import Doorway, Group
+from shoal.distributed.reduce_scatter import Mesh
+from shoal.distributed.shared_memory import Mappings
+from shoal.distributed.shares import Balancer, split
+from shoal.distributed.transport import SetupError
+from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
+from shoal.training.replica.checkpoint_manager import Custody
+from shoal.training.replica.link import Link
+from shoal.training.replica.quorum import Claim, Outcome, Ruling, rule
+from shoal.training.state.progress import Progress
+
+R = TypeVar("R")
+V = TypeVar("V")
+
+_TURN = 0.25
+_LAST_TURN = 5.0
+
+
+class RedoError(Exception):
+    """The group changed before the round was committed. Do its work again, in the new group."""
+
+
+class Member:
+    def __init__(self, link: Link, custody: Custody, doorway: Doorway | None) -> None:
+        self.link = link
+        self.custody = custody
+        self.holds_state = False
+        self.departed = False
+        self.round = 0
+        self.rank, self.size = 0, 1
+        self.paces: tuple[float, ...] = (1.0,)
+        self.balancer = Balancer(1)
+        self.micro_batches = 0
+        self.is_savable: Callable[[], bool] = lambda: False
+        """Whether the state is, just now, one that a checkpoint may hold."""
+        self._doorway = doorway
+        self._host = ""
+        self._generation = 0
+        self._mode = Mode.TRAIN
+        self._group: Group | None = None
+        self._mesh: Mesh | None = None
+        self._mappings = Mappings()
+        self._change_is_due = False
+        self._in_step = False
+        """Whether all members are known to be headed for the same boundary between steps."""
+        self._briefed = False
+        self._call = 0
+        self._streams = False
+        link.on_stranded = self._rescue
+
+    @property
+    def group(self) -> Group:
+        assert self._group is not None
+        return self._group
+
+    def share(self, micro_batches: int) -> range:
+        return split(micro_batches, self.paces)[self.rank]
+
+    def mesh(self, device: torch.device) -> Mesh:
+        """Collective, the first time in each generation."""
+        if self._mesh is None or self._mesh.device != device:
+            host = self._host or self.group.local_host
+            if self._mesh:
+                self._mesh.close()
+                self._mesh = None
+            try:
+                self._mesh = Mesh(self.group, device, host, self._mappings)
+            except SetupError as error:
+                if error.rank == self.rank:
+                    raise UnfitError(str(error)) from error
+                raise
+        return self._mesh
+
+    # Joining.
+
+    def enter(self, call: int, get_ready: Callable[[], None] | None, *, streams: bool) -> bool:
+        """Arrive at a top-level call. True once this replica holds the job's state there, False
+        if the job has finished that call. `get_ready` runs only while nobody waits for it."""
+        self._call, self._streams = call, streams
+        while not self.holds_state:
+            if call < self.custody.progress.call:
+                return False
+            if self._group is None:
+                if get_ready:
+                    get_ready()
+                self.link.publish(phase=Phase.READY)
+            with self.link.beacon.doing(Activity.WAITING):
+                self._try_to_meet(time.monotonic(), prepared=False, between_steps=True)
+        return True
+
+    # Rounds.
+
+    def attempt(
+        self,
+        topic: str,
+        report: R,
+        decide: Callable[[list[R]], V],
+        kinds: tuple[Any, Any],
+        finish: Callable[[V], None] | None = None,
+        began_at: float | None = None,
+    ) -> V:
+        """One round: reports, a verdict, whatever `finish` moves, and a vote. Either every
+        surviving member returns the same verdict, or every one raises RedoError."""
+        began_at = began_at or time.monotonic()
+
+        def with_flag(reports: list[tuple[bool, R]]) -> tuple[bool, V]:
+            return any(flag for flag, _ in reports), decide([body for _, body in reports])
+
+        latest = self.link.assignment
+        heard_of_change = latest is not None and latest.generation > self._generation
+        flagged = tuple[bool, kinds[0]], tuple[bool, kinds[1]]  # type: ignore[valid-type]
+        prepared, number = False, self.round
+        try:
+            with self.link.beacon.doing(Activity.WAITING):
+                ballot = heard_of_change, report
+                change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
+                with self.link.expecting_progress("the exchange"):
+                    if finish:
+                        finish(verdict)
+                    prepared = True
+                    self.group.barrier()
+        except ConnectionError as error:
+            self._recover(error, began_at, prepared=prepared)
+            if self.round == number:
+                raise RedoError from None
+        else:
+            self.round += 1
+            self._change_is_due |= change
+            self._in_step = True
+        self.link.beacon.show_rounds(self.round)
+        return verdict
+
+    def meet_all(self, topic: str, leader_first: Callable[[], object] | None = None) -> None:
+        """Returns when every member is here, and a leader has been through `leader_first`."""
+        while True:
+            if leader_first and self.rank == 0:
+                leader_first()
+            try:
+                return self.attempt(topic, None, lambda _: None, (None, None))
+            except RedoError:
+                continue
+
+    def check_group(self, began_at: float) -> None:
+        """Raises RedoError if the work in hand is for a group that has lost a member."""
+        if (latest := self.link.assignment) and self._generation in latest.void:
+            self._recover(ConnectionAbortedError("a member was lost"), began_at, prepared=False)
+            raise RedoError
+
+    # Planned changes.
+
+    def follow_orders(self) -> None:
+        """Called between steps, where the state is whole and all members stop alike."""
+        while True:
+            if self._change_is_due or (self.size == 1 and self._has_newer_orders()):
+                self._regroup(time.monotonic(), prepared=False, between_steps=True)
+            elif self._mode is Mode.TRAIN or not self._in_step:
+                return
+            elif self._mode is Mode.STOP:
+                if self._save_to_stop():
+                    self.depart()
+            else:
+                if self.rank == 0:
+                    self.custody.save_in_background()
+                self.link.wait_for(self._is_newer)
+                self._change_is_due = True
+
+    def _save_to_stop(self) -> bool:
+        """False if that failed, and the job has been told to go on."""
+        pause = functools.partial(self.link.pause, unless=self._is_newer)
+        while True:
+            is_saved = self.rank != 0 or self.custody.save_or_fail(pause)
+            with contextlib.suppress(RedoError):
+                return self.attempt("stopping", is_saved, all, (bool, bool))
+            if self._mode is not Mode.STOP:
+                return False
+
+    def depart(self, *, obsolete: bool = False) -> NoReturn:
+        self.resign(obsolete=obsolete)
+        self.custody.saver.flush()
+        raise SystemExit(EXIT_DEPARTED)
+
+    def resign(self, **standing: Any) -> None:
+        """Let the others carry on at once; this process may take a while to end."""
+        self.departed = True
+        self.link.publish(phase=Phase.GONE, **standing)
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        if self._mesh:
+            self._mesh.close()
+        if self._group:
+            self._group.close()
+        self._group = self._mesh = None
+
+    # Regrouping.
+
+    def _is_newer(self, assignment: Assignment) -> bool:
+        return assignment.generation > self._generation
+
+    def _has_newer_orders(self) -> bool:
+        return self.link.assignment is not None and self._is_newer(self.link.assignment)
+
+    def _recover(self, error: ConnectionError, began_at: float, *, prepared: bool) -> None:
+        self.link.beacon.clear_site()
+        self._give_up(str(error))
+        self._regroup(began_at, prepared=prepared, between_steps=False)
+
+    def _give_up(self, trouble: str, phase: Phase = Phase.READY) -> None:
+        self.disconnect()
+        phase = Phase.STALLED if self.holds_state else phase
+        self.link.publish(
+            phase=phase, generation=self._generation, round=self.round, trouble=trouble[:500]
+        )
+
+    def _regroup(self, began_at: float, *, prepared: bool, between_steps: bool) -> None:
+        self.disconnect()
+        with self.link.beacon.doing(Activity.WAITING):
+            while not self._try_to_meet(began_at, prepared=prepared, between_steps=between_steps):
+                pass
+
+    def _try_to_meet(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
+        try:
+            group = self._group or self._form()
+            claim = Claim(
+                self.holds_state,
+                self.round,
+                prepared,
+                between_steps,
+                self._call,
+                not self._briefed,
+                self._streams,
+                self.custody.signature if group.rank == 0 or not self.holds_state else {},
+                self.custody.platform,
+                self._progress_to_offer(group),
+                self.custody.is_overwritten,
+            )
+            ruling = group.agree("regrouping", claim, rule, (Claim, Ruling))
+            if ruling.outcome is not Outcome.TRAIN:
+                self._stand_by(ruling, group.rank)
+                return False
+            if ruling.progress:
+                self.custody.hand_over(group, ruling, holds_state=self.holds_state)
+        except ConnectionError as error:
+            self._give_up(str(error))
+            return False
+        self._settle(group, ruling, time.monotonic() - began_at)
+        return True
+
+    def _progress_to_offer(self, group: Group) -> Progress | None:
+        if group.rank:
+            return None
+        return self.custody.progress if self.holds_state else self.custody.find_start(group)
+
+    def _form(self) -> Group:
+        assignment = self.link.wait_for(
+            lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None),
+            if_orphaned=self._rescue,
+        )
+        if assignment.dismissed:
+            self.depart()
+        self._generation, self._mode = assignment.generation, assignment.mode
+        self._host = assignment.host
+        self._group = Group.form(assignment, self._doorway, self.link.wait_unless(self._is_newer))
+        return self._group
+
+    def _rescue(self) -> None:
+        """With a peer missing and no coordinator, this may be the last copy of the state."""
+        if not self.holds_state:
+            return
+        step = self.custody.progress.step
+        if not self.is_savable():
+            self.link.note(f"waiting with no coordinator, half way through step {step}")
+            return
+        time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
+        self.custody.save_unless_another_has()
+        if self.custody.saver.saved:
+            self.link.note(f"waiting with no coordinator, and with a checkpoint of step {step}")
+
+    def _stand_by(self, ruling: Ruling, rank: int) -> None:
+        if rank in ruling.obsolete:
+            self.depart(obsolete=True)
+        if rank in ruling.refusals:
+            raise ShoalError(ruling.refusals[rank])
+        briefing = ruling.progress if not self.holds_state else None
+        if briefing:
+            self.custody.progress, self._briefed = briefing, True
+        if ruling.outcome is Outcome.DISBAND:
+            self._give_up("a member was not ready", Phase.STARTING if briefing else Phase.READY)
+
+    def _settle(self, group: Group, ruling: Ruling, pause: float) -> None:
+        needed = self.round if self.holds_state else ruling.round
+        self.holds_state, self.round = True, ruling.round
+        self.rank, self.size = group.rank, group.size
+        self.paces, self.balancer = (1.0,) * group.size, Balancer(group.size)
+        self._change_is_due, self._in_step = False, ruling.between_steps
+        group.wait_with(self.link.wait_unless(lambda latest: self._generation in latest.void))
+        self.link.beacon.show_rounds(self.round)
+        if group.size == 1:
+            self._mappings.keep_only(set())
+        self.link.publish(
+            phase=Phase.TRAINING,
+            generation=self._generation,
+            rank=group.rank,
+            round=needed,
+            step=self.custody.progress.step,
+            pause=pause,
+            micro_batches=self.micro_batches,
+        )

@@ -1,0 +1,99 @@
+"""What the members of a new generation settle before they train: a pure decision.
+
+A round is committed only after every member has voted that it holds the result. So after a
+failure, either nobody has committed the round in progress and it is done again, or somebody has,
+and everyone else holds its result, untouched, and commits too.
+"""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from shoal.errors import ShoalError
+from shoal.training.state.progress import DIGESTS, Progress, Signature, first_difference
+
+
+class Claim(Struct):
+    holds_state: bool
+    round: int
+    """The first that it has not committed."""
+    prepared: bool
+    """It holds that round's result."""
+    between_steps: bool
+    call: int
+    wants_briefing: bool
+    """It has never heard where the job stands."""
+    streams: bool
+    signature: Signature
+    platform: str
+    progress: Progress | None
+    """Rank 0's; or, if that holds no state, the progress of the checkpoint that it has found."""
+    is_overwritten: bool = False
+    """A transfer broke off, and left it with neither the job's state nor the script's start."""
+
+
+class Outcome(Enum):
+    TRAIN = "train"
+    CATCH_UP = "catch up"
+    """Those behind run on to the live call, and then all meet again."""
+    DISBAND = "disband"
+
+
+class Ruling(Struct):
+    outcome: Outcome
+    round: int = 0
+    between_steps: bool = False
+    progress: Progress | None = None
+    newcomers: list[int] = []
+    obsolete: list[int] = []
+    refusals: dict[int, str] = {}
+    mixed_platforms: str = ""
+
+
+def rule(claims: list[Claim]) -> Ruling:
+    lead = claims[0]
+    holders = [claim for claim in claims if claim.holds_state]
+    newcomers = {rank: claim for rank, claim in enumerate(claims) if not claim.holds_state}
+    latest = max((claim.round for claim in holders), default=0)
+    stale = [
+        rank for rank, c in enumerate(claims) if c.holds_state and c.round + c.prepared < latest
+    ]
+    between_steps = all(claim.between_steps for claim in holders)
+    if stale or (holders and newcomers and not (lead.holds_state and between_steps)):
+        return Ruling(Outcome.DISBAND, obsolete=stale)
+    if not holders and (spoilt := [rank for rank, c in newcomers.items() if c.is_overwritten]):
+        return Ruling(Outcome.DISBAND, obsolete=spoilt)
+    if not newcomers:
+        return Ruling(Outcome.TRAIN, latest, between_steps)
+
+    progress = lead.progress
+    assert progress is not None
+    if ahead := [rank for rank, claim in newcomers.items() if claim.call > progress.call]:
+        return Ruling(Outcome.DISBAND, obsolete=ahead)  # A script cannot run backwards.
+    # Catching up can take long, so a newcomer does most of it on its own time. The second time
+    # the others wait, or a job of short calls would never let it in.
+    lagging = [c for c in newcomers.values() if c.call < progress.call or c.streams]
+    if holders and any(claim.wants_briefing for claim in lagging):
+        return Ruling(Outcome.DISBAND, progress=progress)
+    if any(claim.call < progress.call for claim in lagging):
+        return Ruling(Outcome.CATCH_UP, progress=progress)
+
+    refusals = {
+        rank: difference
+        for rank, claim in newcomers.items()
+        if (difference := _difference(claim, lead, f"on rank {rank}" if not holders else "here"))
+    }
+    if refusals and not holders:  # Nobody can say which of them is right.
+        raise ShoalError(next(iter(refusals.values())))
+    if refusals:
+        return Ruling(Outcome.DISBAND, refusals=refusals)
+    others = sorted({claim.platform for claim in newcomers.values()} - {lead.platform})
+    mixed = f"a newcomer runs {others[0]}, and the job {lead.platform}" if others else ""
+    receivers = [rank for rank in newcomers if rank]
+    return Ruling(Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed)
+
+
+def _difference(claim: Claim, lead: Claim, where: str) -> str | None:
+    # On another platform, the same transforms may round differently.
+    ignoring = () if claim.platform == lead.platform else DIGESTS
+    return first_difference(claim.signature, lead.signature, (where, "on the leader"), ignoring)

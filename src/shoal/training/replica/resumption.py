@@ -1,0 +1,74 @@
+"""Starting from a checkpoint: it must be this script's, and must not undo an edit in silence."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from shoal.errors import ShoalError, UsageError
+from shoal.training.checkpoint.archive import Checkpoint
+from shoal.training.state.progress import (
+    DIGESTS,
+    LIMITS,
+    PARAMETER_ORDER,
+    Signature,
+    first_difference,
+)
+from shoal.training.state.settings import Edit, Original, Script
+from shoal.training.state.tracked import TrackedState
+
+OnEdit = Literal["refuse", "apply", "keep"]
+
+
+def check_on_edit(choice: str) -> None:
+    if choice not in get_args(OnEdit):
+        raise UsageError(f"on_edit is {choice!r}; it can be 'refuse', 'apply' or 'keep'")
+
+
+def find_difference(ours: Signature, checkpoint: Checkpoint, *, is_alike: bool) -> str | None:
+    """Format 1 does not require every key, and another platform may round a transform otherwise."""
+    theirs = checkpoint.signature
+    optional = (*DIGESTS, PARAMETER_ORDER) if PARAMETER_ORDER not in theirs else ()
+    lacking = [key for key in optional if key not in ours or key not in theirs]
+    ignoring = (*LIMITS, *lacking, *(() if is_alike else DIGESTS))
+    return first_difference(ours, theirs, ("in this script", "in the checkpoint"), ignoring)
+
+
+def load(
+    checkpoint: Checkpoint,
+    state: TrackedState,
+    script: Script,
+    on_edit: OnEdit,
+    note: Callable[[str], None],
+) -> list[Edit]:
+    """Returns the edits that were applied, and leaves the job's settings in its progress."""
+    progress, original = checkpoint.progress, Original(state)
+    state.load(checkpoint.snapshot)
+    if not progress.settings:  # The record is optional in format 1.
+        progress.settings, unsure = script.infer()
+        for edit in script.edits(unsure):
+            if on_edit == "apply":
+                progress.settings[edit.call][edit.key] = edit.theirs
+            else:
+                note(f"{edit}; the job's stays, since a loop may have set it. See on_edit")
+    edits = script.edits(progress.settings)
+    for edit in edits:
+        if refusal := _refusal(edit, on_edit, is_in_use=script.is_in_use(edit)):
+            raise ShoalError(f"cannot resume: {edit}. {refusal}")
+    if on_edit == "keep":
+        for edit in edits:
+            note(f"{edit}; keeping the job's")
+        return []
+    original.apply(edits)
+    progress.settings = [dict(settings) for settings in script.calls]
+    for edit in edits:
+        note(f"{edit}; applying the script's from step {progress.step}")
+    return edits
+
+
+def _refusal(edit: Edit, on_edit: OnEdit, *, is_in_use: bool) -> str | None:
+    cures = {
+        "apply": "shoal.join(on_edit='apply') takes the script's from here on" * is_in_use,
+        "keep": "shoal.join(on_edit='keep') goes on with the job's" * (not edit.is_code),
+    }
+    if cures.get(on_edit):
+        return None
+    return ", or ".join([*filter(None, cures.values()), "another output folder starts afresh"])

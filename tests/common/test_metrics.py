@@ -1,0 +1,59 @@
+import json
+import sys
+import types
+
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
+
+from shoal.common.control.messages import Metrics, Rewind
+from shoal.common.job.lines import Follower
+from shoal.common.metrics.writer import FILE, Book
+
+
+def line(step, *, is_repeat=False, **values):
+    return Metrics(json.dumps(values | {"step": step}).encode(), is_repeat)
+
+
+def logged(folder):
+    return [tuple(json.loads(text).values()) for text in (folder / FILE).read_text().splitlines()]
+
+
+def test_each_step_stands_once_whoever_writes(tmp_path):
+    first, second = Book(tmp_path), Book(tmp_path)
+    for entry in (line(0, a=1), line(1, a=2), line(1, a=3)):
+        first.take(entry)
+    with (tmp_path / FILE).open("a") as file:
+        file.write('{"b": 9, "st')
+    for step, values in ((0, {"a": 1}), (1, {"a": 3}), (1, {"b": 4}), (2, {"a": 5})):
+        second.take(line(step, is_repeat=True, **values))
+    first.take(line(1, a=6))  # It was frozen, and believes that it still leads.
+    assert logged(tmp_path) == [(1, 0), (2, 1), (3, 1), (4, 1), (5, 2)]
+
+
+def test_tensorboard_reads_what_a_resumed_job_has_kept(tmp_path, monkeypatch):
+    # Its own switch for doing without TensorFlow, which takes ten seconds to import.
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", types.ModuleType("notf"))
+    book = Book(tmp_path)
+    for step in range(300):
+        book.take(line(step, loss=step, huge=1e300, text="x"))
+    Book(tmp_path).take(Rewind(200))
+    book.take(line(200, loss=-1))
+    assert [entry[-1] for entry in logged(tmp_path)] == list(range(201))
+    events = EventAccumulator(str(tmp_path), size_guidance={"tensors": 0}).Reload()
+    shown = [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors("loss")]
+    assert shown == [*((step, step) for step in range(200)), (200, -1)]
+    assert sorted(events.Tags()["tensors"]) == ["huge", "loss"]
+
+
+def test_a_writer_that_has_lost_its_copy_goes_on_from_the_stored_one(tmp_path):
+    Book(tmp_path / "stored").take(line(0, a=1))
+    Book(tmp_path / "copy", f"local://{tmp_path}/stored").take(line(1, a=2))
+    assert logged(tmp_path / "copy") == [(1, 0), (2, 1)]
+
+
+def test_a_follower_notices_a_file_that_was_cut_back_and_has_grown_again(tmp_path):
+    (path := tmp_path / FILE).write_text("one\ntwo\n")
+    follower = Follower(lambda: path.open("rb"))
+    assert list(follower.read()) == [b"one", b"two"]
+    path.write_text("one\nanother\n")
+    assert list(follower.read()) == [b"one", b"another"]
