@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shoal.backends.base import Backend
 from shoal.common.job.store import JobFolder
-from shoal.controlplane.coordinator.lease_holder import Office
+from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.server import Coordinator
 
 
@@ -16,9 +16,9 @@ class PrintingBackend(Backend):
 
 
 async def main(folder: JobFolder) -> None:
-    record, office = folder.read_record(), Office.take(folder, 0)
-    assert office is not None
-    await Coordinator(folder, record, PrintingBackend(folder, record, (), ()), office).run()
+    record, lease_holder = folder.read_record(), LeaseHolder.take(folder, 0)
+    assert lease_holder is not None
+    await Coordinator(folder, record, PrintingBackend(folder, record, (), ()), lease_holder).run()
 
 
 if __name__ == "__main__":

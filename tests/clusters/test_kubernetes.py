@@ -179,8 +179,8 @@ def test_training_goes_on_without_the_api_server(space):
 def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     measure = (
         "from shoal.common.job.output import open_filesystem\n"
-        "depot = f'shoal://shoal-{os.environ[\"SHOAL_JOB\"]}:7463/output'\n"
-        "print('free', open_filesystem(depot)[0].free_bytes())\n"
+        "fileserver = f'shoal://shoal-{os.environ[\"SHOAL_JOB\"]}:7463/output'\n"
+        "print('free', open_filesystem(fileserver)[0].free_bytes())\n"
     )
     (space.folder / "count.py").write_text("import os\n" + measure + COUNTER)
     (disk := space.folder / "disk").mkdir()

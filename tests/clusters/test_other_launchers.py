@@ -40,8 +40,8 @@ def test_it_runs_at_a_fixed_size_with_the_same_result(site, bed, calm, launcher)
     for node in nodes:
         node.wait()
     trace = map(json.loads, (site.folder / "trace").read_text().splitlines())
-    endings = {(e["rank"], e["size"], e["hash"]) for e in trace if e["event"] == "finish"}
-    assert endings == {(rank, 2, calm(CLASSIFIER)["hash"]) for rank in range(2)}
+    exit_hooks = {(e["rank"], e["size"], e["hash"]) for e in trace if e["event"] == "finish"}
+    assert exit_hooks == {(rank, 2, calm(CLASSIFIER)["hash"]) for rank in range(2)}
     assert len(list(site.folder.glob("shoal-output/*/model.pt"))) == 1
 
 

@@ -7,7 +7,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from shoal.common.control.messages import Metrics, Rewind
 from shoal.common.job.lines import Follower
-from shoal.common.metrics.writer import FILE, Book
+from shoal.common.metrics.writer import FILE, MetricsWriter
 
 
 def line(step, *, is_repeat=False, **values):
@@ -19,7 +19,7 @@ def logged(folder):
 
 
 def test_each_step_stands_once_whoever_writes(tmp_path):
-    first, second = Book(tmp_path), Book(tmp_path)
+    first, second = MetricsWriter(tmp_path), MetricsWriter(tmp_path)
     for entry in (line(0, a=1), line(1, a=2), line(1, a=3)):
         first.take(entry)
     with (tmp_path / FILE).open("a") as file:
@@ -33,11 +33,11 @@ def test_each_step_stands_once_whoever_writes(tmp_path):
 def test_tensorboard_reads_what_a_resumed_job_has_kept(tmp_path, monkeypatch):
     # Its own switch for doing without TensorFlow, which takes ten seconds to import.
     monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", types.ModuleType("notf"))
-    book = Book(tmp_path)
+    metrics_writer = MetricsWriter(tmp_path)
     for step in range(300):
-        book.take(line(step, loss=step, huge=1e300, text="x"))
-    Book(tmp_path).take(Rewind(200))
-    book.take(line(200, loss=-1))
+        metrics_writer.take(line(step, loss=step, huge=1e300, text="x"))
+    MetricsWriter(tmp_path).take(Rewind(200))
+    metrics_writer.take(line(200, loss=-1))
     assert [entry[-1] for entry in logged(tmp_path)] == list(range(201))
     events = EventAccumulator(str(tmp_path), size_guidance={"tensors": 0}).Reload()
     shown = [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors("loss")]
@@ -46,8 +46,8 @@ def test_tensorboard_reads_what_a_resumed_job_has_kept(tmp_path, monkeypatch):
 
 
 def test_a_writer_that_has_lost_its_copy_goes_on_from_the_stored_one(tmp_path):
-    Book(tmp_path / "stored").take(line(0, a=1))
-    Book(tmp_path / "copy", f"local://{tmp_path}/stored").take(line(1, a=2))
+    MetricsWriter(tmp_path / "stored").take(line(0, a=1))
+    MetricsWriter(tmp_path / "copy", f"local://{tmp_path}/stored").take(line(1, a=2))
     assert logged(tmp_path / "copy") == [(1, 0), (2, 1)]
 
 

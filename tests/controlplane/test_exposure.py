@@ -56,7 +56,7 @@ import os, shoal, torch.distributed as dist
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 run = shoal.join()
 (key,) = (key for key in store.list_keys() if key.endswith("shoal/invitation"))
-assert run._member._doorway.token.encode() not in store.get(key)
+assert run._member._peer_listener.token.encode() not in store.get(key)
 run.evaluate([1.0, 2.0], lambda batch: {"mean": batch.mean()}, batch_size=1)
 """
 

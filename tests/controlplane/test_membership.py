@@ -174,7 +174,7 @@ def test_suspension_at_any_moment_saves_the_last_step(seed):
         if world.chance.random() < 0.1:
             resize(world)
         world.tick()
-    world.core.fate.suspending = True
+    world.core.exit_policy.suspending = True
     run_until(world, lambda: world.outcome)
     assert (world.outcome.state, world.checkpoint) == (State.SUSPENDED, world.furthest)
 
@@ -202,12 +202,12 @@ def test_deaths_together_are_one_recovery_and_redone_steps_are_no_progress(max_r
 
 def test_the_step_falls_back_with_the_job():
     world = make_world(0)
-    run_until(world, lambda: world.core.fate.progress.step > 50)
+    run_until(world, lambda: world.core.exit_policy.progress.step > 50)
     world.checkpoint = 10
     for process in world.processes():
         process.exit = Exit(-9)
     run_until(world, lambda: world.redone > 5)
-    assert 10 <= world.core.fate.progress.step <= 16
+    assert 10 <= world.core.exit_policy.progress.step <= 16
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -89,7 +89,7 @@ def test_an_exception_that_only_announces_its_cause():
     ("module", "make"),
     [
         (linux, lambda: linux.Segment(1)),
-        (abortable, lambda: abortable.Errand(lambda: None)),
+        (abortable, lambda: abortable.AbortableWork(lambda: None)),
         (engine, engine._Alarm),
     ],
 )

@@ -104,8 +104,8 @@ def agent():
 
 
 def wait_for_orders():
-    member = run._member
-    member.link.wait_for(member._is_newer)
+    manager = run._manager
+    manager.link.wait_for(manager._is_newer)
 
 
 def _await_size():
@@ -204,12 +204,14 @@ def _send_half(hand_out):
 
 def install_hooks(points):
     from shoal.training.checkpoint import tensor_file
-    from shoal.training.replica.manager import Member
+    from shoal.training.replica.manager import ReplicaManager
 
     if "exchange" in points:
         _hook(_Reduction, "_swap_totals", "exchange")
     if "commit" in points:
-        Member.attempt, Group.barrier = _commit_unevenly(Member.attempt, Group.barrier)
+        ReplicaManager.attempt, Group.barrier = _commit_unevenly(
+            ReplicaManager.attempt, Group.barrier
+        )
     if points & {"donating", "donated"}:
         Group.hand_out = _send_half(Group.hand_out)
     if "receiving" in points:

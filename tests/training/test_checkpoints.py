@@ -19,7 +19,8 @@ from shoal.common.checkpoint_format import layout
 from shoal.common.job.status import State
 from shoal.training.checkpoint.archive import Archive
 from shoal.training.checkpoint.saver import Saver
-from shoal.training.replica.checkpoint_manager import Custody
+from shoal.training.replica.checkpoint_manager import CheckpointManager
+from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.state.tracked import TrackedState
 from tests.acts import gate, kill, send, suspend
@@ -148,9 +149,9 @@ def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
 def test_another_replicas_draft_is_no_reason_not_to_save(out):
     def save_as_a_new_replica():
         saver = Saver(Archive(out), pytest.fail)
-        custody = Custody(TrackedState(torch.device("cpu")), saver, None, "", Link())
-        custody.progress.step = 5
-        custody.save_unless_another_has()
+        job = JobState(TrackedState(torch.device("cpu")), "", pytest.fail)
+        job.progress.step = 5
+        CheckpointManager(job, saver, None, Link()).save_unless_another_has()
         return saver.saved == (5, 0)
 
     draft = Path(out, layout.FOLDER, layout.new_name((5, 0)))

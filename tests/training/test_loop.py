@@ -230,11 +230,14 @@ def test_a_state_dict_that_makes_copies_is_no_change_and_hides_none(run, model, 
     assert step.index == 2
 
 
-def test_a_mesh_that_is_replaced_is_closed(run, monkeypatch):
+def test_a_communicator_that_is_replaced_is_closed(run, monkeypatch):
     monkeypatch.setattr(
-        "shoal.training.replica.manager.Mesh", lambda _, device, *__: mock.Mock(device=device)
+        "shoal.training.replica.manager.Communicator",
+        lambda _, device, *__: mock.Mock(device=device),
     )
-    member = run._member
-    member._group, member._host = mock.Mock(), "127.0.0.1"
-    first, same, second = (member.mesh(torch.device(name)) for name in ("cpu", "cpu", "meta"))
+    manager = run._manager
+    manager._group, manager._host = mock.Mock(), "127.0.0.1"
+    first, same, second = (
+        manager.communicator(torch.device(name)) for name in ("cpu", "cpu", "meta")
+    )
     assert (first is same, first.close.call_count, second.close.call_count) == (True, 1, 0)

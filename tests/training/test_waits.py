@@ -28,7 +28,7 @@ def test_a_rank_that_cannot_connect_is_refused_and_the_rest_train(lab, calm, wor
         "from shoal.distributed import distributed\n"
         "distributed.CONNECT_PATIENCE['cpu'] = 5.0\n"
         f"def connect(*_): {fault}\n"
-        f"if rig.WORKER == {worker}: distributed.Distributed._connect_gloo = connect"
+        f"if rig.WORKER == {worker}: distributed.ProcessGroupTransport._connect_gloo = connect"
     )
     trial = lab.start(classifier_after(lab, lines), [gate("seen", step=9)], workers=3, env=GLOO)
     trial.wait_for_event(f"worker-{worker} was refused: rank {worker} ")
@@ -46,8 +46,9 @@ def test_an_exchange_that_stands_still_is_done_again(lab, calm):
 
 
 def test_a_transfer_that_stands_still_is_done_again(lab, calm):
-    report = "\nfrom shoal.training.replica.manager import Member\ngive_up = Member._give_up\n"
-    report += "Member._give_up = lambda *rest: (print(rest[1]), give_up(*rest))"
+    report = "\nfrom shoal.training.replica.manager import ReplicaManager\n"
+    report += "give_up = ReplicaManager._give_up\n"
+    report += "ReplicaManager._give_up = lambda *rest: (print(rest[1]), give_up(*rest))"
     acts = [scale(3, 2), gate("stuck", "donating")]
     trial = lab.start(classifier_after(lab, IMPATIENT + report), acts)
     trial.wait_for(lambda: "the state transfer made no progress for 2 s" in trial.log())
@@ -58,12 +59,12 @@ def test_a_transfer_that_stands_still_is_done_again(lab, calm):
 
 def test_a_donor_that_is_stuck_in_its_own_state_is_replaced(lab, calm):
     lines = (
-        "import threading, shoal.training.replica.checkpoint_manager as custody\n"
-        "raw_bytes = custody.raw_bytes\n"
+        "import threading, shoal.training.replica.state_transfer as transfer\n"
+        "raw_bytes = transfer.raw_bytes\n"
         "def stuck(tensor):\n"
         "    is_stuck = rig.current_step > 0 and rig.once('stuck')\n"
         "    return threading.Event().wait() if is_stuck else raw_bytes(tensor)\n"
-        "custody.raw_bytes = stuck"
+        "transfer.raw_bytes = stuck"
     )
     options = {"workers": 2, "step_timeout": 3.0, "liveness_timeout": 3.0}
     trial = lab.start(classifier_after(lab, lines), [scale(3, 3)], **options)
@@ -74,8 +75,11 @@ def test_a_donor_that_is_stuck_in_its_own_state_is_replaced(lab, calm):
 @pytest.mark.parametrize(
     ("place", "error"),
     [
-        ("shoal.distributed.process_group.Distributed._inbox", "MemoryError('no room')"),
-        ("shoal.distributed.process_group.Distributed._inbox", "torch.OutOfMemoryError('no room')"),
+        ("shoal.distributed.process_group.ProcessGroupTransport._inbox", "MemoryError('no room')"),
+        (
+            "shoal.distributed.process_group.ProcessGroupTransport._inbox",
+            "torch.OutOfMemoryError('no room')",
+        ),
         ("shoal.training.state.tracked.TrackedState.make_room", "OSError(12, 'no room')"),
     ],
 )

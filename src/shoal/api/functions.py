@@ -76,7 +76,7 @@ def send(call: Callable[[], object], parts: Mapping[str, object], options: Optio
 
     spec = _resolved(replace(options, command=("python", "-m", payload.MODULE)))
     python = remote_command("")[0] if spec.spans_hosts else sys.executable
-    spec = replace(spec, command=(python, *spec.command[1:]), has_parcel=True)
+    spec = replace(spec, command=(python, *spec.command[1:]), has_payload=True)
     packed = pack(call, parts, with_local_modules=spec.pods is not None)
     return Job(submitting.submit(spec, packed))
 

@@ -24,13 +24,13 @@ def resolve(options: Options, *, in_foreground: bool = False) -> tuple[JobSpec, 
     return spec, []
 
 
-def submit(spec: JobSpec, parcel: bytes = b"", *, may_update: bool = False) -> Handle:
+def submit(spec: JobSpec, payload: bytes = b"", *, may_update: bool = False) -> Handle:
     """With `may_update`, an ElasticJob of that name takes the new spec, as far as it can."""
     if spec.pods is None:
-        return submission.submit_here(spec, parcel)
+        return submission.submit_here(spec, payload)
     from shoal.kubernetes.client import jobs as cluster_jobs  # It needs an extra.
 
-    return cluster_jobs.submit(spec, parcel, may_update=may_update)
+    return cluster_jobs.submit(spec, payload, may_update=may_update)
 
 
 def describe(spec: JobSpec) -> str:

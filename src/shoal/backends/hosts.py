@@ -136,8 +136,8 @@ class HostsBackend(PooledBackend):
             if name in self._spec.env
             or not (name in _OF_ONE_HOST or name.startswith(("SSH_", "XDG_", "DBUS_", "SLURM")))
         }
-        parcel = self._folder.parcel.read_bytes() if self._spec.has_parcel else b""
-        dispatch = Dispatch(self._config(worker), env, parcel)
+        payload = self._folder.payload.read_bytes() if self._spec.has_payload else b""
+        dispatch = Dispatch(self._config(worker), env, payload)
         if trouble := await self._call(worker.node, self.verb, dispatch, _START_TIMEOUT):
             self._news.append(Ended(worker, f"could not start on {worker.node}: {trouble}"))
 

@@ -22,16 +22,16 @@ from shoal.errors import ShoalError, UsageError
 _TIME_TO_DIE = 2.0
 
 
-def submit_here(spec: JobSpec, parcel: bytes = b"") -> FolderJob:
+def submit_here(spec: JobSpec, payload: bytes = b"") -> FolderJob:
     folder = JobFolder.named(spec.name)
     record = JobRecord(FORMAT, spec, secrets.token_hex(32), dict(os.environb))
     _check(record, spec.workers)
     if folder.exists():
-        return _run_again(FolderJob(folder), record, parcel)
+        return _run_again(FolderJob(folder), record, payload)
     status, term = JobStatus.first(spec, str(folder.output)), first_term(spec.name, 0, spec.workers)
     with contextlib.ExitStack() as held:
         locks = _claim(held, spec.output_dir, spec) if spec.output_dir else []
-        if not folder.create(record, status, term, parcel):
+        if not folder.create(record, status, term, payload):
             raise _name_is_taken(spec.name)
         try:
             start(folder, record, term, locks)
@@ -80,7 +80,7 @@ def notes(spec: JobSpec) -> list[str]:
     return backend_for(spec).notes(spec)
 
 
-def _run_again(job: FolderJob, record: JobRecord, parcel: bytes) -> FolderJob:
+def _run_again(job: FolderJob, record: JobRecord, payload: bytes) -> FolderJob:
     """An ended job's name passes to a new run on the same --output-dir, which continues it."""
     spec = record.spec
     if spec.output_dir is None or job.folder.read_record().spec.output_dir != spec.output_dir:
@@ -94,8 +94,8 @@ def _run_again(job: FolderJob, record: JobRecord, parcel: bytes) -> FolderJob:
         kept = None
     elif kept and not spec.takes_what_is_free:
         kept = kept.changed_to(spec.workers) if kept.framework else None
-    if parcel:
-        job.folder.parcel.write_bytes(parcel)
+    if payload:
+        job.folder.payload.write_bytes(payload)
     _restart(job, record, spec.workers, kept)
     return job
 

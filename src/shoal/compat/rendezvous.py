@@ -27,7 +27,7 @@ from shoal.errors import ShoalError, UsageError
 _QUIET_FOR = 2.0
 
 
-class RendezvousSeeker:
+class RendezvousDiscovery:
     """Finds the job at its rendezvous, or founds it. The name in `config` is only a proposal."""
 
     def __init__(self, config: AgentConfig, *, is_host: bool, say: Callable[[str], None]) -> None:

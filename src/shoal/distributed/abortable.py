@@ -19,12 +19,14 @@ _EXIT_GRACE = 1.0
 _threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
-class Errand(Generic[T]):
+class AbortableWork(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.done = threading.Event()
         self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self.error: Exception | None = None
-        thread = threading.Thread(target=self._run, args=(work,), name="shoal-errand", daemon=True)
+        thread = threading.Thread(
+            target=self._run, args=(work,), name="shoal-abortable", daemon=True
+        )
         _threads.add(thread)
         thread.start()
 

@@ -41,7 +41,7 @@ class _Verdict(Struct, array_like=True):
     body: msgspec.Raw
 
 
-class Doorway:
+class PeerListener:
     """Where a replica receives the others, should it ever be rank 0."""
 
     def __init__(self, host: str, token: str, port: int = 0) -> None:
@@ -51,7 +51,7 @@ class Doorway:
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._waiting: dict[tuple[int, int], Connection] = {}
-        threading.Thread(target=self._accept, name="shoal-doorway", daemon=True).start()
+        threading.Thread(target=self._accept, name="shoal-peer_listener", daemon=True).start()
 
     @reaching_a_peer()
     def connect(self, assignment: Assignment, wait: Wait) -> list[Connection]:
@@ -104,9 +104,11 @@ class Group:
         self.wait_with(wait)
 
     @classmethod
-    def form(cls, assignment: Assignment, doorway: Doorway | None, wait: Wait) -> "Group":
+    def form(
+        cls, assignment: Assignment, peer_listener: PeerListener | None, wait: Wait
+    ) -> "Group":
         assert assignment.rank is not None
-        links = doorway.connect(assignment, wait) if doorway else []
+        links = peer_listener.connect(assignment, wait) if peer_listener else []
         return cls(assignment.rank, assignment.size, links, wait)
 
     @property

@@ -14,7 +14,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shoal.common import network
-from shoal.distributed.abortable import Errand
+from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.group import Group
 from shoal.distributed.transport import Arrival, Give, SetupError, Take, reaching_a_peer
 
@@ -77,7 +77,7 @@ class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
         if not self.check(keys):
             raise RuntimeError("the group broke while it was connecting")
 
-    def relay(self, group: Group, connecting: Errand[Any], patience: float) -> None:
+    def relay(self, group: Group, connecting: AbortableWork[Any], patience: float) -> None:
         """Pass entries round until every replica has finished with them. Raises SetupError."""
         heard_at, spoke = time.monotonic(), set[int]()
         try:
@@ -104,8 +104,8 @@ class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
                 self._changed.notify_all()
 
 
-class Distributed:
-    """Gloo for CPU tensors, NCCL for CUDA ones. `swap` blocks, so it belongs in an errand."""
+class ProcessGroupTransport:
+    """Gloo for CPU tensors, NCCL for CUDA ones. `swap` blocks, so it needs an AbortableWork."""
 
     def __init__(
         self, group: Group, peers: frozenset[int], device: torch.device, host: str
@@ -115,9 +115,9 @@ class Distributed:
         self._device = device
         self._store = _RelayedStore()
         connect = self._connect_nccl if device.type == "cuda" else self._connect_gloo
-        errand = Errand(lambda: connect(group.rank, group.size, host))
-        self._store.relay(group, errand, CONNECT_PATIENCE[device.type])
-        self._backend = errand.result(group.wait)
+        abortable = AbortableWork(lambda: connect(group.rank, group.size, host))
+        self._store.relay(group, abortable, CONNECT_PATIENCE[device.type])
+        self._backend = abortable.result(group.wait)
 
     def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
         backend, grouped = self._backend, self._device.type == "cuda"
@@ -148,9 +148,9 @@ class Distributed:
         del self._backend
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
             if self._device.type == "cuda":
-                Errand(lambda: (backend.abort(), store))
+                AbortableWork(lambda: (backend.abort(), store))
             else:
-                Errand(lambda: _hang_up(backend, peers))
+                AbortableWork(lambda: _hang_up(backend, peers))
 
     def _inbox(self, take: Take) -> Tensor:
         if take.into is not None:

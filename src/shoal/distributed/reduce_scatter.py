@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from shoal.distributed import tree
-from shoal.distributed.abortable import Errand
+from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.group import Group
 from shoal.distributed.layout import Piece
 from shoal.distributed.partial import Offer, PartialSum
-from shoal.distributed.process_group import Distributed
+from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.shared_memory import Mappings, SharedMemory
 from shoal.distributed.transport import Arrival, Give, Take, Transport
 from shoal.distributed.tree import Node
@@ -34,7 +34,7 @@ def wants_shared_memory() -> bool:
     return choice != "gloo"
 
 
-class Mesh:
+class Communicator:
     """One generation's transports: shared memory where it works, torch.distributed elsewhere."""
 
     def __init__(self, group: Group, device: torch.device, host: str, mappings: Mappings) -> None:
@@ -47,7 +47,7 @@ class Mesh:
         self.far: Transport | None = None
         if not self.near.links_everyone:
             peers = frozenset(range(group.size)) - self.near.peers - {group.rank}
-            self.far = Distributed(group, peers, device, host)
+            self.far = ProcessGroupTransport(group, peers, device, host)
 
     def finish(
         self, partial: PartialSum, offers: list[Offer], present: bytes, scale: float
@@ -66,7 +66,7 @@ class Mesh:
                 if stream:
                     stream.synchronize()
 
-            Errand(work).result(self.group.wait, lambda: reduction.arrivals)
+            AbortableWork(work).result(self.group.wait, lambda: reduction.arrivals)
         if self.near.links_anyone:
             self.group.barrier()
             reduction.fetch_neighbours_slices()
@@ -78,14 +78,23 @@ class Mesh:
 
 class _Reduction:
     def __init__(
-        self, mesh: Mesh, partial: PartialSum, offers: list[Offer], present: bytes, scale: float
+        self,
+        communicator: Communicator,
+        partial: PartialSum,
+        offers: list[Offer],
+        present: bytes,
+        scale: float,
     ) -> None:
-        self._near, self._far, self._rank = mesh.near, mesh.far, mesh.group.rank
+        self._near, self._far, self._rank = (
+            communicator.near,
+            communicator.far,
+            communicator.group.rank,
+        )
         self._partial, self._offers, self._scale = partial, offers, scale
         self.arrivals = 0
         self._total = partial.slabs[0].memory
-        chunk = _CHUNK[mesh.device.type if mesh.far else "shared"]
-        self._slices = partial.layout.slices(present, mesh.group.size, chunk)
+        chunk = _CHUNK[communicator.device.type if communicator.far else "shared"]
+        self._slices = partial.layout.slices(present, communicator.group.size, chunk)
 
     def fold_own_slice(self) -> None:
         """Piece by piece, so that one travels while the one before it is added."""

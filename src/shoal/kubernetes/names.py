@@ -19,7 +19,7 @@ MPI_JOB_LABEL = "training.kubeflow.org/job-name"
 MPI_ROLE_LABEL = "training.kubeflow.org/job-role"
 MPI_INDEX_LABEL = "training.kubeflow.org/replica-index"
 
-DEPOT_PORT = 7463
+FILESERVER_PORT = 7463
 TOKEN_KEY = "token"
 STORAGE_PATH = "/shoal/storage"
 SCRATCH_PATH = "/shoal/scratch"

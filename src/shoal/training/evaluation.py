@@ -17,7 +17,7 @@ from shoal.training.data.batches import to_device
 from shoal.training.data.loader import Order, Recipe
 from shoal.training.data.streams import StreamReader
 from shoal.training.draws import Draws
-from shoal.training.replica.manager import Member, RedoError
+from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state.buffers import Buffers
 
 _Result = tuple[int, dict[str, float]]
@@ -25,7 +25,7 @@ _Result = tuple[int, dict[str, float]]
 
 
 def evaluate(
-    member: Member,
+    manager: ReplicaManager,
     recipe: Recipe,
     measure: Callable[[Any], Mapping[str, Any]],
     batch_size: int,
@@ -33,11 +33,11 @@ def evaluate(
     device: torch.device,
     draws: Draws,
 ) -> dict[str, float]:
-    state = member.custody.state
+    state = manager.job.state
     models, buffers = list(state.modules.values()), Buffers(state, device)
     streams = isinstance(recipe.dataset, IterableDataset)
     what = "a stream" if streams else f"{len(recipe.dataset)} samples"
-    topic = f"evaluating {what} in batches of {batch_size} at step {member.custody.progress.step}"
+    topic = f"evaluating {what} in batches of {batch_size} at step {manager.job.progress.step}"
     done: dict[int, _Result] = {}
     with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
         state.attributes.remember()
@@ -45,20 +45,20 @@ def evaluate(
         while True:
             share = []
             for index, order in enumerate(_orders(recipe.dataset, batch_size, seed)):
-                if index % member.size != member.rank:
+                if index % manager.size != manager.rank:
                     continue
                 if index not in done:
-                    with member.link.beacon.doing(Activity.LOADING_DATA):
+                    with manager.link.progress_page.doing(Activity.LOADING_DATA):
                         batch = to_device(recipe.load(order), device)
                     with (
-                        member.link.beacon.doing(Activity.COMPUTING_A_BATCH),
+                        manager.link.progress_page.doing(Activity.COMPUTING_A_BATCH),
                         draws.keyed("evaluate", index),
                     ):
                         done[index] = len(order.numbers), _as_floats(measure(batch))
                     buffers.restore()
                 share.append(done[index])
             try:
-                return member.attempt(topic, share, _means, (list[_Result], dict[str, float]))
+                return manager.attempt(topic, share, _means, (list[_Result], dict[str, float]))
             except RedoError:
                 continue
 

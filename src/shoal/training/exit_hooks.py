@@ -19,7 +19,7 @@ from shoal.training import early_exit
 from shoal.training.loop import Loop
 from shoal.training.outputs import Outputs
 from shoal.training.replica.link import AgentLink
-from shoal.training.replica.manager import Member
+from shoal.training.replica.manager import ReplicaManager
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_TRACEBACK = 16_000
@@ -30,8 +30,8 @@ _CATCHING_UP = (
 )
 
 
-class Endings:
-    def __init__(self, member: Member, outputs: Outputs) -> None:
+class ExitHooks:
+    def __init__(self, manager: ReplicaManager, outputs: Outputs) -> None:
         self.loop: Loop | None = None
         """The one that has yet to be closed."""
         self.passed_over_a_loop = False
@@ -41,8 +41,8 @@ class Endings:
         """An exception has left it."""
         self.exit_status: object = None
         """What `sys.exit` was last given."""
-        self._member, self._outputs = member, outputs
-        self._supervised = isinstance(member.link, AgentLink)
+        self._manager, self._outputs = manager, outputs
+        self._supervised = isinstance(manager.link, AgentLink)
         self._pid = os.getpid()
         self._excepthook, self._sys_exit = sys.excepthook, sys.exit
 
@@ -66,7 +66,7 @@ class Endings:
 
     def on_dropped(self, callers: early_exit.Callers, frame: FrameType | None) -> None:
         """`frame` has let go of the loop's iterator."""
-        if self._member.departed or self.exit_status or frame is None:
+        if self._manager.departed or self.exit_status or frame is None:
             self.is_broken_off = True
         elif callers.are_unwinding(frame):
             self.is_broken_off = not early_exit.is_exiting_cleanly()
@@ -92,19 +92,19 @@ class Endings:
             raise leaving
 
     def _on_script_end(self) -> None:
-        is_in_order = not (self._member.departed or self.exit_status or self.is_broken_off)
+        is_in_order = not (self._manager.departed or self.exit_status or self.is_broken_off)
         if self.loop and is_in_order and os.getpid() == self._pid:
-            self._member.link.publish(loop_at_exit=LoopAtExit.CLOSED)
+            self._manager.link.publish(loop_at_exit=LoopAtExit.CLOSED)
             self.run_or_exit(self.close_loop)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._pid:  # A child that the script forked.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        member = self._member
-        member.link.ask_to_leave()
-        if not member.holds_state and not member.departed:
-            member.departed = True
+        manager = self._manager
+        manager.link.ask_to_leave()
+        if not manager.holds_state and not manager.departed:
+            manager.departed = True
             raise SystemExit(EXIT_DEPARTED)
 
     def _on_exception(
@@ -116,7 +116,7 @@ class Endings:
         if hasattr(sys, "ps1"):  # At a prompt, an exception is not the end.
             self._excepthook(kind, error, frames)
             return
-        self._member.resign(failure=failure)
+        self._manager.resign(failure=failure)
         if not failure.fatal or os.environ.get("SHOAL_DEBUG"):
             self._excepthook(kind, error, frames)
         elif not self._supervised:
@@ -125,51 +125,51 @@ class Endings:
             # If a sample raised this, it will do so on every replica, and take the progress too.
             with contextlib.suppress(Exception):
                 self.loop.save_mid_step()
-        self._member.custody.saver.flush()
+        self._manager.checkpoints.saver.flush()
 
     def _on_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        member = self._member
-        if self.loop and not member.departed:
+        manager = self._manager
+        if self.loop and not manager.departed:
             if self._supervised:  # Only the agent learns the status.
-                member.link.publish(loop_at_exit=LoopAtExit.OPEN)
+                manager.link.publish(loop_at_exit=LoopAtExit.OPEN)
             elif not self.exit_status:
-                member.link.note(LoopAtExit.OPEN.value)
+                manager.link.note(LoopAtExit.OPEN.value)
         has_led = self._let_go()
-        if has_led and not member.departed and (fault := self._find_fault()):
-            member.resign(failure=Failure(fault, "", "", fatal=True))
+        if has_led and not manager.departed and (fault := self._find_fault()):
+            manager.resign(failure=Failure(fault, "", "", fatal=True))
             if not self._supervised:
-                member.link.note(fault)
+                manager.link.note(fault)
             self._outputs.upload()
             self._exit_without_handlers(1)
-        if has_led and not self._outputs.upload() and not member.departed:
+        if has_led and not self._outputs.upload() and not manager.departed:
             self._exit_without_handlers(1)  # No success without the output.
-        member.link.close()
+        manager.link.close()
 
     def _let_go(self) -> bool:
         """Returns whether this replica led."""
-        member = self._member
-        if member.departed:
-            member.resign()
-        member.disconnect()
-        member.custody.saver.flush()
-        has_led = member.holds_state and member.rank == 0
+        manager = self._manager
+        if manager.departed:
+            manager.resign()
+        manager.disconnect()
+        manager.checkpoints.saver.flush()
+        has_led = manager.holds_state and manager.rank == 0
         if has_led:
             self._outputs.fill_the_gap()
             self._outputs.flush()
-        step, _ = member.custody.saver.saved or (0, 0)
-        if has_led and step and member.departed and not self._supervised:
-            member.link.note(f"stopped, with a checkpoint of step {step}")
+        step, _ = manager.checkpoints.saver.saved or (0, 0)
+        if has_led and step and manager.departed and not self._supervised:
+            manager.link.note(f"stopped, with a checkpoint of step {step}")
         return has_led
 
     def _find_fault(self) -> str | None:
-        custody = self._member.custody
+        untried, job = self._manager.checkpoints.untried_edit, self._manager.job
         if self._outputs.trouble:
             return f"the weights are saved, but the metrics are not: {self._outputs.trouble}"
-        if custody.untried_edit and custody.untried_edit[1] == custody.progress.step:
+        if untried and untried[1] == job.progress.step:
             return (
-                f"{custody.untried_edit[0]}, which has no step left to apply that to; its weights "
+                f"{untried[0]}, which has no step left to apply that to; its weights "
                 "are those of the old value. Train for longer, or use another output folder"
             )
         return None

@@ -16,7 +16,7 @@ from shoal.errors import ShoalError, UsageError
 from shoal.training.checks import hooks
 from shoal.training.checks.data_check import DataCheck, Reload
 from shoal.training.checks.guards import Conduct, Guards
-from shoal.training.replica.manager import Member, RedoError
+from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state.buffers import NewBuffers
 from shoal.training.tally import PackedTally, Tally
 
@@ -83,7 +83,7 @@ class GradientSum:
 
     def __init__(
         self,
-        member: Member,
+        manager: ReplicaManager,
         guards: Guards,
         data_check: DataCheck,
         layout: Layout,
@@ -91,7 +91,7 @@ class GradientSum:
         micro_batches: int,
         samples: int,
     ) -> None:
-        self.share = member.share(micro_batches)
+        self.share = manager.share(micro_batches)
         self.began_at = time.monotonic()
         self.tally = Tally()
         """Of the micro-batch in hand."""
@@ -99,7 +99,7 @@ class GradientSum:
         self.reload: Reload | None = None
         self.pace = 0.0
         self._moving = False
-        self._member, self._layout, self._slabs = member, layout, slabs
+        self._manager, self._layout, self._slabs = manager, layout, slabs
         self._guards, self._data_check, self._samples = guards, data_check, samples
         self._modes: dict[str, bytes] = {}
         self._partial = PartialSum(layout, slabs, micro_batches, self.share)
@@ -119,7 +119,7 @@ class GradientSum:
         self._collect()
 
     def finish_micro_batch(self, index: int) -> None:
-        if self._member.size > 1 and not self._modes:
+        if self._manager.size > 1 and not self._modes:
             self._modes = self._guards.modes(self._layout.parameters[i] for i in self._gradients)
         self._partial.add(index, self._gradients)
         self._tallies[index, index + 1] = self.tally
@@ -132,7 +132,7 @@ class GradientSum:
         self, topic: str, draws: dict[str, int], wants_audit: Callable[[], bool]
     ) -> tuple[Verdict, Tally]:
         """One round, after which the parameters hold the whole batch's gradient."""
-        member, partial = self._member, self._partial
+        manager, partial = self._manager, self._partial
         tallies = [tree.fold(node, self._tallies, operator.add).pack() for node in partial.nodes]
         report = _Report(
             self._layout.checksum,
@@ -144,18 +144,18 @@ class GradientSum:
             Conduct(draws, self._modes),
             self.reload,
         )
-        group = member.group
+        group = manager.group
         decide = functools.partial(self._decide, wants_audit=wants_audit)
         try:
-            verdict = member.attempt(
+            verdict = manager.attempt(
                 topic, report, decide, (_Report, Verdict), self._finish, self.began_at
             )
         except RedoError:
             if self._moving:
                 self._slabs.abandon()
             raise
-        if verdict.paces and member.group is group:
-            member.paces = verdict.paces
+        if verdict.paces and manager.group is group:
+            manager.paces = verdict.paces
         tally = verdict.tally.unpack()
         self._publish(verdict, tally)
         return verdict, tally
@@ -197,9 +197,9 @@ class GradientSum:
                 "a parameter's gradient is sparse in some micro-batches and dense in others; "
                 "build its embedding with sparse=False"
             )
-        paces = self._member.balancer.observe(root[1], [report.pace for report in reports])
+        paces = self._manager.balancer.observe(root[1], [report.pace for report in reports])
         offers = [report.offer for report in reports]
-        custody = self._member.custody
+        step = self._manager.job.progress.step
         return Verdict(
             offers,
             present,
@@ -208,25 +208,25 @@ class GradientSum:
             reports[0].buffers,  # Rank 0 always computes micro-batch 0.
             paces,
             wants_audit(),
-            self._data_check.compare([report.reload for report in reports], custody.progress.step),
-            custody.saver.age,
+            self._data_check.compare([report.reload for report in reports], step),
+            self._manager.checkpoints.saver.age,
         )
 
     def _correction(self, verdict: Verdict) -> float:
         return self._samples / verdict.tally.weight if verdict.tally.weight else 1.0
 
     def _finish(self, verdict: Verdict) -> None:
-        member, partial, self._moving = self._member, self._partial, True
+        manager, partial, self._moving = self._manager, self._partial, True
         if not any(verdict.present):
             return
-        if member.size == 1:
+        if manager.size == 1:
             partial.scale(verdict.present, self._correction(verdict))
             return
-        mesh = member.mesh(self._slabs.device)
+        communicator = manager.communicator(self._slabs.device)
         if verdict.needs_padding:
             partial.pad(verdict.present)
-            member.group.barrier()
-        mesh.finish(partial, verdict.offers, verdict.present, self._correction(verdict))
+            manager.group.barrier()
+        communicator.finish(partial, verdict.offers, verdict.present, self._correction(verdict))
 
     def _publish(self, verdict: Verdict, tally: Tally) -> None:
         parameters, views = self._layout.parameters, self._partial.slabs[0].views(self._layout)

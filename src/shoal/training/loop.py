@@ -23,7 +23,7 @@ from shoal.training.draws import Draws
 from shoal.training.gradients import GradientSum, Workspace
 from shoal.training.plan import Plan
 from shoal.training.replica.audit import Auditor
-from shoal.training.replica.manager import Member, RedoError
+from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state import reach
 from shoal.training.state.buffers import Buffers
 from shoal.training.state.marks import Probe, count_non_finite
@@ -35,7 +35,7 @@ from shoal.training.step import Step
 class Shared:
     """What outlasts a loop."""
 
-    member: Member
+    manager: ReplicaManager
     auditor: Auditor
     seed: int
     device: torch.device
@@ -47,12 +47,12 @@ class Loop:
     def __init__(
         self, shared: Shared, plan: Plan, source: Source, recipe: Recipe, draws: Draws
     ) -> None:
-        member = self.member = shared.member
+        manager = self.manager = shared.manager
         self.auditor, self.data_check = shared.auditor, shared.data_check
         self.seed, self.device, self.draws = shared.seed, shared.device, draws
-        self.state = member.custody.state
+        self.state = manager.job.state
         self.buffers = Buffers(self.state, self.device)
-        self.guards = Guards(member.link.note)
+        self.guards = Guards(manager.link.note)
         self.untracked = Untracked(self.state)
         self.step: Step | None = None
         self.steps_taken = 0
@@ -62,7 +62,7 @@ class Loop:
         self.pace = 0.0
         self.plan = plan
         self._workspace, self._source, self._recipe = shared.workspace, source, recipe
-        self._loader = Loader(recipe, plan.num_workers, self.device, member.link.note)
+        self._loader = Loader(recipe, plan.num_workers, self.device, manager.link.note)
         self.streams = source.steps_per_epoch is None
         self._probe = Probe()
         self._passes_per_step = 1
@@ -70,7 +70,7 @@ class Loop:
 
     @property
     def progress(self) -> Progress:
-        return self.member.custody.progress
+        return self.manager.job.progress
 
     def describe(self) -> Signature:
         """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
@@ -86,7 +86,7 @@ class Loop:
         """What a newcomer can do before it joins, while the others train."""
         if self.streams:
             self._source.cut(self.progress.epoch, self.progress.offset)
-        assignment = self.member.link.assignment
+        assignment = self.manager.link.assignment
         if assignment and assignment.rank is None and not self._is_warm:
             self._is_warm = True
             self._warm_up()
@@ -102,8 +102,8 @@ class Loop:
             _ = [torch.zeros_like(parameter) for parameter in small * 4]
 
     def steps(self) -> Iterator[Step]:
-        member, progress = self.member, self.progress
-        member.is_savable = lambda: self.step is None or self.step._is_untouched()
+        manager, progress = self.manager, self.progress
+        manager.is_savable = lambda: self.step is None or self.step._is_untouched()
         self._workspace.reset()
         self.guards.watch(self.state.modules)
         self.state.note_finite()
@@ -112,17 +112,17 @@ class Loop:
         self.data_check.is_due = progress.step == progress.first_step
         self._show_progress()
         while not self.plan.is_done(progress):
-            member.link.beacon.show_activity(Activity.UNTIMED)
-            between_steps(member, self.auditor)
-            is_finite = member.rank != 0 or member.custody.save_if_due()
-            with member.link.beacon.doing(Activity.LOADING_DATA):
+            manager.link.progress_page.show_activity(Activity.UNTIMED)
+            between_steps(manager, self.auditor)
+            is_finite = manager.rank != 0 or manager.checkpoints.save_if_due()
+            with manager.link.progress_page.doing(Activity.LOADING_DATA):
                 cut = self._source.cut(progress.epoch, progress.offset)
             step = self.step = Step(self, cut, is_finite=is_finite)
             self.steps_taken += 1
             self.save_if_suspect()
-            member.link.beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
+            manager.link.progress_page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
             self.draws.begin_step(step.index)
-            if member.size > 1:
+            if manager.size > 1:
                 self.draws.mark()
             yield step
             if self.step is not step:
@@ -132,7 +132,7 @@ class Loop:
                 )
             self._finish_step(step)
             if step._passes == 0:  # Changes of members ride on rounds, so each step has one.
-                member.meet_all(f"skipping step {step.index}")
+                manager.barrier(f"skipping step {step.index}")
 
     def end(self) -> None:
         """Returns once the result is checked, and safe from the loss of every replica."""
@@ -140,7 +140,7 @@ class Loop:
             self._finish_step(self.step)
             self.progress.stopped = True
         self.close()
-        self.member.custody.check_finite(self.progress.step - 1)
+        self.manager.job.check_finite(self.progress.step - 1)
         topic = f"ending its loop before step {self.progress.step}"
         while True:
             try:
@@ -148,30 +148,30 @@ class Loop:
                 break
             except RedoError:
                 continue
-        self.member.meet_all(topic, self.member.custody.save_or_fail)
-        self.member.is_savable = lambda: False
+        self.manager.barrier(topic, self.manager.checkpoints.save_or_fail)
+        self.manager.is_savable = lambda: False
 
     def close(self) -> None:
-        self.member.link.beacon.show_activity(Activity.UNTIMED)
+        self.manager.link.progress_page.show_activity(Activity.UNTIMED)
         self._loader.close()
         self.draws.close()
 
     def save_if_suspect(self) -> None:
-        assignment = self.member.link.assignment
+        assignment = self.manager.link.assignment
         if assignment and assignment.save_at == self.progress.step:
             self.save_mid_step()
 
     def save_mid_step(self) -> None:
-        if self.member.rank == 0 and self.step and self.step._is_untouched():
-            with self.member.link.beacon.doing(Activity.UNTIMED):
-                self.member.custody.save()
+        if self.manager.rank == 0 and self.step and self.step._is_untouched():
+            with self.manager.link.progress_page.doing(Activity.UNTIMED):
+                self.manager.checkpoints.save()
 
     # What a step asks of its loop.
 
     def begin_sum(self, cut: Cut) -> GradientSum:
         layout, slabs = self._workspace.prepare(self._trainable())
         return GradientSum(
-            self.member,
+            self.manager,
             self.guards,
             self.data_check,
             layout,
@@ -202,7 +202,7 @@ class Loop:
         progress, after = replace(self.progress), (repeat, index)
         cut: Cut | None = self.step._cut
         while cut and not self.plan.is_done(progress):
-            share = self.member.share(self._micro_batches(cut))
+            share = self.manager.share(self._micro_batches(cut))
             for place in itertools.product(range(max(self._passes_per_step, repeat + 1)), share):
                 if place > after:
                     yield self.order(progress.step, cut, place[1], place[0])
@@ -221,7 +221,7 @@ class Loop:
         step._require_outside("leaving the outer loop")
         self.state.check_parameters()
         if (suspect := step._find_divergence()) is not None:
-            self.member.custody.check_finite(suspect)
+            self.manager.job.check_finite(suspect)
         self.untracked.check()
         if self.steps_taken.bit_count() == 1:  # The script may have built more since.
             self.untracked.search(reach.script_variables())
@@ -230,10 +230,10 @@ class Loop:
         self._show_progress(step)
 
     def _show_progress(self, step: Step | None = None) -> None:
-        beacon, progress = self.member.link.beacon, self.progress
+        progress_page, progress = self.manager.link.progress_page, self.progress
         length = self.plan.length(self._source.steps_per_epoch)
-        before, now = beacon.read(), time.monotonic()
-        beacon.show_progress(
+        before, now = progress_page.read(), time.monotonic()
+        progress_page.show_progress(
             Gauge(
                 step=progress.step,
                 total_steps=None if length is None else progress.first_step + length,
@@ -247,11 +247,11 @@ class Loop:
         )
 
 
-def between_steps(member: Member, auditor: Auditor) -> None:
+def between_steps(manager: ReplicaManager, auditor: Auditor) -> None:
     """Newcomers enter here, so whatever they must take part in is recorded in the progress."""
     while True:
-        member.follow_orders()
-        progress = member.custody.progress
+        manager.follow_orders()
+        progress = manager.job.progress
         if not progress.audit_due:
             return
         try:

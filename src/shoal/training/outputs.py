@@ -9,7 +9,7 @@ import msgspec
 from shoal.common.control.messages import Metrics, Rewind
 from shoal.common.job import output
 from shoal.common.job.launch import module_command
-from shoal.common.metrics.writer import Book
+from shoal.common.metrics.writer import MetricsWriter
 from shoal.training.replica.link import Link
 
 _KEPT_LINES = 256
@@ -24,7 +24,7 @@ class Outputs:
         self.location = output_dir
         self._local, self._link = local_dir, link
         url = output_dir if output.is_url(output_dir) else None
-        self._take = Book(local_dir, url).take if writes_metrics else link.pass_on
+        self._take = MetricsWriter(local_dir, url).take if writes_metrics else link.pass_on
         self._unwritten: deque[bytes] = deque(maxlen=_KEPT_LINES)
         """What this replica logged while another led, in case that one died before it did."""
         self._backlog: deque[Metrics | Rewind] = deque()

@@ -18,12 +18,12 @@ from shoal.training.data import seeding
 from shoal.training.data.loader import Recipe
 from shoal.training.data.sources import Source, check_dataset, open_source
 from shoal.training.draws import Draws
-from shoal.training.exit_hooks import Endings
+from shoal.training.exit_hooks import ExitHooks
 from shoal.training.loop import Loop, Shared, between_steps
 from shoal.training.outputs import Outputs
 from shoal.training.plan import Plan, check_count
 from shoal.training.replica.audit import Auditor
-from shoal.training.replica.manager import Member
+from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state import reach
 from shoal.training.state.progress import Progress, Settings
 from shoal.training.step import Step
@@ -38,42 +38,42 @@ class Run:
 
     def __init__(
         self,
-        member: Member,
+        manager: ReplicaManager,
         outputs: Outputs,
-        endings: Endings,
+        exit_hooks: ExitHooks,
         device: torch.device,
         seed: int,
         forecast: tuple[int, int],
     ) -> None:
         self.device = device
-        self._member, self._outputs, self._endings = member, outputs, endings
-        self._custody = member.custody
+        self._manager, self._outputs, self._exit_hooks = manager, outputs, exit_hooks
+        self._job, self._checkpoints = manager.job, manager.checkpoints
         self._seed, self._forecast = seed, forecast
-        self._shared = Shared(member, Auditor(member), seed, device)
+        self._shared = Shared(manager, Auditor(manager), seed, device)
         self._calls = 0
         self._loop: Loop | None = None
         self._iterator: Callable[[], Iterator[Step] | None] = lambda: None
         """A weak reference to that loop's, which the script closes by dropping it."""
-        endings.close_loop = self._close_loop
+        exit_hooks.close_loop = self._close_loop
 
     @property
     def rank(self) -> int:
         """It may change from step to step."""
-        return self._member.rank if self._member.holds_state else self._forecast[0]
+        return self._manager.rank if self._manager.holds_state else self._forecast[0]
 
     @property
     def world_size(self) -> int:
         """The number of replicas. It may change from step to step."""
-        return self._member.size if self._member.holds_state else self._forecast[1]
+        return self._manager.size if self._manager.holds_state else self._forecast[1]
 
     @property
     def is_leader(self) -> bool:
         """True on one replica, and never on one that is catching up."""
-        if self._member.departed or self.rank:
+        if self._manager.departed or self.rank:
             return False
-        if self._member.holds_state:
+        if self._manager.holds_state:
             return True
-        return self._calls == 0 and self._custody.saver.archive.is_empty()
+        return self._calls == 0 and self._checkpoints.saver.archive.is_empty()
 
     @property
     def output_dir(self) -> Path:
@@ -87,9 +87,9 @@ class Run:
         if self._loop:
             raise UsageError("run.track belongs before or between loops, not inside one")
         self._end_loop()
-        self._custody.state.add(state)
-        if self._member.holds_state:
-            self._custody.progress.newly_tracked += state
+        self._job.state.add(state)
+        if self._manager.holds_state:
+            self._job.progress.newly_tracked += state
 
     def steps(
         self,
@@ -137,47 +137,50 @@ class Run:
 
         def measure(draws: Draws) -> dict[str, float]:
             recipe = Recipe(dataset, collate_fn)
-            member = self._member
-            is_savable, member.is_savable = member.is_savable, lambda: False  # It is in eval mode.
+            manager = self._manager
+            is_savable, manager.is_savable = (
+                manager.is_savable,
+                lambda: False,
+            )  # It is in eval mode.
             try:
                 return evaluation.evaluate(
-                    member, recipe, fn, batch_size, self._seed, self.device, draws
+                    manager, recipe, fn, batch_size, self._seed, self.device, draws
                 )
             finally:
-                member.is_savable = is_savable
+                manager.is_savable = is_savable
 
         if self._loop and self._loop.step:  # Part of a step, which a newcomer never replays.
             self._loop.step._require_outside("run.evaluate")
             return measure(self._loop.draws)
         call = self._begin_call({})
         if self._is_live(call, None):
-            between_steps(self._member, self._shared.auditor)
+            between_steps(self._manager, self._shared.auditor)
             self._finish_call(measure(self._new_draws()))
-        self._custody.script.end_call()
-        result = self._custody.progress.history[call]
+        self._job.script.end_call()
+        result = self._job.progress.history[call]
         if result is None:
             raise _other_script(call, "run.evaluate", "run.steps")
         return dict(result)
 
     def log(self, **metrics: Any) -> None:
         """Append a line to metrics.jsonl in the output folder. The leader's values count."""
-        if self._member.holds_state or (self._calls == 0 and not self._member.departed):
+        if self._manager.holds_state or (self._calls == 0 and not self._manager.departed):
             values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
             # What is logged before the first loop waits until it is known whether the job resumes.
-            leads = self._member.holds_state and self.is_leader
-            self._outputs.log(values | {"step": self._custody.progress.step}, leads=leads)
+            leads = self._manager.holds_state and self.is_leader
+            self._outputs.log(values | {"step": self._job.progress.step}, leads=leads)
 
     # For FabricModel, which is built on this class.
 
     @property
     def _step_index(self) -> int:
-        return self._custody.progress.step
+        return self._job.progress.step
 
     def _checkpoint_every(self, steps: int) -> None:
-        self._custody.saver.interval = Interval(steps=steps)
+        self._checkpoints.saver.interval = Interval(steps=steps)
 
     def _note(self, text: str) -> None:
-        self._member.link.note(text)
+        self._manager.link.note(text)
 
     def _save(self, value: object, name: str) -> None:
         """Straight to the job's output, even at a URL, so that it outlives this replica."""
@@ -193,42 +196,42 @@ class Run:
         )
 
     def _new_draws(self) -> Draws:
-        return Draws(self._seed, self._custody.state, reach.script_variables())
+        return Draws(self._seed, self._job.state, reach.script_variables())
 
     def _train(
         self, plan: Plan, recipe: Recipe, iterator: Callable[[], Iterator[Step] | None]
     ) -> Iterator[Step]:
-        if not self._custody.state.objects:
+        if not self._job.state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
-        call, endings = self._begin_call(plan.limits), self._endings
+        call, exit_hooks = self._begin_call(plan.limits), self._exit_hooks
         _refuse_ddp()
         source = self._open(plan, recipe.dataset)
         loop = Loop(self._shared, plan, source, recipe, self._new_draws())
-        self._member.micro_batches = plan.global_batch_size // plan.batch_size
-        self._custody.check_entry = functools.partial(_check_entry, plan, iterator)
+        self._manager.micro_batches = plan.global_batch_size // plan.batch_size
+        self._job.check_entry = functools.partial(_check_entry, plan, iterator)
         if self._is_live(call, loop):
-            self._loop = endings.loop = loop
-            self._iterator, endings.exit_status, endings.is_broken_off = iterator, None, False
+            self._loop = exit_hooks.loop = loop
+            self._iterator, exit_hooks.exit_status, exit_hooks.is_broken_off = iterator, None, False
             callers = early_exit.Callers(sys._getframe().f_back)
             try:
                 yield from loop.steps()
             except GeneratorExit:
                 if self._loop is loop:
-                    endings.on_dropped(callers, sys._getframe().f_back)
+                    exit_hooks.on_dropped(callers, sys._getframe().f_back)
                 raise
             except BaseException:
-                endings.is_broken_off = True
+                exit_hooks.is_broken_off = True
                 raise
             finally:
                 if self._loop is loop:
                     self._loop = None
                     loop.close()
             self._end_loop()
-        elif self._custody.progress.history[call] is not None:
+        elif self._job.progress.history[call] is not None:
             raise _other_script(call, "run.steps", "run.evaluate")
         else:
-            self._endings.passed_over_a_loop = True
-            self._custody.script.end_call()
+            self._exit_hooks.passed_over_a_loop = True
+            self._job.script.end_call()
             seeding.reseed(self._seed, "after call", call)
 
     def _close_held_loop(self) -> None:
@@ -241,11 +244,11 @@ class Run:
         self._loop = None
 
     def _end_loop(self) -> None:
-        if loop := self._endings.loop:
+        if loop := self._exit_hooks.loop:
             loop.end()
-            self._endings.loop, self._endings.passed_over_a_loop = None, not loop.steps_taken
+            self._exit_hooks.loop, self._exit_hooks.passed_over_a_loop = None, not loop.steps_taken
             self._finish_call(None)
-            self._custody.script.end_call()
+            self._job.script.end_call()
             seeding.reseed(self._seed, "after call", self._calls - 1)
 
     def _begin_call(self, limits: Settings) -> int:
@@ -254,34 +257,34 @@ class Run:
             raise UsageError(
                 "run.steps is already running; loops follow each other, and do not nest"
             )
-        if self._member.departed:
-            self._member.depart()
+        if self._manager.departed:
+            self._manager.depart()
         self._end_loop()  # One that an exception has left, or whose function has returned.
-        self._custody.state.survey()
-        self._custody.script.begin_call(limits)
-        self._custody.check_entry = lambda _: None
+        self._job.state.survey()
+        self._job.script.begin_call(limits)
+        self._job.check_entry = lambda _: None
         self._calls += 1
         return self._calls - 1
 
     def _is_live(self, call: int, loop: Loop | None) -> bool:
-        custody = self._custody
-        if call < custody.progress.call:
+        job = self._job
+        if call < job.progress.call:
             return False
         with seeding.preserved():
             settings = {"the seed": str(self._seed), "threads": str(torch.get_num_threads())}
             settings["this call"] = "run.steps" if loop else "run.evaluate"
-            custody.signature = settings | custody.state.describe()
+            job.signature = settings | job.state.describe()
             if loop:
-                custody.signature |= loop.describe()
+                job.signature |= loop.describe()
             get_ready = loop.get_ready if loop else None
-            is_live = self._member.enter(call, get_ready, streams=bool(loop and loop.streams))
+            is_live = self._manager.enter(call, get_ready, streams=bool(loop and loop.streams))
         if is_live:
-            custody.script.record(custody.progress.settings)
+            job.script.record(job.progress.settings)
         return is_live
 
     def _finish_call(self, result: dict[str, float] | None) -> None:
-        self._custody.progress.finish_call(result)
-        self._custody.progress.audit_due = True
+        self._job.progress.finish_call(result)
+        self._job.progress.audit_due = True
 
 
 class _Steps:

@@ -25,10 +25,11 @@ from shoal.distributed.reduce_scatter import wants_shared_memory
 from shoal.errors import UsageError
 from shoal.training.checkpoint.archive import Archive
 from shoal.training.checkpoint.saver import Interval, Saver
-from shoal.training.exit_hooks import Endings
+from shoal.training.exit_hooks import ExitHooks
 from shoal.training.plan import check_count
-from shoal.training.replica.checkpoint_manager import Custody
-from shoal.training.replica.manager import Member
+from shoal.training.replica.checkpoint_manager import CheckpointManager
+from shoal.training.replica.job_state import JobState
+from shoal.training.replica.manager import ReplicaManager
 from shoal.training.replica.origin import find_origin
 from shoal.training.replica.resumption import OnEdit, check_on_edit
 from shoal.training.run import Run
@@ -63,14 +64,15 @@ def join(
     _installed.close()
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
-    _launched = origin.doorway is not None
+    _launched = origin.peer_listener is not None
     saver = Saver(Archive(outputs.location), link.report_saving)
-    custody = Custody(TrackedState(device), saver, outputs, _platform(device), link, on_edit)
-    member = Member(link, custody, origin.doorway)
-    endings = Endings(member, outputs)
-    endings.install()  # From here on, the job hears of an error.
-    _installed.callback(endings.uninstall)
-    before, after = (functools.partial(hook, endings) for hook in (_before_step, _after_step))
+    job = JobState(TrackedState(device), _platform(device), link.note)
+    checkpoints = CheckpointManager(job, saver, outputs, link, on_edit)
+    manager = ReplicaManager(link, job, checkpoints, origin.peer_listener)
+    exit_hooks = ExitHooks(manager, outputs)
+    exit_hooks.install()  # From here on, the job hears of an error.
+    _installed.callback(exit_hooks.uninstall)
+    before, after = (functools.partial(hook, exit_hooks) for hook in (_before_step, _after_step))
     _installed.enter_context(register_optimizer_step_pre_hook(before))
     _installed.enter_context(register_optimizer_step_post_hook(after))
 
@@ -86,7 +88,7 @@ def join(
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
     _make_deterministic(int(seed), threads, device)
-    return Run(member, outputs, endings, device, int(seed), origin.forecast)
+    return Run(manager, outputs, exit_hooks, device, int(seed), origin.forecast)
 
 
 def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:
@@ -133,13 +135,13 @@ def _platform(device: torch.device) -> str:
     return f"torch {torch.__version__} and NumPy {np.__version__} on {hardware}"
 
 
-def _before_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
-    if (loop := endings.loop) and loop.step:
+def _before_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:
+    if (loop := exit_hooks.loop) and loop.step:
         loop.step._require_outside("optimizer.step()")
-        if loop.member.rank == 0:
+        if loop.manager.rank == 0:
             loop.guards.on_optimizer_step(optimizer)
 
 
-def _after_step(endings: Endings, optimizer: Optimizer, *_: Any) -> None:
-    if (loop := endings.loop) and loop.step:
+def _after_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:
+    if (loop := exit_hooks.loop) and loop.step:
         loop.untracked.after_step_of(optimizer, loop.step.index)

@@ -109,7 +109,7 @@ class Step:
         for parameter in loop.state.parameters.values():
             parameter.grad = None
         before = loop.state.fingerprint()
-        draws = loop.draws.since_mark() if loop.member.size > 1 else {}
+        draws = loop.draws.since_mark() if loop.manager.size > 1 else {}
         self._is_touched |= loop.state.attributes.remember()
         loop.buffers.remember()
         try:
@@ -127,22 +127,26 @@ class Step:
         finally:
             self._sum = None
         loop.draws.end_pass(self.index, self._passes)
-        if loop.member.size > 1:
+        if loop.manager.size > 1:
             loop.draws.mark()
         self._passes += 1
         hooks.run_on_the_sum(loop.state.parameters.values())
 
     def _attempt_pass(self, before: dict[str, object], draws: dict[str, int]) -> Iterator[Any]:
-        loop, member, beacon = self._loop, self._loop.member, self._loop.member.link.beacon
+        loop, manager, progress_page = (
+            self._loop,
+            self._loop.manager,
+            self._loop.manager.link.progress_page,
+        )
         total = self._sum = loop.begin_sum(self._cut)
         for index in total.share:
-            member.check_group(total.began_at)
+            manager.check_group(total.began_at)
             order = loop.order(self.index, self._cut, index, self._passes)
-            beacon.show_site(self.index, index, order.numbers)
+            progress_page.show_site(self.index, index, order.numbers)
             self._size = len(order.numbers)
-            beacon.show_activity(Activity.LOADING_DATA)
+            progress_page.show_activity(Activity.LOADING_DATA)
             batch = loop.load(order, index)
-            beacon.show_activity(Activity.COMPUTING_A_BATCH)
+            progress_page.show_activity(Activity.COMPUTING_A_BATCH)
             with loop.draws.keyed("compute", self.index, self._passes, index):
                 yield batch
             self._check_no_gradients()
@@ -152,13 +156,13 @@ class Step:
                 loop.buffers.restore()
             total.finish_micro_batch(index)
         total.stop_the_clock()
-        if loop.data_check.is_due and (member.rank == 0 or loop.progress.exact):
+        if loop.data_check.is_due and (manager.rank == 0 or loop.progress.exact):
             order = loop.order(self.index, self._cut, 0, self._passes)
-            beacon.show_site(self.index, 0, order.numbers)
-            beacon.show_activity(Activity.LOADING_DATA)
+            progress_page.show_site(self.index, 0, order.numbers)
+            progress_page.show_activity(Activity.LOADING_DATA)
             total.reload = loop.reload(order)
-        beacon.clear_site()
-        beacon.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
+        progress_page.clear_site()
+        progress_page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         after = loop.state.fingerprint()
         if after != before:
             name = next(name for name in before if before[name] != after[name])
@@ -167,8 +171,8 @@ class Step:
         verdict, tally = total.exchange(topic, draws, loop.auditor.is_due)
         loop.progress.audit_due |= verdict.audit
         loop.data_check.is_due = verdict.reload
-        if member.rank:
-            member.custody.saver.age = verdict.checkpoint_age
+        if manager.rank:
+            manager.checkpoints.saver.age = verdict.checkpoint_age
         loop.pace = total.pace
         if verdict.buffers:
             loop.buffers.adopt(verdict.buffers)

@@ -1,4 +1,4 @@
-"""Each replica's command: opens the job's parcel, and calls what is in it."""
+"""Each replica's command: opens the job's payload, and calls what is in it."""
 
 import io
 import linecache

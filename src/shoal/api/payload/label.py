@@ -1,4 +1,4 @@
-"""The first line of a parcel."""
+"""The first line of a payload."""
 
 import sys
 

@@ -20,7 +20,7 @@ _LONGEST_LINE = 2000
 _SCALE_TIMEOUT = 300.0
 
 
-class Desk:
+class Actions:
     def __init__(self, scope: Scope, scratch: Path) -> None:
         self._scope, self._scratch = scope, scratch
         self._handles: dict[tuple[str, str], Handle] = {}

@@ -26,13 +26,13 @@ def ui(scope: Scope, port: int) -> None:
 
     Example: shoal ui --port 8000
     """
-    from shoal.cli.ui.actions import Desk
+    from shoal.cli.ui.actions import Actions
     from shoal.cli.ui.server import Server
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="shoal-ui-") as scratch:
         try:
-            server = Server(port, Desk(scope, Path(scratch)))
+            server = Server(port, Actions(scope, Path(scratch)))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from shoal.cli.ui import prometheus
-from shoal.cli.ui.actions import Desk
+from shoal.cli.ui.actions import Actions
 from shoal.common.job.store import home
 from shoal.common.network import LOOPBACK
 from shoal.errors import NoSuchJobError, ShoalError, UsageError
@@ -39,8 +39,8 @@ _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1)(:\d+)?")
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self, port: int, desk: Desk) -> None:
-        self.desk, self.token = desk, _users_token()
+    def __init__(self, port: int, actions: Actions) -> None:
+        self.actions, self.token = actions, _users_token()
         super().__init__((LOOPBACK, port), _Handler)
 
     @property
@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._refuse(HTTPStatus.NOT_FOUND, "there is nothing here")
 
     def _route(self, route: str, parts: tuple[str, ...], query: dict[str, str]) -> None:
-        desk, given = self.server.desk, self.headers.get("Authorization", "").encode()
+        actions, given = self.server.actions, self.headers.get("Authorization", "").encode()
         try:
             if route == "page":
                 file = resources.files(__package__) / "page" / (parts[0] or "index.html")
@@ -101,10 +101,12 @@ class _Handler(BaseHTTPRequestHandler):
             elif not hmac.compare_digest(given, f"Bearer {self.server.token}".encode()):
                 self._refuse(HTTPStatus.UNAUTHORIZED, "open the link that `shoal ui` printed")
             elif route == "metrics":
-                self._send(prometheus.exposition(desk.statuses()[0]), "text/plain; version=0.0.4")
+                self._send(
+                    prometheus.exposition(actions.statuses()[0]), "text/plain; version=0.0.4"
+                )
             else:
-                call = desk.look if route == "look" else desk.act
-                answer = desk.jobs() if route == "jobs" else call(parts[0], parts[1], query)
+                call = actions.look if route == "look" else actions.act
+                answer = actions.jobs() if route == "jobs" else call(parts[0], parts[1], query)
                 self._send(msgspec.json.encode(answer), "application/json")
         except NoSuchJobError as error:
             self._refuse(HTTPStatus.NOT_FOUND, str(error))
@@ -114,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
     def _send_archive(self, ticket: str) -> None:
-        if (path := self.server.desk.redeem(ticket)) is None:
+        if (path := self.server.actions.redeem(ticket)) is None:
             self._refuse(HTTPStatus.NOT_FOUND, "that download is over; ask for it again")
             return
         with path.open("rb") as file:

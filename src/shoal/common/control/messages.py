@@ -57,7 +57,7 @@ class Dispatch(Message, frozen=True):
 
     config: AgentConfig
     environment: dict[bytes, bytes]
-    parcel: bytes = b""
+    payload: bytes = b""
 
 
 class ReplicaConfig(Message, frozen=True):
@@ -69,7 +69,7 @@ class ReplicaConfig(Message, frozen=True):
     rank: int
     world_size: int
     """With `rank`, a forecast that serves until the replica joins a group."""
-    beacon: SegmentName
+    progress_page: SegmentName
     output_dir: str
     local_dir: str
     """Where the script writes: `output_dir` itself, or a staging folder if that is a URL."""
@@ -175,7 +175,7 @@ class Site(Struct, frozen=True):
 
 
 class Gauge(Struct, frozen=True):
-    """A replica's progress, read from its beacon."""
+    """A replica's progress, read from its progress page."""
 
     step: int = 0
     total_steps: int | None = None
@@ -247,7 +247,7 @@ class Reach(Struct, frozen=True):
     host: str = ""
     """The address that reached the coordinator; what the host's name resolves to often does not.
     Empty on the coordinator's own host, which has yet to learn how others reach it."""
-    door: int = 0
+    probe_port: int = 0
     """Where the agent answers probes."""
     master_port: int = 0
     """Kept free, in case the worker has a gang's rank 0."""

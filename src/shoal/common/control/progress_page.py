@@ -42,7 +42,7 @@ class Activity(IntEnum):
         return self.name.lower().replace("_", " ") if is_timed else ""
 
 
-class Beacon:
+class ProgressPage:
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
         self._memory = memory
 

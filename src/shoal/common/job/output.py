@@ -75,7 +75,7 @@ def open_filesystem(output_dir: str) -> tuple[Any, str]:
     import fsspec  # Slow to import, and most commands do without.
 
     fsspec.register_implementation(
-        SCHEME, "shoal.kubernetes.fileserver.filesystem.DepotFileSystem", clobber=True
+        SCHEME, "shoal.kubernetes.fileserver.filesystem.LauncherFileSystem", clobber=True
     )
     try:
         # Listings are not cached, since other processes write here too.

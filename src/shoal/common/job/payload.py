@@ -2,6 +2,6 @@
 
 MODULE = "shoal.api.payload"
 """The job's command runs this."""
-VARIABLE = "SHOAL_PARCEL"
+VARIABLE = "SHOAL_PAYLOAD"
 FILE = ".shoal-parcel"
 """Its name among the files that travel to Kubernetes."""

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
 from shoal.common.job import payload
@@ -132,7 +132,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     is_dynamic: bool = False
     """Its size follows its share of them, up to `workers`."""
     priority: int = 0
-    has_parcel: bool = False
+    has_payload: bool = field(default=False, name="has_parcel")
     """Its command runs a function that was submitted from Python."""
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ slurm/        what each Slurm job printed before its worker started
 pods.json     in a launcher pod, what Kubernetes says of the workers' pods
 drafts/       there too: files that workers are sending
 bin/          an etjob's horovodrun, ddlrun and torchrun
-parcel        a function that was submitted from Python
+payload        a function that was submitted from Python
 output/       the default output folder
 """
 
@@ -107,7 +107,9 @@ class JobFolder:
     def exists(self) -> bool:
         return self.path.is_dir()
 
-    def create(self, record: JobRecord, status: JobStatus, term: Term, parcel: bytes = b"") -> bool:
+    def create(
+        self, record: JobRecord, status: JobStatus, term: Term, payload: bytes = b""
+    ) -> bool:
         """Appear whole, or return False if the name is taken."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = JobFolder(Path(tempfile.mkdtemp(prefix=".new-", dir=self.path.parent)))
@@ -116,8 +118,8 @@ class JobFolder:
         draft.write_term(term)
         draft.write_record(record)
         draft.write_status(status)
-        if parcel:
-            draft.parcel.write_bytes(parcel)
+        if payload:
+            draft.payload.write_bytes(payload)
         try:
             draft.path.rename(self.path)
         except OSError:
@@ -145,7 +147,7 @@ class JobFolder:
         return self.path / "output"
 
     @property
-    def parcel(self) -> Path:
+    def payload(self) -> Path:
         return self.path / "parcel"
 
     def local_side_of(self, output_dir: str) -> Path:

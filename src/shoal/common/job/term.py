@@ -1,4 +1,4 @@
-"""A coordinator's time in office: where it listens, and what a successor must know."""
+"""A coordinator's hold on its job: where it listens, and what a successor must know."""
 
 from msgspec import Struct
 

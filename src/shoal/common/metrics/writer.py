@@ -15,7 +15,7 @@ FILE = "metrics.jsonl"
 FILES = (FILE, tensorboard.FILE)
 
 
-class Book:
+class MetricsWriter:
     """`folder` is local. If the job's output is at a `url`, earlier metrics are fetched from it."""
 
     def __init__(self, folder: Path, url: str | None = None) -> None:

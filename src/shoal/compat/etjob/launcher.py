@@ -22,7 +22,7 @@ from shoal.common.job.status import State
 from shoal.common.job.store import JobFolder
 from shoal.compat.etjob import FOLDER_VARIABLE, LOG_VARIABLE
 from shoal.compat.etjob.programs import stop_program
-from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.actions import Finish
 from shoal.controlplane.membership.failures import gist, job_exit_code
 from shoal.controlplane.membership.summary import PLAIN_AFTER
@@ -51,7 +51,7 @@ class Launcher:
             signal.signal(number, self._on_signal)
         if not lease.claim(term):
             return
-        Journal(self._folder).show_only(self._spec, self._me, State.PENDING)
+        StatusWriter(self._folder).show_only(self._spec, self._me, State.PENDING)
         report_ready()
         code = self._run_the_command(term.number)
         is_stopped = self._stopped_at is not None
@@ -99,7 +99,7 @@ class Launcher:
             if time.monotonic() > shown_at:
                 shown_at = float("inf")
                 if self._folder.last_term_number() == own_term:
-                    Journal(self._folder).show_only(self._spec, self._me, State.RUNNING)
+                    StatusWriter(self._folder).show_only(self._spec, self._me, State.RUNNING)
             if self._stopped_at and not was_told:
                 was_told = True
                 linux.signal_group(pid, signal.SIGTERM)
@@ -124,19 +124,19 @@ class Launcher:
                 log.append(self._folder.log, [log.Line(log.LAUNCHER, stream, text)])
 
     def _conclude(self, code: int) -> None:
-        journal, term = Journal(self._folder), self._folder.read_term()
+        status_writer, term = StatusWriter(self._folder), self._folder.read_term()
         last = term.result if term else None
         if code == 0 and self._stopped_at is None:
             finish = Finish(State.SUCCEEDED, 0)
         elif self._stopped_at is not None:
             finish = Finish(State.SUSPENDED, EXIT_DEPARTED, self._spec.how_to_continue)
         elif last and last.state is State.FAILED and last.exit_code == code:
-            finish = Finish(State.FAILED, code, last.message, journal.status.traceback)
+            finish = Finish(State.FAILED, code, last.message, status_writer.status.traceback)
         else:
             said = " ... ".join(gist("\n".join(self._last_lines.copy())))
             said = f" ({said})" * bool(said)
             how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
             finish = Finish(State.FAILED, job_exit_code(code), f"its command {how}{said}")
-        journal.close(finish)
+        status_writer.close(finish)
         if term:
             self._folder.write_term(replace(term, ended=True, launcher=None))

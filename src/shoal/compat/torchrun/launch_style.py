@@ -12,16 +12,16 @@ from pathlib import Path
 from shoal.backends import gpus
 from shoal.common.control.messages import Output, Placement
 from shoal.common.job.spec import JobSpec
-from shoal.compat.rendezvous import RendezvousSeeker
+from shoal.compat.rendezvous import RendezvousDiscovery
 from shoal.compat.torchrun.flags import Streams
-from shoal.controlplane.agent.launch_style import Manner
+from shoal.controlplane.agent.launch_style import LaunchStyle
 
 _BITS = {"out": 1, "err": 2}
 
 
-class TorchrunManner(Manner):
-    def __init__(self, options: argparse.Namespace, seeker: RendezvousSeeker) -> None:
-        self._options, self._seeker = options, seeker
+class TorchrunLaunchStyle(LaunchStyle):
+    def __init__(self, options: argparse.Namespace, discovery: RendezvousDiscovery) -> None:
+        self._options, self._discovery = options, discovery
         self.stop_signals = (*options.signals_to_handle, signal.SIGUSR1)
         self.grace = options.shutdown_timeout
         self._devices = gpus.visible_gpus() if options.virtual_local_rank else []
@@ -55,7 +55,7 @@ class TorchrunManner(Manner):
 
     def show(self, slot: int, rank: int, output: Output) -> None:
         options, name = self._options, f"std{output.stream}"
-        self._seeker.reflect(output)
+        self._discovery.reflect(output)
         is_teed = _covers(options.tee, slot, output)
         is_filed = is_teed or _covers(options.redirects, slot, output)
         prefix = self._prefix(slot, rank) if is_teed else ""
@@ -77,9 +77,9 @@ class TorchrunManner(Manner):
         )
 
     def _log_folder(self, slot: int) -> Path:
-        folder, chosen = self._seeker.folder, self._options.log_dir
+        folder, chosen = self._discovery.folder, self._options.log_dir
         root = Path(chosen).absolute() if chosen else folder.path / "torchrun"
-        node = f"{folder.name}_{self._seeker.config.attempt % 16**8:08x}"
+        node = f"{folder.name}_{self._discovery.config.attempt % 16**8:08x}"
         return root / node / f"attempt_{self._starts[slot] - 1}" / str(slot)
 
 

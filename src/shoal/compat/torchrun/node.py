@@ -15,9 +15,9 @@ from shoal.common.job.command import check_command
 from shoal.common.network import format_address
 from shoal.common.units import plural
 from shoal.compat import secret
-from shoal.compat.rendezvous import RendezvousSeeker
+from shoal.compat.rendezvous import RendezvousDiscovery
 from shoal.compat.torchrun import flags
-from shoal.compat.torchrun.launch_style import TorchrunManner
+from shoal.compat.torchrun.launch_style import TorchrunLaunchStyle
 from shoal.compat.torchrun.translate import translate
 from shoal.controlplane.agent.agent import Agent
 
@@ -45,15 +45,15 @@ def run_node(arguments: Sequence[str]) -> int:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
     config = AgentConfig(spec, "", token, job.node_rank, 0, None, host=options.local_addr)
-    seeker = RendezvousSeeker(config, is_host=job.is_host, say=_say)
+    discovery = RendezvousDiscovery(config, is_host=job.is_host, say=_say)
     while True:
-        seeker.config = replace(seeker.config, attempt=1 + secrets.randbits(62))
-        farewell = asyncio.run(Agent(seeker, TorchrunManner(options, seeker)).run())
+        discovery.config = replace(discovery.config, attempt=1 + secrets.randbits(62))
+        farewell = asyncio.run(Agent(discovery, TorchrunLaunchStyle(options, discovery)).run())
         if not farewell.may_return:
             break
         _say(f"this node {farewell.reason}, and joins afresh")
     if farewell.status is None:
-        seeker.reflect(farewell)
+        discovery.reflect(farewell)
     _say(farewell.status.epitaph() if farewell.status else f"this node {farewell.reason}")
     return farewell.exit_code
 

@@ -5,7 +5,7 @@ import msgspec
 
 from shoal.common.control.messages import AGENT_VARIABLE, AgentConfig
 from shoal.controlplane.agent.agent import Agent
-from shoal.controlplane.agent.discovery import FolderSeeker
+from shoal.controlplane.agent.discovery import FolderDiscovery
 
 config = msgspec.json.decode(os.environ.pop(AGENT_VARIABLE), type=AgentConfig)
-asyncio.run(Agent(FolderSeeker(config)).run())
+asyncio.run(Agent(FolderDiscovery(config)).run())

@@ -29,10 +29,10 @@ from shoal.common.control.waiting import wait_for_event
 from shoal.common.job import log, output, processes, saved
 from shoal.common.spawn.client import Spawner
 from shoal.common.spawn.protocol import Ready
-from shoal.controlplane.agent.discovery import Seeker
+from shoal.controlplane.agent.discovery import Discovery
 from shoal.controlplane.agent.environment import Surroundings
-from shoal.controlplane.agent.launch_style import Manner
-from shoal.controlplane.agent.probes import Door
+from shoal.controlplane.agent.launch_style import LaunchStyle
+from shoal.controlplane.agent.probes import Prober
 from shoal.controlplane.agent.process import ReplicaProcess
 from shoal.controlplane.agent.uplink import Uplink
 from shoal.controlplane.agent.watchdog import Watchdog
@@ -45,13 +45,13 @@ _LOOK_EVERY = 1.0
 
 
 class Agent:
-    def __init__(self, seeker: Seeker, manner: Manner | None = None) -> None:
-        self._seeker, self._manner = seeker, manner or Manner()
-        config = self._config = seeker.config
+    def __init__(self, discovery: Discovery, launch_style: LaunchStyle | None = None) -> None:
+        self._discovery, self._launch_style = discovery, launch_style or LaunchStyle()
+        config = self._config = discovery.config
         self._spawner = Spawner(config.spec.command, config.spec.working_dir)
-        self._uplink = Uplink(seeker, self._hello)
+        self._uplink = Uplink(discovery, self._hello)
         self._changed = asyncio.Event()
-        self._door = Door(config, self._changed.set)
+        self._prober = Prober(config, self._changed.set)
         self._address = f"shoal-agent-{secrets.token_hex(16)}"
         self._replicas: dict[int, ReplicaProcess] = {}
         self._index = config.index
@@ -65,7 +65,7 @@ class Agent:
 
     async def run(self) -> Farewell:
         """Returns why the worker ended, once nothing of it is left."""
-        for number in self._manner.stop_signals:
+        for number in self._launch_style.stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
         server = await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
         duties = (self._obey(), self._keep_watch(), self._watch_spawner(), self._watch_output())
@@ -82,7 +82,7 @@ class Agent:
             raise
         finally:
             self._spawner.close()
-            self._door.close()
+            self._prober.close()
             self._uplink.close()
             server.close()
 
@@ -92,7 +92,7 @@ class Agent:
 
     def _hello(self) -> Hello:
         self._calls += 1
-        spec = self._seeker.config.spec
+        spec = self._discovery.config.spec
         return Hello(
             self._index,
             self._config.attempt,
@@ -107,15 +107,15 @@ class Agent:
         while True:
             message = await self._uplink.receive()
             if isinstance(message, Orders):
-                await self._door.open(message.host)
+                await self._prober.open(message.host)
                 self._carry_out(message)
                 continue
-            self._seeker.on_message(message)
+            self._discovery.on_message(message)
             if isinstance(message, Farewell):
                 return message
             if isinstance(message, Welcome) and self._uplink.stream:
                 self._index, self._orders = message.index, -1
-                self._door.on_welcome(self._uplink.stream)
+                self._prober.on_welcome(self._uplink.stream)
                 self._uplink.send(self._report())
 
     async def _keep_watch(self) -> Farewell:
@@ -129,7 +129,7 @@ class Agent:
                 process.check_progress()
                 process.tell_orphaned(absent_for > orphaned_after)
             if self._signals and not self._uplink.is_open:
-                if not self._replicas or absent_for > orphaned_after + self._manner.grace:
+                if not self._replicas or absent_for > orphaned_after + self._launch_style.grace:
                     return Farewell(SIGNALLED, EXIT_DEPARTED)
             elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
                 # A worker with a frozen replica is as good as frozen, and should be treated so.
@@ -149,8 +149,8 @@ class Agent:
             self._reports,
             replicas,
             bool(self._signals),
-            self._door.reach,
-            self._door.findings,
+            self._prober.reach,
+            self._prober.findings,
             self._is_warming,
             self._saved,
             self._shares_output,
@@ -160,7 +160,7 @@ class Agent:
         if orders.serial <= self._orders:
             return
         self._orders = orders.serial
-        self._door.carry_out(orders.probe)
+        self._prober.carry_out(orders.probe)
         for slot, order in enumerate(orders.replicas):
             running = self._replicas.get(slot)
             if order.launch > (running.launch if running else 0):
@@ -170,10 +170,10 @@ class Agent:
             if running and running.launch == order.launch:
                 running.assign(order.assignment)
                 if order.stop:
-                    running.stop(self._manner.grace)
+                    running.stop(self._launch_style.grace)
 
     def _start(self, slot: int, order: ReplicaOrder) -> ReplicaProcess:
-        config = self._seeker.config
+        config = self._discovery.config
         process = self._replicas[slot] = ReplicaProcess(
             order.launch,
             order.placement.rank,
@@ -187,10 +187,12 @@ class Agent:
             process.forgo()
             return process
         if order.placement.is_host_final:
-            self._door.keep(order.placement.host)
-        surroundings = Surroundings(config, self._index, self._address, self._seeker.default_output)
-        env = surroundings.environment(slot, order, process.beacon.name, process.page.name)
-        process.start(self._manner.prepare(config.spec, slot, order.placement, env), env)
+            self._prober.keep(order.placement.host)
+        surroundings = Surroundings(
+            config, self._index, self._address, self._discovery.default_output
+        )
+        env = surroundings.environment(slot, order, process.progress_page.name, process.page.name)
+        process.start(self._launch_style.prepare(config.spec, slot, order.placement, env), env)
         return process
 
     async def _forward(self, slot: int, message: Output | FromReplica) -> None:
@@ -199,9 +201,9 @@ class Agent:
             if style := self._config.spec.habits.line_prefix:
                 text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")
                 message = Output(message.stream, text)
-            self._manner.show(slot, rank, message)
+            self._launch_style.show(slot, rank, message)
         if not self._uplink.is_open and isinstance(message, Note):
-            self._manner.show(slot, rank, Output("err", f"shoal: {message.text}"))
+            self._launch_style.show(slot, rank, Output("err", f"shoal: {message.text}"))
         await self._uplink.forward(message)
 
     async def _watch_spawner(self) -> Farewell:
@@ -234,9 +236,9 @@ class Agent:
 
     async def _look_at_output(self) -> None:
         """Hosts that do not share the output folder have different checkpoints."""
-        spec = self._seeker.config.spec
+        spec = self._discovery.config.spec
         if spec.spans_hosts and not output.is_url(spec.output_dir or ""):
-            folder = Path(spec.output_dir or self._seeker.default_output)
+            folder = Path(spec.output_dir or self._discovery.default_output)
             with contextlib.suppress(TimeoutError):  # A disk that hangs must not hold up reports.
                 async with asyncio.timeout(spec.liveness_timeout / 2), self._looking:
                     self._shares_output, self._saved = await asyncio.to_thread(

@@ -17,8 +17,8 @@ from shoal.common.job import processes
 from shoal.common.job.command import check_command
 from shoal.common.job.store import JobFolder
 from shoal.controlplane.agent.agent import Agent
-from shoal.controlplane.agent.discovery import FolderSeeker
-from shoal.controlplane.agent.launch_style import Manner
+from shoal.controlplane.agent.discovery import FolderDiscovery
+from shoal.controlplane.agent.launch_style import LaunchStyle
 from shoal.controlplane.agent.remote import with_own_devices
 from shoal.errors import ShoalError
 
@@ -31,14 +31,14 @@ def main(path: str, *seats: str) -> None:
     spec = record.spec
     check_command(spec.command, spec.working_dir, os.environ)
     positions = tuple(map(str, range(spec.gpus)))
-    seeker = FolderSeeker(
+    discovery = FolderDiscovery(
         with_own_devices(AgentConfig(spec, path, record.token, index, attempt, positions))
     )
-    farewell = asyncio.run(Agent(seeker).run())
-    for number in Manner.stop_signals:
+    farewell = asyncio.run(Agent(discovery).run())
+    for number in LaunchStyle.stop_signals:
         signal.signal(number, signal.SIG_IGN)
     # The coordinator ends with this allocation, so it gets time to queue what comes after it.
-    if (own := seeker.own_coordinator()) and (coordinator := processes.find(own)):
+    if (own := discovery.own_coordinator()) and (coordinator := processes.find(own)):
         with contextlib.suppress(psutil.NoSuchProcess):
             coordinator.send_signal(RETIRE_SIGNAL)
         processes.wait_until_gone([coordinator], _TIME_TO_RETIRE)

@@ -14,7 +14,7 @@ from shoal.common.network import Address
 from shoal.errors import ShoalError
 
 
-class Seeker(Protocol):
+class Discovery(Protocol):
     config: AgentConfig
 
     @property
@@ -29,7 +29,7 @@ class Seeker(Protocol):
     def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None: ...
 
 
-class FolderSeeker:
+class FolderDiscovery:
     """That of a worker which a backend started."""
 
     def __init__(self, config: AgentConfig) -> None:
@@ -51,13 +51,13 @@ class FolderSeeker:
         # Named after the job's token too, or a later job of this name would resume from it.
         return private / f"{self.config.spec.name}-{fingerprint(self.config.token)}"
 
-    def keep_parcel(self, data: bytes) -> Path:
+    def keep_payload(self, data: bytes) -> Path:
         """Returns where it is on this host."""
         if self._sees_the_folder:
-            return self._folder.parcel
+            return self._folder.payload
         with tempfile.NamedTemporaryFile(dir=self.default_output.parent, delete=False) as draft:
             draft.write(data)
-        return Path(draft.name).replace(self.default_output.with_suffix(".parcel"))
+        return Path(draft.name).replace(self.default_output.with_suffix(".payload"))
 
     def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
         if not self._sees_the_folder:

@@ -35,7 +35,7 @@ class Surroundings:
     default_output: Path
 
     def environment(
-        self, slot: int, order: ReplicaOrder, beacon: SegmentName, page: SegmentName
+        self, slot: int, order: ReplicaOrder, progress_page: SegmentName, page: SegmentName
     ) -> dict[str, str]:
         config, spec, placement = self.config, self.config.spec, order.placement
         output_dir = spec.output_dir or str(self.default_output)
@@ -49,7 +49,7 @@ class Surroundings:
             launch=order.launch,
             rank=placement.rank,
             world_size=placement.world_size,
-            beacon=beacon,
+            progress_page=progress_page,
             output_dir=output_dir,
             local_dir=str(self.default_output) if output.is_url(output_dir) else output_dir,
             output_is_shared=not spec.spans_hosts or output.is_shared(output_dir, spec.lock_owner),
@@ -65,8 +65,8 @@ class Surroundings:
         for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}
         env = {
             **(
-                {payload.VARIABLE: str(JobFolder(Path(config.folder)).parcel)}
-                if spec.has_parcel
+                {payload.VARIABLE: str(JobFolder(Path(config.folder)).payload)}
+                if spec.has_payload
                 else {}
             ),
             **os.environ,

@@ -6,7 +6,7 @@ from shoal.common.control.messages import Output, Placement
 from shoal.common.job.spec import JobSpec
 
 
-class Manner:
+class LaunchStyle:
     stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
     grace = 10.0
     """Between asking a replica to end and killing it."""

@@ -23,7 +23,7 @@ _RETRY = 0.5
 _AT_ONCE = 64
 
 
-class Door:
+class Prober:
     def __init__(self, config: AgentConfig, on_findings: Callable[[], None]) -> None:
         self._token, self._on_findings = config.token, on_findings
         is_alone = not config.spec.spans_hosts
@@ -44,7 +44,7 @@ class Door:
             self._listening_at = host
             with contextlib.suppress(OSError):  # The probes will say that nothing answers there.
                 self._server = await asyncio.start_server(
-                    self._answer, host, self.reach.door, backlog=socket.SOMAXCONN
+                    self._answer, host, self.reach.probe_port, backlog=socket.SOMAXCONN
                 )
 
     def keep(self, host: str) -> None:
@@ -58,8 +58,8 @@ class Door:
 
     def on_welcome(self, stream: Stream) -> None:
         host = self._chosen or (stream.local_host if stream.crosses_hosts else "")
-        door = self._port.getsockname()[1] if self._port else 0
-        self.reach = Reach(host, door, self._master.getsockname()[1], self._flaw)
+        prober = self._port.getsockname()[1] if self._port else 0
+        self.reach = Reach(host, prober, self._master.getsockname()[1], self._flaw)
         self.carry_out(None)  # Another coordinator numbers its probes anew.
 
     def carry_out(self, probe: Probe | None) -> None:
@@ -74,7 +74,7 @@ class Door:
 
         async def visit(index: int, address: Address) -> Fault | None:
             async with turns:
-                return await self._visit(index, address, (probe.host, self.reach.door))
+                return await self._visit(index, address, (probe.host, self.reach.probe_port))
 
         faults = await asyncio.gather(*(visit(*target) for target in probe.targets.items()))
         self.findings = Findings(probe.number, tuple(filter(None, faults)))

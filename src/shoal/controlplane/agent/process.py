@@ -51,7 +51,7 @@ class ReplicaProcess:
     ) -> None:
         self.launch = launch
         self._first_rank = first_rank
-        self.beacon = Segment(progress_page.SIZE)
+        self.progress_page = Segment(progress_page.SIZE)
         self.page = Segment(hooks.PAGE_SIZE)
         self._traits = Traits()
         self._spawner = spawner
@@ -92,7 +92,9 @@ class ReplicaProcess:
         self._exit = Exit(-signal.SIGTERM)
 
     def report(self) -> ReplicaReport:
-        gauge = progress_page.Beacon(self.beacon.memory).read(with_site=self._exit is not None)
+        gauge = progress_page.ProgressPage(self.progress_page.memory).read(
+            with_site=self._exit is not None
+        )
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
             self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
         return ReplicaReport(self.launch, self._standing, gauge, self._exit, self._traits)
@@ -107,7 +109,10 @@ class ReplicaProcess:
     def check_progress(self) -> None:
         if self._standing is None or self._exit or self._stuck or self.is_frozen():
             return
-        loop, pulse = asyncio.get_running_loop(), progress_page.Beacon(self.beacon.memory).pulse()
+        loop, pulse = (
+            asyncio.get_running_loop(),
+            progress_page.ProgressPage(self.progress_page.memory).pulse(),
+        )
         if self._watchdog.is_stuck(pulse, loop.time()):
             self._stuck = pulse[0].words
             self._last_lines.clear()

@@ -35,7 +35,7 @@ from shoal.common.job.store import JobFolder
 from shoal.common.job.term import Process
 from shoal.common.network import Address, explain, format_address
 from shoal.controlplane.agent.agent import Agent
-from shoal.controlplane.agent.discovery import FolderSeeker
+from shoal.controlplane.agent.discovery import FolderDiscovery
 from shoal.errors import UsageError
 
 _TIME_TO_SEND = 30
@@ -43,7 +43,7 @@ _TIME_TO_REACH = 8.0
 _KILL_TIMEOUT = 10.0
 
 
-class _AwaitedSeeker(FolderSeeker):
+class _AwaitedDiscovery(FolderDiscovery):
     """Tells the process that waits for it, by closing a pipe, that the agent has arrived."""
 
     def __init__(self, config: AgentConfig, pipe: int) -> None:
@@ -93,8 +93,8 @@ def _prepare(dispatch: Dispatch) -> AgentConfig:
     os.environb.update(dispatch.environment)
     config = with_own_devices(dispatch.config)
     check_command(config.spec.command, config.spec.working_dir, os.environ)
-    if dispatch.parcel:
-        os.environ[payload.VARIABLE] = str(FolderSeeker(config).keep_parcel(dispatch.parcel))
+    if dispatch.payload:
+        os.environ[payload.VARIABLE] = str(FolderDiscovery(config).keep_payload(dispatch.payload))
     return config
 
 
@@ -102,7 +102,7 @@ def fetch(dispatch: Dispatch) -> None:
     """Prints this host's copy of the job's output, as a tar archive."""
     os.environb.update(dispatch.environment)
     config = dispatch.config
-    folder = Path(config.spec.output_dir or FolderSeeker(config).default_output)
+    folder = Path(config.spec.output_dir or FolderDiscovery(config).default_output)
     sys.stdout.buffer.write(ARRIVED)
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
         for path in folder.glob("[!.]*"):
@@ -111,9 +111,9 @@ def fetch(dispatch: Dispatch) -> None:
 
 def _serve(config: AgentConfig, arrivals: int, complaints: int) -> None:
     _let_go_of_streams(JobFolder(Path(config.folder)).daemon_log)
-    seeker = _AwaitedSeeker(config, arrivals)
-    farewell = asyncio.run(Agent(seeker).run())
-    if seeker.pipe is not None:
+    discovery = _AwaitedDiscovery(config, arrivals)
+    farewell = asyncio.run(Agent(discovery).run())
+    if discovery.pipe is not None:
         os.write(complaints, farewell.reason.encode())
 
 

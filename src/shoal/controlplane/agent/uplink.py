@@ -19,7 +19,7 @@ from shoal.common.control.messages import (
 )
 from shoal.common.control.stream import Stream
 from shoal.common.network import Address
-from shoal.controlplane.agent.discovery import Seeker
+from shoal.controlplane.agent.discovery import Discovery
 
 _RETRY = 0.1
 _HEAD_START = 0.2
@@ -30,9 +30,9 @@ _MOST_UNSENT = 1 << 18
 
 
 class Uplink:
-    def __init__(self, seeker: Seeker, hello: Callable[[], Hello]) -> None:
-        self._seeker, self._hello = seeker, hello
-        self._timeout = seeker.config.spec.liveness_timeout
+    def __init__(self, discovery: Discovery, hello: Callable[[], Hello]) -> None:
+        self._discovery, self._hello = discovery, hello
+        self._timeout = discovery.config.spec.liveness_timeout
         self.stream: Stream | None = None
         self.is_open = False
         """The coordinator has welcomed this agent on `stream`."""
@@ -102,7 +102,7 @@ class Uplink:
         calls: dict[Address, asyncio.Task[Stream]] = {}
         try:
             while True:
-                addresses = await asyncio.to_thread(self._seeker.look, self.absent_for)
+                addresses = await asyncio.to_thread(self._discovery.look, self.absent_for)
                 if isinstance(addresses, Farewell):
                     return addresses
                 for turn, address in enumerate(addresses):
@@ -116,7 +116,7 @@ class Uplink:
                     try:
                         return calls.pop(address).result()
                     except OSError as error:
-                        if farewell := self._seeker.on_failure(address, error):
+                        if farewell := self._discovery.on_failure(address, error):
                             return farewell
                 await asyncio.sleep(_RETRY)
         finally:
@@ -127,7 +127,7 @@ class Uplink:
 
     async def _dial(self, address: Address, turn: int) -> Stream:
         await asyncio.sleep(turn * _HEAD_START)
-        return await Stream.dial(address, self._seeker.config.token)
+        return await Stream.dial(address, self._discovery.config.token)
 
 
 def _is_kept(stream: Stream) -> bool:

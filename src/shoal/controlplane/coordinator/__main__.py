@@ -14,14 +14,16 @@ from shoal.backends.choice import backend_for
 from shoal.common.job.launch import report_ready
 from shoal.common.job.store import JobFolder
 from shoal.controlplane.coordinator import standby
-from shoal.controlplane.coordinator.lease_holder import Office
+from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.server import Coordinator
 
 
-async def preside(folder: JobFolder, office: Office) -> None:
+async def preside(folder: JobFolder, lease_holder: LeaseHolder) -> None:
     record = folder.read_record()
-    backend = backend_for(record.spec)(folder, record, office.term.addresses, office.term.workers)
-    await Coordinator(folder, record, backend, office).run()
+    backend = backend_for(record.spec)(
+        folder, record, lease_holder.term.addresses, lease_holder.term.workers
+    )
+    await Coordinator(folder, record, backend, lease_holder).run()
     os._exit(0)  # Whoever waits for the job waits for this process, so it does not linger.
 
 
@@ -32,11 +34,11 @@ def main(path: str, previous: str, listener: str | None = None) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # One connection per worker.
     folder = JobFolder(Path(path))
     given = socket.socket(fileno=int(listener)) if listener else None
-    if (office := Office.take(folder, int(previous), given)) is None:
+    if (lease_holder := LeaseHolder.take(folder, int(previous), given)) is None:
         return
     report_ready()
     standby.engage(folder)
-    asyncio.run(preside(folder, office))
+    asyncio.run(preside(folder, lease_holder))
 
 
 main(*sys.argv[1:])

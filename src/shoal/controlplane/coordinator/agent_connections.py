@@ -22,7 +22,7 @@ from shoal.common.control.stream import Stream
 from shoal.common.control.waiting import wait_for_event
 from shoal.common.job import log
 from shoal.common.job.term import Term
-from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.core import Membership
 from shoal.controlplane.membership.roster import Worker
 
@@ -36,17 +36,17 @@ class _Line:
     hello: Hello
 
 
-class Switchboard:
+class AgentConnections:
     def __init__(
         self,
         core: Membership,
         backend: Backend,
-        journal: Journal,
+        status_writer: StatusWriter,
         welcome: tuple[Term, str],
         clock: Callable[[], float],
         on_news: Callable[[], None],
     ) -> None:
-        self._core, self._backend, self._journal = core, backend, journal
+        self._core, self._backend, self._status_writer = core, backend, status_writer
         self._welcome, self._clock, self._on_news = welcome, clock, on_news
         self._lines: dict[int, _Line] = {}
         self._spares: set[Stream] = set()
@@ -125,11 +125,11 @@ class Switchboard:
 
     def _hear(self, worker: Worker, message: FromAgent) -> None:
         if isinstance(message, Output):
-            self._journal.print(log.Line(worker.name, message.stream, message.text))
+            self._status_writer.print(log.Line(worker.name, message.stream, message.text))
         elif isinstance(message, Metrics | Rewind):
-            self._journal.scribe.take(message)
+            self._status_writer.metrics_relay.take(message)
         elif isinstance(message, Note):
-            self._core.chronicle.say(message.text)
+            self._core.event_log.say(message.text)
             self._on_news()
         elif self._core.on_report(message, self._clock()):
             self._on_news()

@@ -21,7 +21,7 @@ from shoal.errors import UsageError
 _RENEW_EVERY = 0.3
 
 
-class Office:
+class LeaseHolder:
     def __init__(self, folder: JobFolder, spec: JobSpec) -> None:
         self._folder, self._spec = folder, spec
         self._lease = open_lease(spec, folder)
@@ -37,7 +37,7 @@ class Office:
     @classmethod
     def take(
         cls, folder: JobFolder, previous: int, listener: socket.socket | None = None
-    ) -> "Office | None":
+    ) -> "LeaseHolder | None":
         """None if somebody else was quicker."""
         spec = folder.read_record().spec
         self, began_at = cls(folder, spec), _now()

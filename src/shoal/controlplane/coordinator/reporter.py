@@ -26,9 +26,9 @@ class Reporter:
             status.status = State.SCALING
         status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
         status.checkpoint_trouble = core.unsaved.message
-        status.refused_suspensions = self._refused_before + core.fate.refused_suspensions
+        status.refused_suspensions = self._refused_before + core.exit_policy.refused_suspensions
         self._note_progress(now)
-        throughput = core.chronicle.throughput
+        throughput = core.event_log.throughput
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
         records = {record.attempt: record for record in self._backend.workers()}
@@ -49,8 +49,10 @@ class Reporter:
         self._note_progress(now)
 
     def _note_progress(self, now: float) -> None:
-        status, progress, goodput = self._status, self._core.fate.progress, self._goodput
-        if self._core.fate.has_trained and (progress.samples or progress.step != status.step):
+        status, progress, goodput = self._status, self._core.exit_policy.progress, self._goodput
+        if self._core.exit_policy.has_trained and (
+            progress.samples or progress.step != status.step
+        ):
             status.step, status.loss = progress.step, progress.loss
         if progress.samples or progress.total_steps:
             status.total_steps = progress.total_steps

@@ -12,7 +12,7 @@ _TRIES_TO_START = 3
 class Resize:
     def __init__(self, core: Membership, size: int) -> None:
         self._core, self._size, self._name = core, size, core.spec.name
-        if core.fate.suspending or core.fate.outcome:
+        if core.exit_policy.suspending or core.exit_policy.outcome:
             raise UsageError(f"job {self._name} is stopping")
         self._before = core.gangs.kept
         kept = self._before and self._before.changed_to(size)
@@ -21,14 +21,14 @@ class Resize:
                 f"job {self._name} cannot start workers; run its command on another node to add one"
             )
         self._changed, core.gangs.kept = core.scale(size), kept
-        core.chronicle.say(f"scaling to {plural(size, 'worker')}" if self._changed else None)
+        core.event_log.say(f"scaling to {plural(size, 'worker')}" if self._changed else None)
 
     def is_decided(self, now: float) -> bool:
         hopeless = [bool(w.refusal or _keeps_dying(w)) for w in self._pending(now)]
         kept = self._core.gangs.kept  # Such a program takes all the newcomers, or none.
         if kept and (any(hopeless) or (kept.framework and kept.workers != self._size)):
             return True
-        return bool(self._core.fate.outcome) or all(hopeless)
+        return bool(self._core.exit_policy.outcome) or all(hopeless)
 
     def conclude(self, now: float, timeout: float, remarks: dict[int, str]) -> None:
         """Withdraw the newcomers that have not joined, and raise if the size is not as asked."""
@@ -38,7 +38,7 @@ class Resize:
         elif late and self._before and self._before.workers < self._size == self._core.kept_size:
             gangs.kept = self._before
         refused = next((worker for worker in self._changed if worker.refusal), None)
-        if late and self._core.fate.outcome:
+        if late and self._core.exit_policy.outcome:
             size = plural(self._size, "worker")
             raise ShoalError(f"job {self._name} ended before it had {size}")
         if late and not refused and all(worker.leaving for worker in late):

@@ -40,11 +40,11 @@ from shoal.common.job import output, saved
 from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.job.term import Result
 from shoal.common.network import is_loopback
-from shoal.controlplane.coordinator.agent_connections import Switchboard
-from shoal.controlplane.coordinator.lease_holder import Office
+from shoal.controlplane.coordinator.agent_connections import AgentConnections
+from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.reporter import Reporter
 from shoal.controlplane.coordinator.resizing import Resize
-from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.actions import (
     Action,
     Announce,
@@ -68,23 +68,23 @@ Resting in proportion too keeps a large job's regrouping linear."""
 
 class Coordinator:
     def __init__(
-        self, folder: JobFolder, record: JobRecord, backend: Backend, office: Office
+        self, folder: JobFolder, record: JobRecord, backend: Backend, lease_holder: LeaseHolder
     ) -> None:
         self._spec, self._token = record.spec, record.token
-        self._backend, self._office = backend, office
-        self._journal = Journal(folder)
+        self._backend, self._lease_holder = backend, lease_holder
+        self._status_writer = StatusWriter(folder)
         self._news = asyncio.Event()
         self._retiring = asyncio.Event()
         self._decided = asyncio.Condition()
         self._resizes: set[asyncio.Task[object] | None] = set()
         self._now = 0.0
         self._read_clock_at = time.monotonic()
-        term = office.term
+        term = lease_holder.term
         core = self._core = Membership(record.spec, term.number)
-        self._reporter = Reporter(core, backend, self._journal.status)
+        self._reporter = Reporter(core, backend, self._status_writer.status)
         welcome = replace(term, workers=()), record.copy
-        self._agents = Switchboard(
-            core, backend, self._journal, welcome, self._clock, self._news.set
+        self._agents = AgentConnections(
+            core, backend, self._status_writer, welcome, self._clock, self._news.set
         )
         if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
             core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
@@ -94,11 +94,11 @@ class Coordinator:
         if self._output and not core.saved:
             core.saved = saved.recall(self._output)
         if term.follows_a_loss:
-            self._journal.announce(
+            self._status_writer.announce(
                 f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
             )
         elif backend.outlives_its_host:
-            self._journal.announce(f"the coordinator runs on {socket.gethostname()}")
+            self._status_writer.announce(f"the coordinator runs on {socket.gethostname()}")
         self._state_the_demand()
         if not core.workers and not self._spec.rendezvous:
             self._fit_to_capacity()
@@ -109,10 +109,12 @@ class Coordinator:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             loop.add_signal_handler(number, on_signal)
         loop.add_signal_handler(RETIRE_SIGNAL, self._retiring.set)
-        listener = self._office.listener
+        listener = self._lease_holder.listener
         server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
         async with asyncio.TaskGroup() as group:
-            duties = [group.create_task(duty) for duty in (self._office.keep(), self._pulse())]
+            duties = [
+                group.create_task(duty) for duty in (self._lease_holder.keep(), self._pulse())
+            ]
             await self._end(await self._preside(), server)
             for duty in duties:
                 duty.cancel()
@@ -120,7 +122,7 @@ class Coordinator:
     async def _preside(self) -> Finish:
         core = self._core
         polled_at = saved_at = -_SAVE_EVERY
-        remembered = self._office.term.saved
+        remembered = self._lease_holder.term.saved
         while True:
             self._news.clear()
             await self._wait_for_the_lease()
@@ -136,7 +138,7 @@ class Coordinator:
                     self._backend.on_signal(worker.attempt)
             self._follow_the_kept_size()
             self._state_the_demand()
-            core.fate.may_get_workers = self._backend.is_busy
+            core.exit_policy.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
@@ -144,37 +146,39 @@ class Coordinator:
                 remembered = core.saved
                 await asyncio.to_thread(saved.remember, self._output, core.saved)
             workers = self._backend.workers()
-            self._office.adopt(core.recorded_in(replace(self._office.term, workers=workers)))
-            if core.fate.outcome:
-                return core.fate.outcome
+            self._lease_holder.adopt(
+                core.recorded_in(replace(self._lease_holder.term, workers=workers))
+            )
+            if core.exit_policy.outcome:
+                return core.exit_policy.outcome
             if is_due or any(isinstance(action, Announce) for action in actions):
                 saved_at = now
                 self._describe()
-                self._journal.save()
+                self._status_writer.save()
             async with self._decided:
                 self._decided.notify_all()
-            is_settled = not (self._backend.is_busy or core.fate.may_get_workers)
+            is_settled = not (self._backend.is_busy or core.exit_policy.may_get_workers)
             if self._retiring.is_set() and is_settled and core.workers.staying:
-                await self._office.vacate()
+                await self._lease_holder.vacate()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
             await wait_for_event(self._news, _TICK)
 
     async def _end(self, finish: Finish, server: asyncio.Server) -> None:
         """A worker that the job started is gone before the job counts as ended. One that a user
         started ends after that, so that the user's next command finds the job over."""
-        status = self._journal.status
+        status = self._status_writer.status
         self._reporter.conclude(self._clock())
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
         await self._backend.close()
-        await asyncio.to_thread(self._journal.scribe.close)
-        if launcher := self._office.term.launcher:
-            self._journal.hand_back(finish, self._spec, launcher)
+        await asyncio.to_thread(self._status_writer.metrics_relay.close)
+        if launcher := self._lease_holder.term.launcher:
+            self._status_writer.hand_back(finish, self._spec, launcher)
         else:
-            self._journal.close(finish)
+            self._status_writer.close(finish)
         result = Result(finish.state, finish.exit_code, finish.message)
-        self._office.record(ended=True, workers=(), result=result)
-        await self._office.renew()
+        self._lease_holder.record(ended=True, workers=(), result=result)
+        await self._lease_holder.renew()
         server.close()
         async with self._decided:
             self._decided.notify_all()
@@ -185,18 +189,20 @@ class Coordinator:
 
     async def _wait_for_the_lease(self) -> None:
         has_complained = False
-        while not self._office.is_held:
-            if self._office.trouble and not has_complained:
+        while not self._lease_holder.is_held:
+            if self._lease_holder.trouble and not has_complained:
                 has_complained = True
-                self._do(Announce(f"no worker can join or leave while {self._office.trouble}"))
+                self._do(
+                    Announce(f"no worker can join or leave while {self._lease_holder.trouble}")
+                )
             await asyncio.sleep(_TICK)
-        self._office.trouble = ""
+        self._lease_holder.trouble = ""
 
     async def _pulse(self) -> None:
         while True:
             await asyncio.sleep(min(self._spec.liveness_timeout / _PULSES_PER_TIMEOUT, 1.0))
-            if self._office.is_held:
-                brief = replace(self._journal.status, instances=[], events=[])
+            if self._lease_holder.is_held:
+                brief = replace(self._status_writer.status, instances=[], events=[])
                 self._agents.broadcast(Pulse(brief if self._spec.rendezvous else None))
 
     def _clock(self) -> float:
@@ -216,21 +222,21 @@ class Coordinator:
                 core.on_expiry(record.index, record.attempt)
             case Cancelled(record):
                 core.on_cancel(record.index, record.attempt, now)
-                self._office.record(wanted=len(core.workers.lasting))
+                self._lease_holder.record(wanted=len(core.workers.lasting))
             case Reinstated():
-                self._office.record(
-                    wanted=min(self._office.term.wanted + 1, self._spec.max_workers)
+                self._lease_holder.record(
+                    wanted=min(self._lease_holder.term.wanted + 1, self._spec.max_workers)
                 )
                 self._fit_to_capacity()
             case Refill():
                 self._fit_to_capacity()
             case str():
-                core.chronicle.say(news)
+                core.event_log.say(news)
 
     def _state_the_demand(self) -> None:
         workers, wanted, group = (
             self._core.workers,
-            self._office.term.wanted,
+            self._lease_holder.term.wanted,
             self._core.generations.formed,
         )
         size = len(workers.lasting) if workers.has_had_any else wanted
@@ -245,7 +251,7 @@ class Coordinator:
         if kept == before or self._spec.rendezvous:
             return
         if kept and kept.framework and not (before and before.framework):
-            self._office.record(wanted=kept.workers)
+            self._lease_holder.record(wanted=kept.workers)
         elif kept:
             return
         self._state_the_demand()
@@ -253,14 +259,14 @@ class Coordinator:
 
     def _unshared_output(self) -> Path | None:
         """The output folder, if hosts may each have their own."""
-        location = self._journal.status.output_dir
+        location = self._status_writer.status.output_dir
         return Path(location) if self._spec.spans_hosts and not output.is_url(location) else None
 
     def _fit_to_capacity(self) -> None:
         core, least = self._core, self._core.kept_size or self._spec.min_workers
-        wanted, capacity = self._office.term.wanted, self._backend.capacity()
-        if core.fate.is_winding_up or wanted < least:  # Workers were cancelled from outside.
-            core.fate.suspending |= not core.workers
+        wanted, capacity = self._lease_holder.term.wanted, self._backend.capacity()
+        if core.exit_policy.is_winding_up or wanted < least:  # Workers were cancelled from outside.
+            core.exit_policy.suspending |= not core.workers
         elif core.kept_size:
             core.scale(core.kept_size)
         elif capacity is not None:
@@ -270,9 +276,9 @@ class Coordinator:
 
     def _guard_the_output(self) -> None:
         try:
-            self._office.claim_output(self._journal.status.output_dir)
+            self._lease_holder.claim_output(self._status_writer.status.output_dir)
         except UsageError as error:
-            self._core.fate.fail(str(error))
+            self._core.exit_policy.fail(str(error))
 
     def _do(self, action: Action) -> None:
         match action:
@@ -284,12 +290,12 @@ class Coordinator:
             case SendOrders(index, orders):
                 self._agents.send(index, orders)
             case Announce(message, pause, change):
-                self._journal.announce(message, pause, change)
+                self._status_writer.announce(message, pause, change)
                 if self._spec.rendezvous:
                     self._agents.broadcast(Note(message))
 
     def _describe(self) -> None:
-        if not self._core.fate.outcome:
+        if not self._core.exit_policy.outcome:
             self._reporter.describe(self._clock(), is_resizing=bool(self._resizes))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -306,15 +312,17 @@ class Coordinator:
         match request:
             case GetStatus():
                 self._describe()
-                stream.send(self._journal.status)
+                stream.send(self._status_writer.status)
                 return
-            case Suspend() if self._core.fate.cannot_save:
-                reply = Reply(f"job {self._spec.name} trains on: {self._core.fate.cannot_save}")
+            case Suspend() if self._core.exit_policy.cannot_save:
+                reply = Reply(
+                    f"job {self._spec.name} trains on: {self._core.exit_policy.cannot_save}"
+                )
             case Suspend():
-                self._core.fate.suspending = True
+                self._core.exit_policy.suspending = True
                 self._news.set()
             case Abort(reason):
-                self._core.fate.fail(reason)
+                self._core.exit_policy.fail(reason)
                 self._news.set()
             case Scale():
                 self._resizes.add(asyncio.current_task())
@@ -326,12 +334,12 @@ class Coordinator:
                     self._resizes.discard(asyncio.current_task())
                     self._news.set()
                 self._describe()
-                if self._office.is_held:
-                    self._journal.save()
+                if self._lease_holder.is_held:
+                    self._status_writer.save()
         stream.send(reply)
 
     def _suspend(self) -> None:
-        self._core.fate.suspending, self._core.fate.may_train_on = True, False
+        self._core.exit_policy.suspending, self._core.exit_policy.may_train_on = True, False
         self._news.set()
 
     async def _scale(self, request: Scale) -> None:
@@ -342,9 +350,11 @@ class Coordinator:
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(self._core, size)
-        self._office.adopt(self._core.recorded_in(replace(self._office.term, wanted=size)))
+        self._lease_holder.adopt(
+            self._core.recorded_in(replace(self._lease_holder.term, wanted=size))
+        )
         self._news.set()
-        await self._office.renew()  # A size that was accepted outlives this process.
+        await self._lease_holder.renew()  # A size that was accepted outlives this process.
         if not request.timeout:
             return
         with contextlib.suppress(TimeoutError):
@@ -354,5 +364,5 @@ class Coordinator:
             remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
             resize.conclude(self._now, request.timeout, remarks)
         except ShoalError:
-            self._office.record(wanted=self._core.kept_size or len(workers.lasting))
+            self._lease_holder.record(wanted=self._core.kept_size or len(workers.lasting))
             raise

@@ -10,13 +10,13 @@ from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import Change, Event, Instance, State
 from shoal.common.job.store import JobFolder
 from shoal.common.job.term import Process
-from shoal.controlplane.coordinator.metrics_relay import Scribe
+from shoal.controlplane.coordinator.metrics_relay import MetricsRelay
 from shoal.controlplane.membership.actions import Finish
 
 KEPT_EVENTS = 100
 
 
-class Journal:
+class StatusWriter:
     """No write that fails, on a full disk say, is allowed to end the training."""
 
     def __init__(self, folder: JobFolder) -> None:
@@ -24,7 +24,7 @@ class Journal:
         self.status = folder.read_status()
         self.status.node = socket.gethostname()
         self._recorder = Recorder(folder.path)
-        self.scribe = Scribe(folder, self.status.output_dir)
+        self.metrics_relay = MetricsRelay(folder, self.status.output_dir)
 
     def print(self, line: log.Line) -> None:
         with contextlib.suppress(OSError):

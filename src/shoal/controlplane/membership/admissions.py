@@ -39,7 +39,7 @@ _LOOPBACK = (
 
 
 @dataclass(frozen=True)
-class _Errand:
+class _Inquiry:
     attempt: int
     probe: Probe
     targets: dict[int, tuple[Worker, int]]
@@ -59,14 +59,14 @@ class _Breach:
         is_private = is_loopback(callee.host) and not is_loopback(caller.host)
         return (
             f"{_whole_name(caller)} cannot reach {_whole_name(callee)} at "
-            f"{callee.host}:{callee.reach.door}: "
+            f"{callee.host}:{callee.reach.probe_port}: "
             + (_LOOPBACK if is_private else _DIAGNOSES[self.fault.obstacle])
         )
 
 
 class Admissions:
     def __init__(self) -> None:
-        self._inquiry: dict[Worker, _Errand] = {}
+        self._inquiry: dict[Worker, _Inquiry] = {}
         self._number = 0
         self._retries: dict[Worker, tuple[float, float]] = {}
         """When a refused worker is tried next, and after how long a wait."""
@@ -112,10 +112,10 @@ class Admissions:
         hosts = {w.host: w for w in workers if w.is_present and w not in examined}
         for worker in candidates:
             others = [other for host, other in hosts.items() if host != worker.host]
-            addresses = {other.index: (other.host, other.reach.door) for other in others}
+            addresses = {other.index: (other.host, other.reach.probe_port) for other in others}
             targets = {other.index: (other, other.attempt) for other in others}
             probe = Probe(self._number, worker.host, addresses)
-            self._inquiry[worker] = _Errand(worker.attempt, probe, targets)
+            self._inquiry[worker] = _Inquiry(worker.attempt, probe, targets)
             hosts.setdefault(worker.host, worker)
 
     def _conclude(self) -> dict[Worker, str]:

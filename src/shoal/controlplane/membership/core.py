@@ -21,8 +21,8 @@ from shoal.common.units import plural
 from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
 from shoal.controlplane.membership.admissions import Admissions, Standstill
 from shoal.controlplane.membership.enrolment import find_seat
-from shoal.controlplane.membership.event_log import Chronicle
-from shoal.controlplane.membership.exit_policy import Fate
+from shoal.controlplane.membership.event_log import EventLog
+from shoal.controlplane.membership.exit_policy import ExitPolicy
 from shoal.controlplane.membership.failures import Death
 from shoal.controlplane.membership.gangs import Gangs
 from shoal.controlplane.membership.generations import Generations
@@ -56,8 +56,8 @@ class Membership:
         self.workers = Roster()
         self.generations = Generations(spec.min_workers, term * NUMBERS_PER_TERM)
         self.gangs = Gangs(spec)
-        self.chronicle = Chronicle()
-        self.fate = Fate(spec, self.workers, self.chronicle)
+        self.event_log = EventLog()
+        self.exit_policy = ExitPolicy(spec, self.workers, self.event_log)
         self.stall = Stall(spec.step_timeout)
         self.unsaved = Unsaved()
         self._admissions = Admissions()
@@ -87,7 +87,11 @@ class Membership:
 
     def inherit(self, term: Term, now: float) -> None:
         """Expect the workers that an earlier coordinator had, or had asked for."""
-        self.fate.suspending, self.gangs.kept, self.saved = term.suspending, term.kept, term.saved
+        self.exit_policy.suspending, self.gangs.kept, self.saved = (
+            term.suspending,
+            term.kept,
+            term.saved,
+        )
         for old in sorted(term.workers, key=lambda old: old.index):
             worker = Worker(old.index, old.attempt, Contact.EXPECTED, heard_at=now)
             worker.leaving, worker.is_expiring = term.leaving.get(old.attempt), old.is_expiring
@@ -108,7 +112,7 @@ class Membership:
             leaving={w.attempt: w.leaving for w in self.workers.values() if w.leaving},
             kept=self.gangs.kept,
             saved=self.saved,
-            suspending=self.fate.suspending,
+            suspending=self.exit_policy.suspending,
         )
 
     def scale(self, size: int) -> list[Worker]:
@@ -162,7 +166,7 @@ class Membership:
             self.saved = Saved(report.saved, worker.node, report.shares_output)
         worker.shares_output = report.shares_output
         worker.slots, worker.findings = len(report.replicas), report.findings
-        if report.wants_to_leave and not self.fate.suspending:
+        if report.wants_to_leave and not self.exit_policy.suspending:
             worker.leaving = worker.leaving or SIGNALLED
         if worker in self._inherited:
             self._take_over(worker, report, now)
@@ -179,7 +183,7 @@ class Membership:
     def on_expiry(self, index: int, attempt: int) -> None:
         if (worker := self.find(index, attempt)) and not worker.is_expiring:
             worker.is_expiring = True
-            self.chronicle.say(f"{worker.name} nears its time limit; queueing a successor")
+            self.event_log.say(f"{worker.name} nears its time limit; queueing a successor")
 
     def on_cancel(self, index: int, attempt: int, now: float) -> None:
         # One that is leaving already may yet save the state.
@@ -208,17 +212,17 @@ class Membership:
             worker.leaving = "was lost, near its time limit"
         death = Death(worker.name, explanation=explanation)
         if is_inherited:  # It did not fail under this coordinator, and may have been told to go.
-            self.chronicle.on_death(death, None if worker.leaving else 0)
+            self.event_log.on_death(death, None if worker.leaving else 0)
         elif running or not any(replica.finished for replica in worker.replicas.values()):
-            self.fate.on_death(worker, running, death, now)
-        if self.spec.rendezvous and not self.workers.staying and not self.fate.is_winding_up:
-            self.fate.fail("its last worker was lost")
+            self.exit_policy.on_death(worker, running, death, now)
+        if self.spec.rendezvous and not self.workers.staying and not self.exit_policy.is_winding_up:
+            self.exit_policy.fail("its last worker was lost")
 
     # Decisions.
 
     def decide(self, now: float) -> list[Action]:
-        fate = self.fate
-        if fate.outcome is None and not (self._inherited and now < self._roll_call_ends):
+        exit_policy = self.exit_policy
+        if exit_policy.outcome is None and not (self._inherited and now < self._roll_call_ends):
             self._notice_silence(now)
             self._admit(now)
             self._refuse_those_without_a_gpu()
@@ -226,16 +230,16 @@ class Membership:
             self._relieve()
             self._check_prospects(now)
             self._mind_the_checkpoints(now)
-            fate.check_for_the_end(gang_has_finished=self.gangs.has_finished)
-            if fate.outcome is None:
+            exit_policy.check_for_the_end(gang_has_finished=self.gangs.has_finished)
+            if exit_policy.outcome is None:
                 self._provide(now)
                 self._await_the_checkpoint(now)
                 self._regroup(now)
                 self._give_orders()
                 self._watch_the_steps(now)
-        actions: list[Action] = [*self.chronicle.take(), *self._actions]
+        actions: list[Action] = [*self.event_log.take(), *self._actions]
         self._actions = []
-        return [*actions, fate.outcome] if fate.outcome else actions
+        return [*actions, exit_policy.outcome] if exit_policy.outcome else actions
 
     def _enrol(self, hello: Hello, now: float) -> Worker | Farewell | str:
         if hello.job == self.spec.name:
@@ -270,40 +274,40 @@ class Membership:
     def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
         before, replica.report = replica.report, said
         standing = replica.standing
-        self.fate.uses_shoal |= said.standing is not None
-        self.fate.has_checkpoints &= standing.has_checkpoints
-        self.fate.cannot_save = self.fate.cannot_save or standing.cannot_save
-        if self.fate.uses_shoal:
+        self.exit_policy.uses_shoal |= said.standing is not None
+        self.exit_policy.has_checkpoints &= standing.has_checkpoints
+        self.exit_policy.cannot_save = self.exit_policy.cannot_save or standing.cannot_save
+        if self.exit_policy.uses_shoal:
             self.gangs.kept = None
         elif said.traits.refusal:
-            self.fate.fail(said.traits.refusal)
+            self.exit_policy.fail(said.traits.refusal)
         elif self.gangs.observe(said.traits):
             self._fix_the_size(said.traits.framework)
         if standing.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
             if said.standing != before.standing and standing.phase is Phase.TRAINING:
-                replica.wave = self.fate.failures.wave
+                replica.wave = self.exit_policy.failures.wave
                 replica.joined_at = replica.joined_at or now
-            if self.fate.on_progress(replica):
+            if self.exit_policy.on_progress(replica):
                 self.generations.stalls = 0
-            self.chronicle.on_gauge(replica)
+            self.event_log.on_gauge(replica)
         if said.exit:
-            self.fate.on_exit(replica, now, unwanted=self._is_unwanted(replica))
+            self.exit_policy.on_exit(replica, now, unwanted=self._is_unwanted(replica))
         return (said.launch, said.standing, said.exit) != (before.launch, before.standing, None)
 
     def _fix_the_size(self, framework: str) -> None:
         lasting, size = self.workers.lasting, self.kept_size
         if self.spec.allows_any_size or len(lasting) != size:
             where = plural(size, "worker")
-            self.chronicle.say(f"a {framework} script cannot be resized, so it stays on {where}")
+            self.event_log.say(f"a {framework} script cannot be resized, so it stays on {where}")
         if not self.spec.rendezvous:  # There, those that are left over wait as spares.
             members = set(self.gangs.members)
             self.withdraw(sorted(lasting, key=lambda worker: worker not in members)[size:])
 
     def _is_unwanted(self, replica: Replica) -> bool:
         restarting = self.gangs.is_stopping and replica in self.gangs.replicas
-        return bool(replica.worker.leaving) or self.fate.is_winding_up or restarting
+        return bool(replica.worker.leaving) or self.exit_policy.is_winding_up or restarting
 
     def _notice_silence(self, now: float) -> None:
         for worker in self.workers.values():
@@ -312,7 +316,7 @@ class Membership:
             if is_due and is_late and worker.contact in (Contact.CONNECTED, Contact.EXPECTED):
                 worker.contact = Contact.SILENT
                 self.gangs.may_lack_a_member |= worker in self._inherited
-                self.chronicle.say(f"{worker.name} has been silent for too long")
+                self.event_log.say(f"{worker.name} has been silent for too long")
 
     def _admit(self, now: float) -> None:
         doubted = None
@@ -327,7 +331,7 @@ class Membership:
             if self.spec.rendezvous and not worker.replicas:
                 worker.leaving = f"was refused: {reason}"
             elif reason != worker.refusal:
-                self.chronicle.say(f"{worker.name} is refused until this is mended: {reason}")
+                self.event_log.say(f"{worker.name} is refused until this is mended: {reason}")
             worker.refusal = reason
 
     def _refuse_those_without_a_gpu(self) -> None:
@@ -348,7 +352,7 @@ class Membership:
         absent = [w for w in self.workers.values() if w.contact is Contact.SILENT or w.refusal]
         # If nobody else has the state, a frozen copy of it is worth waiting for.
         if absent and any(
-            r.worker.is_present and (r.holds_state or not self.fate.uses_shoal)
+            r.worker.is_present and (r.holds_state or not self.exit_policy.uses_shoal)
             for r in self.workers.replicas
         ):
             for worker in absent:
@@ -360,7 +364,7 @@ class Membership:
                 self.on_agent_gone(worker.index, worker.attempt, now, explanation)
 
     def _is_lost(self, worker: Worker, silent_for: float) -> bool:
-        if not worker.holds_state and (worker.leaving or self.fate.is_winding_up):
+        if not worker.holds_state and (worker.leaving or self.exit_policy.is_winding_up):
             return True
         patience = WRITE_OFF_AFTER * self.spec.liveness_timeout
         if worker.holds_state:
@@ -369,7 +373,7 @@ class Membership:
         return (self.spec.backend != "local" or is_missed) and silent_for > patience
 
     def _relieve(self) -> None:
-        staying, uses_shoal = self.workers.staying, self.fate.uses_shoal
+        staying, uses_shoal = self.workers.staying, self.exit_policy.uses_shoal
         working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
         # A successor that was recalled has left a gap in the size, but has relieved nobody.
         surplus = len(working) - max(
@@ -382,7 +386,9 @@ class Membership:
         spec, staying = self.spec, self.workers.staying
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
             troubles = (replica.standing.trouble for replica in self.workers.replicas)
-            self.fate.fail(f"the replicas cannot work together: {next(filter(None, troubles), '')}")
+            self.exit_policy.fail(
+                f"the replicas cannot work together: {next(filter(None, troubles), '')}"
+            )
         self._limit_the_wait(now)
         if self.gangs.started:
             return
@@ -390,20 +396,20 @@ class Membership:
         if len(staying) - len(refused) >= spec.min_workers:
             return
         if refused and not spec.discovery_script:
-            self.fate.fail(f"{refused[0].name} was refused: {refused[0].refusal}")
+            self.exit_policy.fail(f"{refused[0].name} was refused: {refused[0].refusal}")
         if spec.rendezvous and now > spec.rendezvous.join_timeout:
-            self.fate.fail(
+            self.exit_policy.fail(
                 f"only {len(staying)} of {plural(spec.min_workers, 'node')} joined within "
                 f"{spec.rendezvous.join_timeout:g} s (join_timeout)"
             )
 
     def _mind_the_checkpoints(self, now: float) -> None:
-        fate = self.fate
-        self.unsaved.observe(self.workers.replicas, fate.progress.step, now)
-        if self.unsaved.is_blocked and fate.suspending and fate.may_train_on:
-            fate.suspending = False
-            fate.refused_suspensions += 1
-            self.chronicle.say(f"not suspending, which would lose work: {self.unsaved.cause}")
+        exit_policy = self.exit_policy
+        self.unsaved.observe(self.workers.replicas, exit_policy.progress.step, now)
+        if self.unsaved.is_blocked and exit_policy.suspending and exit_policy.may_train_on:
+            exit_policy.suspending = False
+            exit_policy.refused_suspensions += 1
+            self.event_log.say(f"not suspending, which would lose work: {self.unsaved.cause}")
 
     def _limit_the_wait(self, now: float) -> None:
         if (limit := self.spec.habits.wait_limit) is None:
@@ -412,7 +418,7 @@ class Membership:
         if present >= needed:
             self._shortage.reset()
         elif self._shortage.has_lasted(limit, now):
-            self.fate.fail(
+            self.exit_policy.fail(
                 f"it has had {present} of the {plural(needed, 'worker')} that it needs for "
                 f"{limit:g} s (--elastic-timeout)"
             )
@@ -425,26 +431,31 @@ class Membership:
                 self.on_agent_gone(worker.index, worker.attempt, now)
             if worker.leaving and worker.contact is Contact.UNSTARTED:
                 del self.workers[worker.index]
-                self.chronicle.on_departure(worker)
+                self.event_log.on_departure(worker)
                 if worker.leaving == SIGNALLED and self._replaces_the_signalled():
                     self.scale(self.kept_size)
-        if self.fate.is_winding_up:
+        if self.exit_policy.is_winding_up:
             return
         for worker in self.workers.staying:
             if worker.contact is Contact.UNSTARTED and now >= worker.start_after:
                 worker.attempt, worker.contact = self._next_serial(), Contact.EXPECTED
                 worker.heard_at = now
                 self._actions.append(StartWorker(worker.index, worker.attempt))
-        if self.fate.uses_shoal:
+        if self.exit_policy.uses_shoal:
             self._start_newcomers(now)
         else:
             self._start_gang(now)
-        self.fate.needed = self.gangs.needed
+        self.exit_policy.needed = self.gangs.needed
 
     def _replaces_the_signalled(self) -> bool:
         """A scheduler has rules of its own. A signal to every worker suspends the job."""
         spec = self.spec
-        if spec.slurm or spec.rendezvous or spec.backend == "kubernetes" or self.fate.is_winding_up:
+        if (
+            spec.slurm
+            or spec.rendezvous
+            or spec.backend == "kubernetes"
+            or self.exit_policy.is_winding_up
+        ):
             return False
         return 0 < len(self.workers.lasting) < self.kept_size
 
@@ -455,18 +466,18 @@ class Membership:
             is_vacant = old is None or (old.ended and not old.finished)
             if is_vacant and worker.is_present and now >= worker.start_after:
                 # Only a job's founders may take themselves for its leader before they join.
-                rank = max(place, int(self.fate.has_trained))
+                rank = max(place, int(self.exit_policy.has_trained))
                 self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
 
     def _start_gang(self, now: float) -> None:
-        gangs, restarts = self.gangs, self.fate.failures.wave
+        gangs, restarts = self.gangs, self.exit_policy.failures.wave
         if not (starting := gangs.advance(list(self.workers.values()), now)):
             return
         members, rank = [*gangs.members, *starting], sum(w.slots for w in gangs.members)
         absent = (gangs.size - len(members)) * self.spec.replicas_per_worker
         size = sum(worker.slots for worker in members) + absent
         if gangs.kept and gangs.kept.ranks not in (0, size):
-            self.fate.fail(
+            self.exit_policy.fail(
                 f"its {gangs.kept.framework} script began on {gangs.kept.ranks} processes, and "
                 f"would miscount on {size}; give each node the --nproc-per-node that it had"
             )
@@ -480,10 +491,10 @@ class Membership:
             gangs.enrol(worker)
         if members == starting and gangs.started > 1:
             where = plural(gangs.size, "worker")
-            self.chronicle.say(f"restarting the program on {where}", change="join")
+            self.event_log.say(f"restarting the program on {where}", change="join")
 
     def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
-        launch, wave = self._next_serial(), self.fate.failures.wave
+        launch, wave = self._next_serial(), self.exit_policy.failures.wave
         is_final = bool(worker.reach.host) or self._is_own_host_final()
         placement = replace(placement, host=worker.host, is_host_final=is_final)
         worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
@@ -496,7 +507,9 @@ class Membership:
         """Without a shared output folder, only some hosts have the job's furthest checkpoint."""
         saved, replicas = self.saved, self.workers.replicas
         ready = [r.worker for r in replicas if r.is_ready and r.worker.is_present]
-        is_founding = ready and not (self.fate.suspending or any(r.holds_state for r in replicas))
+        is_founding = ready and not (
+            self.exit_policy.suspending or any(r.holds_state for r in replicas)
+        )
         if not (saved and is_founding) or any(worker.saved >= saved.position for worker in ready):
             self._search.reset()
             return
@@ -510,10 +523,10 @@ class Membership:
         where = f"the checkpoint of step {saved.position[0]} is only on {saved.node}"
         if saved != self._awaited and set(ready) >= set(self.workers.staying):
             self._awaited = saved
-            self.chronicle.say(f"waiting, since {where}")
+            self.event_log.say(f"waiting, since {where}")
         is_hopeless = not self.spec.rendezvous and set(ready) >= set(self.workers.staying)
         if (has_waited and is_hopeless) or self._search.has_lasted(self.spec.step_timeout, now):
-            self.fate.fail(
+            self.exit_policy.fail(
                 f"{where}, which has no worker and does not share the output folder; run the job "
                 "with that host, or copy the folder from there. To give that work up, remove "
                 "checkpoints/elsewhere.json from the output folder"
@@ -523,28 +536,30 @@ class Membership:
         generations = self.generations
         if generations.notice_formation():
             assert generations.formed is not None
-            self.chronicle.on_formation(generations.formed)
-        suspect = self.fate.failures.suspect
+            self.event_log.on_formation(generations.formed)
+        suspect = self.exit_policy.failures.suspect
         generations.advance(
             self.workers.replicas,
             now,
-            stopping=self.fate.suspending,
+            stopping=self.exit_policy.suspending,
             save_at=suspect.step if suspect else None,
             all_known=not self._inherited,
             saved=self.saved.position if self.saved else None,
         )
         group = generations.current
         if group and group.mode is Mode.HOLD and group is generations.formed:
-            self.chronicle.on_hold(group, plural(self.spec.min_workers, "worker"))
+            self.event_log.on_hold(group, plural(self.spec.min_workers, "worker"))
 
     def _watch_the_steps(self, now: float) -> None:
-        group, fate = self.generations.current, self.fate
+        group, exit_policy = self.generations.current, self.exit_policy
         is_due = group and group.mode is not Mode.HOLD and any(r.holds_state for r in group.members)
         members = [r for r in group.members if not r.ended] if group and is_due else []
         # Shoal sees a Horovod program's commits, which may be many steps apart.
-        if not (fate.has_checkpoints or any(member.report.gauge.waits for member in members)):
+        if not (
+            exit_policy.has_checkpoints or any(member.report.gauge.waits for member in members)
+        ):
             members = []
-        self.chronicle.say(self.stall.observe(fate.progress.step, members, now))
+        self.event_log.say(self.stall.observe(exit_policy.progress.step, members, now))
 
     def _give_orders(self) -> None:
         for worker in self.workers.values():

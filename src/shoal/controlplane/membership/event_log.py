@@ -10,7 +10,7 @@ from shoal.controlplane.membership.roster import LOST, Replica, Worker, name_som
 from shoal.controlplane.membership.throughput import Throughput, useless_size_warning
 
 
-class Chronicle:
+class EventLog:
     def __init__(self) -> None:
         self.throughput = Throughput()
         self._entries: list[Announce] = []

@@ -4,7 +4,7 @@ from shoal.common.control.messages import Gauge, LoopAtExit, Phase
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership.actions import Finish
-from shoal.controlplane.membership.event_log import Chronicle
+from shoal.controlplane.membership.event_log import EventLog
 from shoal.controlplane.membership.failures import Death, Failures
 from shoal.controlplane.membership.roster import Replica, Roster, Worker, back_off, count_workers
 from shoal.errors import EXIT_DEPARTED
@@ -13,9 +13,9 @@ HEALTHY_STRETCH = 5.0
 """A replica that trained this long clears its worker's record of crashes."""
 
 
-class Fate:
-    def __init__(self, spec: JobSpec, workers: Roster, chronicle: Chronicle) -> None:
-        self._spec, self._workers, self._chronicle = spec, workers, chronicle
+class ExitPolicy:
+    def __init__(self, spec: JobSpec, workers: Roster, event_log: EventLog) -> None:
+        self._spec, self._workers, self._event_log = spec, workers, event_log
         self.failures = Failures()
         self.progress = Gauge()
         """Where the job stands, which after a return to a checkpoint is behind `_furthest`."""
@@ -72,7 +72,7 @@ class Fate:
             else:
                 worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
                 if replica.has_trained:  # The others may have regrouped before this was known.
-                    self._chronicle.say(f"{worker.name} {worker.leaving}")
+                    self._event_log.say(f"{worker.name} {worker.leaving}")
         elif standing.obsolete or (standing.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
         elif fault := _misjudged_loop(standing.loop_at_exit, end.code):
@@ -108,7 +108,7 @@ class Fate:
                 state_survives=any(r.has_trained and not r.ended for r in self._workers.replicas),
             )
         replaced = not (self.outcome or worker.leaving or self.is_winding_up)
-        self._chronicle.on_death(death, delay if replaced else None)
+        self._event_log.on_death(death, delay if replaced else None)
 
     def check_for_the_end(self, *, gang_has_finished: bool) -> None:
         replicas = self._workers.replicas

@@ -26,7 +26,7 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     missing = [worker for worker in core.workers.staying if not is_at_work(core, worker, now)]
     awaited = f"waiting for {name_some(missing)}" if missing else ""
     stall = core.stall.message
-    if core.fate.suspending:
+    if core.exit_policy.suspending:
         return State.RUNNING, "; ".join(
             filter(None, ("suspending after this step", core.unsaved.message, stall))
         )
@@ -87,7 +87,7 @@ def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) 
 def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
     if replica.finished:
         return True
-    if not core.fate.uses_shoal:
+    if not core.exit_policy.uses_shoal:
         known_for = now - replica.launched_at
         return replica.is_running and (core.gangs.started > 1 or known_for > PLAIN_AFTER)
     group = core.generations.formed

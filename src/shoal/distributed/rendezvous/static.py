@@ -14,8 +14,8 @@ from shoal.common import network
 from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.network import Address
-from shoal.distributed.group import Doorway
-from shoal.distributed.rendezvous.stores import Board, FileBoard, PodBoard, StoreBoard
+from shoal.distributed.group import PeerListener
+from shoal.distributed.rendezvous.stores import FileStore, PodStore, Store, TorchStore
 from shoal.errors import ShoalError
 
 TIMEOUT = 300.0
@@ -51,7 +51,7 @@ class Invitation(Struct):
 
 @dataclass(frozen=True)
 class Meeting:
-    doorway: Doorway
+    peer_listener: PeerListener
     hub: Address
     message: str
 
@@ -71,27 +71,29 @@ def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
     """Rank 0 pins an invitation where all can read it."""
     is_one_host = place.local_size == place.size
     listen_host = network.LOOPBACK if is_one_host or place.rank else _address_of_rank_0(place)
-    board: Board
+    store: Store
     if place.launcher == "torchrun":
-        board = StoreBoard(place.rank, place.size, cleanup, is_one_host=is_one_host)
+        store = TorchStore(place.rank, place.size, cleanup, is_one_host=is_one_host)
     else:
-        pods = None if is_one_host else PodBoard.if_in_a_pod(cleanup)
-        board = pods or FileBoard(place.launcher, place.size, cleanup)
+        pods = None if is_one_host else PodStore.if_in_a_pod(cleanup)
+        store = pods or FileStore(place.launcher, place.size, cleanup)
     own_token = os.environ.get(TOKEN_VARIABLE) or (
-        board.token if isinstance(board, PodBoard) else ""
+        store.token if isinstance(store, PodStore) else ""
     )
     if place.rank:
-        invitation, hub = _accept(board, own_token, place)
-        return Meeting(Doorway(listen_host, own_token or invitation.token), hub, invitation.message)
-    doorway = Doorway(listen_host, own_token or secrets.token_hex(32))
+        invitation, hub = _accept(store, own_token, place)
+        return Meeting(
+            PeerListener(listen_host, own_token or invitation.token), hub, invitation.message
+        )
+    peer_listener = PeerListener(listen_host, own_token or secrets.token_hex(32))
     is_open = listen_host == network.EVERY_INTERFACE
     hosts = network.outside_addresses() if is_open else [listen_host]
     hosts.sort(key=lambda host: host != network.own_address(os.environ.get("MASTER_ADDR", "")))
-    token = "" if own_token else doorway.token
-    invitation = Invitation(hosts or [network.LOOPBACK], doorway.port, token, message)
-    board.write(msgspec.json.encode(invitation))
-    cleanup.callback(lambda: board)  # Rank 0 may be the store's server.
-    return Meeting(doorway, (invitation.hosts[0], doorway.port), message)
+    token = "" if own_token else peer_listener.token
+    invitation = Invitation(hosts or [network.LOOPBACK], peer_listener.port, token, message)
+    store.write(msgspec.json.encode(invitation))
+    cleanup.callback(lambda: store)  # Rank 0 may be the store's server.
+    return Meeting(peer_listener, (invitation.hosts[0], peer_listener.port), message)
 
 
 def _address_of_rank_0(place: Place) -> str:
@@ -100,13 +102,13 @@ def _address_of_rank_0(place: Place) -> str:
     return master if master and not network.is_loopback(master) else network.EVERY_INTERFACE
 
 
-def _accept(board: Board, token: str, place: Place) -> tuple[Invitation, Address]:
+def _accept(store: Store, token: str, place: Place) -> tuple[Invitation, Address]:
     """An invitation may be left over from an earlier run, so only one that is answered counts."""
     deadline = time.monotonic() + TIMEOUT
-    trouble = board.cure
+    trouble = store.cure
     while time.monotonic() < deadline:
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-            invitation = msgspec.json.decode(board.read(), type=Invitation)
+            invitation = msgspec.json.decode(store.read(), type=Invitation)
             for address in ((host, invitation.port) for host in invitation.hosts):
                 try:
                     wait = wait_at_most(_DIAL_TIMEOUT)

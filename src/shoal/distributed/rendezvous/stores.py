@@ -26,7 +26,7 @@ _RUN_IDENTITY = (
 )
 
 
-class StoreBoard:
+class TorchStore:
     """In torchrun's store."""
 
     cure = "it left no word in torchrun's store"
@@ -57,7 +57,7 @@ class StoreBoard:
         return path.read_bytes() if path.stat().st_uid == os.getuid() else b""
 
 
-class FileBoard:
+class FileStore:
     """In SHOAL_HOME, under a name of the run's own: two of one command must not swap ranks."""
 
     def __init__(self, launcher: str, size: int, cleanup: contextlib.ExitStack) -> None:
@@ -79,7 +79,7 @@ class FileBoard:
         return found[0].read_bytes() if found else b""
 
 
-class PodBoard:
+class PodStore:
     """On a port of an MPIJob's first pod, since its pods share no folder."""
 
     _PORT = 7464
@@ -94,7 +94,7 @@ class PodBoard:
             self.token = hashlib.sha256((Path.home() / ".ssh/id_rsa").read_bytes()).hexdigest()
 
     @classmethod
-    def if_in_a_pod(cls, cleanup: contextlib.ExitStack) -> "PodBoard | None":
+    def if_in_a_pod(cls, cleanup: contextlib.ExitStack) -> "PodStore | None":
         found = re.fullmatch(r"([^.]+)-(worker-\d+|launcher)(\..*)?", socket.gethostname())
         is_an_mpi_job = "/etc/mpi/hostfile" in map(os.environ.get, _HOSTFILE_VARIABLES)
         return cls(found[1], cleanup) if found and is_an_mpi_job else None
@@ -122,7 +122,7 @@ class PodBoard:
         return b""
 
 
-Board = StoreBoard | FileBoard | PodBoard
+Store = TorchStore | FileStore | PodStore
 
 
 def _address_of_mpiexec() -> str | None:

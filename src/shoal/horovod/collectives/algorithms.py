@@ -9,8 +9,8 @@ from shoal.distributed import tree
 from shoal.distributed.group import Group
 from shoal.distributed.layout import Layout, Piece
 from shoal.distributed.partial import Offer, PartialSum, Slabs
-from shoal.distributed.process_group import Distributed
-from shoal.distributed.reduce_scatter import Mesh
+from shoal.distributed.process_group import ProcessGroupTransport
+from shoal.distributed.reduce_scatter import Communicator
 from shoal.distributed.shared_memory import Mappings
 from shoal.distributed.transport import Give, Take
 from shoal.horovod.collectives.protocol import Kind, Op, Request
@@ -24,11 +24,11 @@ _FOLDS: dict[Op, Callable[[Tensor, Tensor], Tensor]] = {
     Op.PRODUCT: torch.mul,
 }
 
-Parcels = list[tuple[int, Tensor]]
+Transfers = list[tuple[int, Tensor]]
 """Contiguous tensors on the CPU, each with the rank that it goes to or comes from."""
 
 
-class Fabric:
+class Algorithms:
     """A sum over all ranks takes the path of Shoal's own gradients: shared memory, gloo or NCCL.
     Everything else goes from rank to rank over gloo. Ranks are always combined in one order."""
 
@@ -36,12 +36,15 @@ class Fabric:
         """Collective."""
         self._group, self._host, self._rank = group, host, group.rank
         others = frozenset(range(group.size)) - {group.rank}
-        self._wire = Distributed(group, others, _CPU, host) if others else None
-        self._meshes: dict[torch.device, tuple[Mesh, Slabs]] = {}
+        self._wire = ProcessGroupTransport(group, others, _CPU, host) if others else None
+        self._meshes: dict[torch.device, tuple[Communicator, Slabs]] = {}
 
     def close(self) -> None:
         self._group.close()
-        for transport in (self._wire, *(mesh for mesh, _ in list(self._meshes.values()))):
+        for transport in (
+            self._wire,
+            *(communicator for communicator, _ in list(self._meshes.values())),
+        ):
             if transport:
                 transport.close()
 
@@ -76,13 +79,16 @@ class Fabric:
     def _sum_over_all(self, tensors: list[Tensor]) -> list[Tensor]:
         group, device = self._group, tensors[0].device
         if device not in self._meshes:
-            self._meshes[device] = Mesh(group, device, self._host, Mappings()), Slabs(device)
-        mesh, slabs = self._meshes[device]
+            self._meshes[device] = (
+                Communicator(group, device, self._host, Mappings()),
+                Slabs(device),
+            )
+        communicator, slabs = self._meshes[device]
         # Row-major, since ranks need not keep a tensor in the same memory format.
         layout = Layout([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors])
         partial = PartialSum(layout, slabs, group.size, range(group.rank, group.rank + 1))
         partial.add(group.rank, dict(enumerate(tensors)))
-        mesh.finish(partial, group.share(partial.offer(), Offer), b"\1" * len(tensors), 1)
+        communicator.finish(partial, group.share(partial.offer(), Offer), b"\1" * len(tensors), 1)
         group.barrier()  # Nobody reads this rank's slab any more.
         return partial.slabs[0].views(layout)
 
@@ -142,7 +148,7 @@ class Fabric:
         self._swap([], [(rank, inbox) for inbox in inboxes])
         return inboxes
 
-    def _swap(self, outbound: Parcels, inbound: Parcels) -> None:
+    def _swap(self, outbound: Transfers, inbound: Transfers) -> None:
         assert self._wire is not None
         gives = [Give(rank, _bytes(tensor)) for rank, tensor in outbound if tensor.numel()]
         takes = [

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from shoal.common import linux
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.distributed.abortable import Errand
+from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
 from shoal.horovod.collectives import hub
-from shoal.horovod.collectives.algorithms import Fabric
+from shoal.horovod.collectives.algorithms import Algorithms
 from shoal.horovod.collectives.protocol import (
     SIZE_LIMIT,
     Blocked,
@@ -36,8 +36,8 @@ from shoal.training.state.tensors import dtype_named
 T = TypeVar("T")
 
 Finish = Callable[[list[Tensor], Order], T]
-"""Makes a call's result from the fabric's. It alone may write to the caller's tensors, and it never
-runs after the call has failed, whatever a frozen peer sends when it wakes."""
+"""Makes a call's result from the algorithm's. It alone may write to the caller's tensors, and it
+never runs after the call has failed, whatever a frozen peer sends when it wakes."""
 
 _BLOCKED_AFTER = 1.0
 
@@ -68,12 +68,12 @@ class Engine:
 
     def __init__(self) -> None:
         self.has_lost_a_call = False
-        self._fabric = Fabric(Group(0, 1, [], wait_at_most(None)), "")
+        self._algorithms = Algorithms(Group(0, 1, [], wait_at_most(None)), "")
 
     def issue(self, request: Request, tensors: list[Tensor], finish: Finish[T]) -> Call[T]:
         call, alone = Call(request, tensors, finish), (replace(request, ranks=()),)
         with torch.no_grad():
-            call.result = finish(self._fabric.move(alone, tensors), Order(0, alone, 0))
+            call.result = finish(self._algorithms.move(alone, tensors), Order(0, alone, 0))
         call.done.set()
         return call
 
@@ -106,7 +106,7 @@ class GroupEngine(Engine):
         """Runs on the engine's thread, if the others gave up waiting for this rank."""
         self.while_blocked: Callable[[], contextlib.AbstractContextManager[object]]
         self.while_blocked = contextlib.nullcontext
-        self._fabric = Fabric(group, host)
+        self._algorithms = Algorithms(group, host)
         self._alarm = _Alarm()
         self._calls: dict[int, Call[object]] = {}
         self._serials = itertools.count()
@@ -119,10 +119,10 @@ class GroupEngine(Engine):
             link.wait = self._alarm.wait
         if group.rank == 0:
             served, self._hub = (Connection(end, self._alarm.wait) for end in socket.socketpair())
-            Errand(lambda: hub.serve([served, *links], patience))
+            AbortableWork(lambda: hub.serve([served, *links], patience))
         else:
             (self._hub,) = links
-        self._worker = Errand(self._work)
+        self._worker = AbortableWork(self._work)
 
     def issue(self, request: Request, tensors: list[Tensor], finish: Finish[T]) -> Call[T]:
         self.expect_calls_from(threading.current_thread())
@@ -161,7 +161,7 @@ class GroupEngine(Engine):
     def abandon(self, reason: str) -> None:
         self._end(reason)
         if self._alarm.ring():
-            self._fabric.close()
+            self._algorithms.close()
             self._hub.hang_up()
 
     def _send(self, message: ToHub) -> None:
@@ -211,10 +211,10 @@ class GroupEngine(Engine):
                 )
                 for p in order.requests[0].parts
             ]
-            self._fabric.move(order.requests, zeros)
+            self._algorithms.move(order.requests, zeros)
         elif call := self._calls.get(order.serial):
             with torch.no_grad(), self._after_the_caller(call):
-                results = self._fabric.move(order.requests, call.tensors)
+                results = self._algorithms.move(order.requests, call.tensors)
                 with self._lock:
                     if self._calls.pop(order.serial, None) is None:
                         return

@@ -217,7 +217,7 @@ def _room_for(kind: Kind, tensor: Tensor, process_set: ProcessSet) -> Tensor:
 
 
 def _own(result: Tensor, given: Tensor) -> Tensor:
-    """With no other rank, the fabric's result is the very tensor that it was given."""
+    """With no other rank, the algorithm's result is the very tensor that it was given."""
     return result.to(given.device, copy=result is given)
 
 

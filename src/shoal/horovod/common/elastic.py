@@ -6,12 +6,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
-from shoal.horovod.common.elastic_session import Tenure
+from shoal.horovod.common.elastic_session import ElasticSession
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_tenure: Tenure | None = None
+_session: ElasticSession | None = None
 
 
 class State:
@@ -32,13 +32,13 @@ class State:
     def commit(self) -> None:
         """Mark the point that a failure goes back to, and let workers join and leave."""
         self.save()
-        if _tenure:
-            _tenure.on_commit()
+        if _session:
+            _session.on_commit()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        if _tenure:
-            _tenure.check_for_a_change()
+        if _session:
+            _session.check_for_a_change()
 
     def save(self) -> None:
         raise NotImplementedError
@@ -94,14 +94,14 @@ def run(func: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P],
 
     @functools.wraps(func)
     def recovering(state: State, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        global _tenure
+        global _session
         if not isinstance(state, State):
             raise UsageError(f"the first argument of {func.__name__} must be an elastic State")
         world = basics.world()
         if world.config is None:  # Under another launcher, or none, the ranks are fixed.
             state.sync()
             return func(state, *args, **kwargs)
-        _tenure = _tenure or Tenure.begin(world)
-        return _tenure.run(state, lambda: func(state, *args, **kwargs))
+        _session = _session or ElasticSession.begin(world)
+        return _session.run(state, lambda: func(state, *args, **kwargs))
 
     return recovering

@@ -52,19 +52,21 @@ class _Claim(NamedTuple):
     resets: int
 
 
-class Tenure:
+class ElasticSession:
     def __init__(self, world: World) -> None:
-        assert world.config is not None and world.doorway is not None
+        assert world.config is not None and world.peer_listener is not None
         self._world, self._link = world, AgentLink(world.config)
         self._file = CommitFile(world.config.output_dir, world.config.token)
         self._generation = self._commits = self._resets = 0
         self._holds_state = self._is_in_step = self._is_seated = False
         self._pid, self._excepthook = os.getpid(), sys.excepthook
         self._link.on_assignment = self._check
-        self._link.beacon.show_rounds(1)  # Ranks may finish after different numbers of commits.
+        self._link.progress_page.show_rounds(
+            1
+        )  # Ranks may finish after different numbers of commits.
         self._link.publish(
             pid=self._pid,
-            port=world.doorway.port,
+            port=world.peer_listener.port,
             has_checkpoints=False,
             is_on_a_gpu=world.config.needs_a_gpu and torch.cuda.is_available(),
         )
@@ -75,7 +77,7 @@ class Tenure:
                 signal.signal(number, self._on_signal)
 
     @classmethod
-    def begin(cls, world: World) -> "Tenure":
+    def begin(cls, world: World) -> "ElasticSession":
         """The ranks that were started together part, to meet again as the coordinator says."""
         with contextlib.suppress(HorovodInternalError):
             calls.allgather_object(None, "elastic.run")
@@ -113,7 +115,7 @@ class Tenure:
 
     def on_commit(self) -> None:
         self._commits += 1
-        self._link.beacon.show_progress(Gauge(step=self._commits))
+        self._link.progress_page.show_progress(Gauge(step=self._commits))
 
     def check_for_a_change(self) -> None:
         """Collective, so that all stop at the same commit."""
@@ -170,7 +172,7 @@ class Tenure:
         complaint = ""
         while True:
             try:
-                with self._link.beacon.doing(Activity.UNTIMED):
+                with self._link.progress_page.doing(Activity.UNTIMED):
                     self._file.save(Commit(self._commits, self._world.ranks.size, state._export()))
             except OSError as error:
                 if complaint != (complaint := str(error)):
@@ -206,7 +208,7 @@ class Tenure:
                 continue
             if isinstance(engine := self._world.engine, GroupEngine):
                 engine.on_blame = self._make_way
-                engine.while_blocked = functools.partial(link.beacon.doing, Activity.WAITING)
+                engine.while_blocked = functools.partial(link.progress_page.doing, Activity.WAITING)
             self._check(link.assignment or assignment)
             return assignment, earlier
 

@@ -16,7 +16,7 @@ from shoal.common.control.connection import Wait, wait_at_most
 from shoal.common.control.messages import REPLICA_VARIABLE, Assignment, ReplicaConfig
 from shoal.common.network import Address
 from shoal.common.spawn import hooks
-from shoal.distributed.group import Doorway, Group
+from shoal.distributed.group import Group, PeerListener
 from shoal.distributed.rendezvous import static
 from shoal.errors import ShoalError, UsageError
 from shoal.horovod.collectives.engine import Engine, GroupEngine
@@ -61,7 +61,7 @@ class World:
         self.engine = Engine()
         self.config: ReplicaConfig | None = None
         """Under one of Shoal's agents."""
-        self.doorway: Doorway | None = None
+        self.peer_listener: PeerListener | None = None
         self._hub: Address | None = None
         self._starts = 0
         self._seat = Seat(socket.gethostname(), 0)
@@ -72,15 +72,15 @@ class World:
             rank, size, self._hub = config.rank, config.world_size, config.master
             self._seat = Seat(config.node, config.local_rank)
             port = config.master[1] if config.master and rank == 0 else 0
-            self.doorway = Doorway(config.listen_host, config.token, port)
+            self.peer_listener = PeerListener(config.listen_host, config.token, port)
             local_size = config.local_rank + 1
         elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
             meeting = static.meet(place, "", cleanup)
-            rank, size, self._hub, self.doorway = (
+            rank, size, self._hub, self.peer_listener = (
                 place.rank,
                 place.size,
                 meeting.hub,
-                meeting.doorway,
+                meeting.peer_listener,
             )
             self._seat = Seat(self._seat.node, place.local_rank)
         self.ranks = Ranks(rank, size, self._seat.local_rank, local_size)
@@ -117,12 +117,12 @@ class World:
 
     def form(self, assignment: Assignment, wait: Wait) -> None:
         """Collective. Raises OSError if a member is lost meanwhile."""
-        assert assignment.rank is not None and self.doorway is not None
+        assert assignment.rank is not None and self.peer_listener is not None
         with contextlib.ExitStack() as on_failure:
             stars = []
             for star in range(2):
                 channel = replace(assignment, generation=2 * assignment.generation + star)
-                stars.append(self.doorway.connect(channel, wait))
+                stars.append(self.peer_listener.connect(channel, wait))
                 for link in stars[-1]:
                     on_failure.callback(link.close)
             group = Group(assignment.rank, assignment.size, stars[0], wait)

@@ -19,7 +19,7 @@ from shoal.kubernetes import names
 from shoal.kubernetes.api import ApiError
 from shoal.kubernetes.client.resource import ResourceJob
 from shoal.kubernetes.elastic_job import Standing, status_of
-from shoal.kubernetes.fileserver.connection import Caller
+from shoal.kubernetes.fileserver.connection import LauncherConnection
 from shoal.kubernetes.fileserver.protocol import OUTPUT
 
 _PATIENCE = 30.0
@@ -63,7 +63,7 @@ class ElasticJob(ResourceJob):
             return output.open_filesystem(location)
         if not self._has_begun():
             raise ShoalError(f"job {self.name} has no output: {self.stored_status().message}")
-        return self._depot, OUTPUT
+        return self._fileserver, OUTPUT
 
     def metrics(self) -> Follower:
         return Follower(lambda: self._open(f"{OUTPUT}/{writer.FILE}"))
@@ -73,7 +73,7 @@ class ElasticJob(ResourceJob):
 
     def _lines(self, instance: str | None) -> log.LogReader:
         def list_files() -> list[str]:
-            paths = self._depot.ls(log.FOLDER, detail=False) if self._has_begun() else []
+            paths = self._fileserver.ls(log.FOLDER, detail=False) if self._has_begun() else []
             return [path.rpartition("/")[2] for path in paths]
 
         return log.LogReader(list_files, lambda name: self._open(f"{log.FOLDER}/{name}"), instance)
@@ -81,7 +81,7 @@ class ElasticJob(ResourceJob):
     def _open(self, path: str) -> BinaryIO:
         if not self._has_begun():
             raise FileNotFoundError
-        file: BinaryIO = self._depot.open(path)
+        file: BinaryIO = self._fileserver.open(path)
         return file
 
     def _has_begun(self) -> bool:
@@ -96,12 +96,12 @@ class ElasticJob(ResourceJob):
         return size
 
     @functools.cached_property
-    def _depot(self) -> Any:
+    def _fileserver(self) -> Any:
         from shoal.kubernetes.fileserver.filesystem import (
-            DepotFileSystem,
+            LauncherFileSystem,
         )  # fsspec is slow to import.
 
-        return DepotFileSystem(caller=Caller(self._connect, 0))
+        return LauncherFileSystem(caller=LauncherConnection(self._connect, 0))
 
     @functools.cached_property
     def _token(self) -> str:
@@ -116,7 +116,7 @@ class ElasticJob(ResourceJob):
     def _dial(self) -> Connection:
         token = self._token
         try:
-            tunnel = self._api.tunnel(f"{self.name}-launcher", names.DEPOT_PORT)
+            tunnel = self._api.tunnel(f"{self.name}-launcher", names.FILESERVER_PORT)
             connection = Connection(tunnel, wait_at_most(_PATIENCE))
             connection.introduce(token)
         except (ApiError, OSError) as error:

@@ -31,9 +31,9 @@ _MANIFESTS = "shoal operator manifests --image IMAGE | kubectl apply -f -"
 _INSTALL, _UPGRADE = f"install the operator: {_MANIFESTS}", f"upgrade it: {_MANIFESTS}"
 
 
-def submit(spec: JobSpec, parcel: bytes, *, may_update: bool = False) -> Handle:
+def submit(spec: JobSpec, payload: bytes, *, may_update: bool = False) -> Handle:
     assert spec.pods is not None
-    api, parts = Api(spec.pods.context, spec.pods.namespace), bundle.pack(spec.pods.files, parcel)
+    api, parts = Api(spec.pods.context, spec.pods.namespace), bundle.pack(spec.pods.files, payload)
     # A name of its own, so that no pod reads the values of an earlier job of this name.
     secret = f"{variables.secret_name(spec.name)}-{secrets.token_hex(4)}"
     if may_update and (old := api.get(ELASTIC_JOB, spec.name)):

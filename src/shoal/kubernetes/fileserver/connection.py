@@ -22,7 +22,7 @@ class _BrokenError(ConnectionError):
     pass
 
 
-class Caller:
+class LauncherConnection:
     def __init__(self, dial: Callable[[], Connection], patience: float) -> None:
         self._dial, self._patience = dial, patience
         self._connection: Connection | None = None
@@ -64,7 +64,7 @@ class Caller:
         return answer
 
 
-def call_at(host: str, port: int) -> Caller:
+def call_at(host: str, port: int) -> LauncherConnection:
     """From within a job, which has its token in the environment."""
 
     def dial() -> Connection:
@@ -74,4 +74,4 @@ def call_at(host: str, port: int) -> Caller:
         connection.notice_a_dead_host()
         return connection
 
-    return Caller(dial, _PATIENCE)
+    return LauncherConnection(dial, _PATIENCE)

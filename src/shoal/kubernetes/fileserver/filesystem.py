@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from fsspec import AbstractFileSystem
 
 from shoal.common.job.output import SCHEME
-from shoal.kubernetes.fileserver.connection import Caller, call_at
+from shoal.kubernetes.fileserver.connection import LauncherConnection, call_at
 from shoal.kubernetes.fileserver.protocol import (
     BLOCK,
     Answer,
@@ -22,12 +22,16 @@ from shoal.kubernetes.fileserver.protocol import (
 )
 
 
-class DepotFileSystem(AbstractFileSystem):  # type: ignore[misc]
+class LauncherFileSystem(AbstractFileSystem):  # type: ignore[misc]
     protocol = SCHEME
     cachable = False
 
     def __init__(
-        self, host: str = "", port: int = 0, caller: Caller | None = None, **options: Any
+        self,
+        host: str = "",
+        port: int = 0,
+        caller: LauncherConnection | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self._caller = caller or call_at(host, port)
@@ -73,9 +77,9 @@ class DepotFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, depot: DepotFileSystem, path: str) -> None:
-        self._depot, self._path, self._offset = depot, path, 0
-        self._size = depot.ask(List(path)).entries[0].size
+    def __init__(self, fileserver: LauncherFileSystem, path: str) -> None:
+        self._fileserver, self._path, self._offset = fileserver, path, 0
+        self._size = fileserver.ask(List(path)).entries[0].size
 
     def readable(self) -> bool:
         return True
@@ -89,7 +93,7 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (size := min(len(buffer), self._size - self._offset)) <= 0:
             return 0
-        data = self._depot.ask(Read(self._path, self._offset, size)).data
+        data = self._fileserver.ask(Read(self._path, self._offset, size)).data
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)
@@ -98,8 +102,8 @@ class _Download(io.RawIOBase):
 class _Upload(io.BufferedIOBase):
     """Only a `with` block that ends well makes the file appear."""
 
-    def __init__(self, depot: DepotFileSystem, path: str) -> None:
-        self._depot, self._path = depot, path
+    def __init__(self, fileserver: LauncherFileSystem, path: str) -> None:
+        self._fileserver, self._path = fileserver, path
         self._draft, self._offset = secrets.randbits(63), 0
 
     def writable(self) -> bool:
@@ -116,5 +120,5 @@ class _Upload(io.BufferedIOBase):
             self._send(b"", is_last=True)
 
     def _send(self, data: bytes, *, is_last: bool) -> None:
-        self._depot.ask(Write(self._path, self._draft, self._offset, data, is_last))
+        self._fileserver.ask(Write(self._path, self._draft, self._offset, data, is_last))
         self._offset += len(data)

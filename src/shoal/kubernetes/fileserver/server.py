@@ -22,7 +22,7 @@ from shoal.kubernetes.fileserver.protocol import (
 _ABANDONED_AFTER = 3600
 
 
-class Shelves:
+class FileServer:
     """All of `folder` can be read, and only the output written."""
 
     def __init__(self, folder: Path, output: Path, capacity: int | None = None) -> None:

@@ -10,7 +10,7 @@ from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import Standing, status_of
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import elastic_objects as objects
-from shoal.kubernetes.operator.owned_objects import Household, with_condition
+from shoal.kubernetes.operator.owned_objects import OwnedObjects, with_condition
 from shoal.kubernetes.pods import NO_SHOAL, PodReport, main_container, report_on
 
 _BAD_INPUT = 2
@@ -20,20 +20,20 @@ _EVENT_LIFE = 1800.0
 """Less than a cluster keeps them, so a restarted operator does not post old ones anew."""
 
 
-def reconcile(household: Household, now: float) -> None:
-    job, pods = household.job, household.owned(names.POD)
-    standing, launcher = Standing.of(job), pods.pop(f"{household.name}-launcher", None)
+def reconcile(owned_objects: OwnedObjects, now: float) -> None:
+    job, pods = owned_objects.job, owned_objects.owned(names.POD)
+    standing, launcher = Standing.of(job), pods.pop(f"{owned_objects.name}-launcher", None)
     failure = standing.failure or (_why_hopeless(launcher) if launcher and not standing.job else "")
     if failure:
         report = standing.launcher
         if launcher:
-            household.remove(launcher)
+            owned_objects.remove(launcher)
     else:
-        report = _keep_launcher(household, launcher, now)
-    reports = _keep_workers(household, standing, pods, now)
+        report = _keep_launcher(owned_objects, launcher, now)
+    reports = _keep_workers(owned_objects, standing, pods, now)
     own = msgspec.to_builtins({"launcher": report, "pods": reports, "failure": failure})
     status = status_of(job | {"status": job.get("status", {}) | own})
-    household.set_status(
+    owned_objects.set_status(
         **own,
         phase=status.status.value,
         conditions=_conditions(dig(job, "status", "conditions", default=[]), status, now),
@@ -43,38 +43,38 @@ def reconcile(household: Household, now: float) -> None:
     for event in status.events:
         if now - event.time < _EVENT_LIFE:
             is_warning = event.message.startswith("warning")
-            household.announce("Training", event.message, event.time, is_warning=is_warning)
+            owned_objects.announce("Training", event.message, event.time, is_warning=is_warning)
     ttl, is_over = job["spec"].get("ttlSecondsAfterFinished"), status.status is not State.SUSPENDED
     if ttl is not None and is_over and status.ended_at and now > status.ended_at + ttl:
-        household.remove(job)
+        owned_objects.remove(job)
 
 
-def _keep_launcher(household: Household, pod: Object | None, now: float) -> PodReport:
+def _keep_launcher(owned_objects: OwnedObjects, pod: Object | None, now: float) -> PodReport:
     if pod is None:
         try:
-            reason = household.create(_prepare_launcher(household))
+            reason = owned_objects.create(_prepare_launcher(owned_objects))
         except ShoalError as error:
             reason = str(error).removeprefix("Kubernetes: ")
-        return PodReport(f"{household.name}-launcher", 0, "waiting", reason=reason)
-    household.memory.ensured.clear()  # So that a new pod's needs are looked at anew.
+        return PodReport(f"{owned_objects.name}-launcher", 0, "waiting", reason=reason)
+    owned_objects.memory.ensured.clear()  # So that a new pod's needs are looked at anew.
     if (report := report_on(pod)).state == "ended":
-        household.remove(pod)
-    household.free_the_name(pod, now)
+        owned_objects.remove(pod)
+    owned_objects.free_the_name(pod, now)
     return report
 
 
-def _prepare_launcher(household: Household) -> Object:
-    job, usual = household.job, household.look_up(names.ACCOUNT, "default")
+def _prepare_launcher(owned_objects: OwnedObjects) -> Object:
+    job, usual = owned_objects.job, owned_objects.look_up(names.ACCOUNT, "default")
     for fixture in objects.fixtures(job, dig(usual, "imagePullSecrets", default=[])):
-        household.ensure(fixture)
+        owned_objects.ensure(fixture)
     claim = storage.claim(job)
     if "storage" in job["spec"]:
         has_claim = not storage.is_declined(job)
     else:  # With no default class, a claim would wait for ever.
-        found = household.look_up(names.CLAIM, claim["metadata"]["name"])
-        has_claim = bool(found or household.try_out(claim)["spec"].get("storageClassName"))
+        found = owned_objects.look_up(names.CLAIM, claim["metadata"]["name"])
+        has_claim = bool(found or owned_objects.try_out(claim)["spec"].get("storageClassName"))
     if has_claim:
-        household.ensure(claim)
+        owned_objects.ensure(claim)
     return objects.launcher_pod(job, has_claim=has_claim)
 
 
@@ -89,36 +89,36 @@ def _why_hopeless(launcher: Object) -> str:
 
 
 def _keep_workers(
-    household: Household, standing: Standing, pods: dict[str, Object], now: float
+    owned_objects: OwnedObjects, standing: Standing, pods: dict[str, Object], now: float
 ) -> list[PodReport]:
-    wanted = standing.roster[: 2 * household.job["spec"]["maxWorkers"]]
+    wanted = standing.roster[: 2 * owned_objects.job["spec"]["maxWorkers"]]
     attempts = {worker.attempt for worker in wanted}
     reports = {report.attempt: report for report in map(report_on, pods.values())}
     for attempt, report in reports.items():
         if attempt not in attempts:  # The job has let it go, or given it up for dead.
-            household.remove(pods[report.name], gracePeriodSeconds=_GRACE_OF_THE_DISMISSED)
-            household.free_the_name(pods[report.name], now)
+            owned_objects.remove(pods[report.name], gracePeriodSeconds=_GRACE_OF_THE_DISMISSED)
+            owned_objects.free_the_name(pods[report.name], now)
     earlier = {r.attempt: r for r in standing.pods if r.attempt in attempts and r.node}
-    gone = earlier | household.memory.last_seen
+    gone = earlier | owned_objects.memory.last_seen
     reports = {
         attempt: replace(report, state="ended") for attempt, report in gone.items()
     } | reports
     refusal = ""
     for worker in (worker for worker in wanted if worker.attempt not in reports):
-        report = reports[worker.attempt] = _start(household, worker, pods, refusal)
+        report = reports[worker.attempt] = _start(owned_objects, worker, pods, refusal)
         refusal = report.reason
     return sorted(reports.values(), key=lambda report: report.attempt)
 
 
 def _start(
-    household: Household, worker: WorkerRecord, pods: dict[str, Object], refusal: str
+    owned_objects: OwnedObjects, worker: WorkerRecord, pods: dict[str, Object], refusal: str
 ) -> PodReport:
     """An attempt runs once. After one refusal, the rest of this round would get the same."""
-    name = f"{household.name}-worker-{worker.index}"
+    name = f"{owned_objects.name}-worker-{worker.index}"
     if worker.process:
         return PodReport(name, worker.attempt, "ended")
     if name not in pods and not refusal:
-        refusal = household.create(objects.worker_pod(household.job, worker))
+        refusal = owned_objects.create(objects.worker_pod(owned_objects.job, worker))
     return PodReport(name, worker.attempt, "waiting", reason=refusal)
 
 

@@ -30,7 +30,7 @@ def fixtures(job: Object, pull_secrets: list[Object]) -> list[Object]:
     name, plural = job["metadata"]["name"], names.ELASTIC_JOB.plural
     metadata = {"name": names.fixture_name(name)}
     own = {"apiGroups": [names.GROUP], "resourceNames": [name]}
-    ports = {"control": POD_PORT, "files": names.DEPOT_PORT}
+    ports = {"control": POD_PORT, "files": names.FILESERVER_PORT}
     return [
         names.SECRET.make(metadata, stringData={names.TOKEN_KEY: secrets.token_hex(32)}),
         names.SERVICE.make(

@@ -11,7 +11,7 @@ from shoal.kubernetes.api import Api
 from shoal.kubernetes.informer import Informer
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import elastic, mpi
-from shoal.kubernetes.operator.owned_objects import Household, Memory
+from shoal.kubernetes.operator.owned_objects import Memory, OwnedObjects
 
 _RESYNC = 5.0
 """For what no event announces: a quota with room again, or a time that has passed."""
@@ -71,20 +71,20 @@ class Operator:
             if "deletionTimestamp" in metadata:
                 continue
             own = children[metadata["namespace"], metadata["uid"]]
-            household = Household(self._api, job, own, self._memories[metadata["uid"]])
+            owned_objects = OwnedObjects(self._api, job, own, self._memories[metadata["uid"]])
             try:
                 if job["kind"] == names.ELASTIC_JOB.name:
-                    elastic.reconcile(household, time.time())
+                    elastic.reconcile(owned_objects, time.time())
                     continue
                 if not is_checked:
                     self._check_who_serves_mpi_jobs()
                     is_checked = True
                 if self._serves_mpi_jobs:
-                    mpi.reconcile(household, time.time())
+                    mpi.reconcile(owned_objects, time.time())
             except ShoalError as error:
-                household.complain(str(error))
+                owned_objects.complain(str(error))
             except Exception as error:  # One job's malformed template must not stop the others.
-                household.complain(f"its spec cannot be used: {error!r}")
+                owned_objects.complain(f"its spec cannot be used: {error!r}")
 
     def _check_who_serves_mpi_jobs(self) -> None:
         is_ours = schemas.is_shoals(self._api.resources(names.MPI_JOB.api_version))

@@ -7,7 +7,7 @@ from shoal.kubernetes import names
 from shoal.kubernetes.elastic_job import seconds
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import mpi_objects as objects
-from shoal.kubernetes.operator.owned_objects import Household, timestamp, with_condition
+from shoal.kubernetes.operator.owned_objects import OwnedObjects, timestamp, with_condition
 from shoal.kubernetes.pods import report_on
 
 _THIS_OPERATOR = "kubeflow.org/mpi-operator"
@@ -16,19 +16,19 @@ _HEAD_START = 15.0
 _COUNTED = {"Running": "active", "Succeeded": "succeeded", "Failed": "failed"}
 
 
-def reconcile(household: Household, now: float) -> None:
-    if dig(household.job, "spec", "runPolicy", "managedBy") in (None, _THIS_OPERATOR):
-        _Round(household, now).run()
+def reconcile(owned_objects: OwnedObjects, now: float) -> None:
+    if dig(owned_objects.job, "spec", "runPolicy", "managedBy") in (None, _THIS_OPERATOR):
+        _Round(owned_objects, now).run()
 
 
 class _Round:
-    def __init__(self, household: Household, now: float) -> None:
-        self._household, self._job, self._now = household, household.job, now
+    def __init__(self, owned_objects: OwnedObjects, now: float) -> None:
+        self._owned_objects, self._job, self._now = owned_objects, owned_objects.job, now
         self._policy = self._job["spec"].get("runPolicy", {})
         self._status = self._job.get("status", {})
         self._conditions: list[Object] = self._status.get("conditions", [])
-        self._launcher = household.owned(names.BATCH_JOB).get(f"{household.name}-launcher")
-        self._pods = household.owned(names.POD)
+        self._launcher = owned_objects.owned(names.BATCH_JOB).get(f"{owned_objects.name}-launcher")
+        self._pods = owned_objects.owned(names.POD)
         self._workers = {
             name: pod
             for name, pod in self._pods.items()
@@ -59,7 +59,7 @@ class _Round:
         counts = self._counts()
         reasons = (f"{r.name}: {r.reason}" for r in map(report_on, self._pods.values()) if r.reason)
         holding = [c["type"] for c in self._conditions if c["status"] == "True"]
-        self._household.set_status(
+        self._owned_objects.set_status(
             conditions=self._conditions,
             phase=holding[-1],
             message=refusal or next(reasons, ""),
@@ -72,7 +72,7 @@ class _Round:
         for condition in self._conditions:
             if condition not in self._status.get("conditions", ()):
                 is_warning = condition["type"] == "Failed"
-                self._household.announce(
+                self._owned_objects.announce(
                     condition["reason"], condition["message"], self._now, is_warning=is_warning
                 )
 
@@ -89,19 +89,19 @@ class _Round:
 
     def _provide(self, is_suspended: bool) -> str:
         """Returns why something could not be made."""
-        household, job = self._household, self._job
+        owned_objects, job = self._owned_objects, self._job
         running = [name for name in self._wanted if _is_running(self._workers.get(name))]
-        household.ensure(objects.service(job))
-        household.ensure(objects.ssh_secret(job))
-        household.ensure(objects.host_files(job, running), is_kept_current=True)
+        owned_objects.ensure(objects.service(job))
+        owned_objects.ensure(objects.ssh_secret(job))
+        owned_objects.ensure(objects.host_files(job, running), is_kept_current=True)
         for name, pod in self._workers.items():
             if is_suspended or name not in self._wanted:
-                household.remove(pod)
+                owned_objects.remove(pod)
         if self._launcher and self._launcher["spec"].get("suspend", False) != is_suspended:
-            household.patch(self._launcher, {"spec": {"suspend": is_suspended}})
+            owned_objects.patch(self._launcher, {"spec": {"suspend": is_suspended}})
         for index, name in enumerate(() if is_suspended else self._wanted):
             if name not in self._workers and (
-                why := household.create(objects.worker_pod(job, index))
+                why := owned_objects.create(objects.worker_pod(job, index))
             ):
                 return why
         policy, since = job["spec"].get("launcherCreationPolicy"), self._status.get("startTime")
@@ -110,11 +110,11 @@ class _Round:
         are_ready = all(_is_ready(self._workers.get(name)) for name in self._wanted)
         if self._launcher or (waits and not are_ready) or self._has_ended_meanwhile():
             return ""
-        return household.create(objects.launcher_job(job))
+        return owned_objects.create(objects.launcher_job(job))
 
     def _has_ended_meanwhile(self) -> bool:
         """The watch may lag, and a launcher must never run again for that."""
-        fresh = self._household.look_up(names.MPI_JOB, self._household.name)
+        fresh = self._owned_objects.look_up(names.MPI_JOB, self._owned_objects.name)
         return "completionTime" in dig(fresh, "status", default={})
 
     def _notice_running(self, is_suspended: bool) -> None:
@@ -131,22 +131,22 @@ class _Round:
         }
 
     def _clean_up(self) -> None:
-        policy, household = self._policy.get("cleanPodPolicy", "None"), self._household
+        policy, owned_objects = self._policy.get("cleanPodPolicy", "None"), self._owned_objects
         for pod in self._workers.values():
             is_live = pod["status"]["phase"] in ("Pending", "Running")
             if policy == "All" or (policy == "Running" and is_live):
-                household.remove(pod)
+                owned_objects.remove(pod)
         ttl, age = (
             self._policy.get("ttlSecondsAfterFinished"),
             self._now - seconds(self._status["completionTime"]),
         )
         if self._launcher and ttl is not None and age >= ttl:
-            household.remove(self._launcher)
+            owned_objects.remove(self._launcher)
         elif dig(self._launcher, "status", "active") and self._launcher:  # A worker was evicted.
-            household.patch(self._launcher, {"spec": {"suspend": True}})
+            owned_objects.patch(self._launcher, {"spec": {"suspend": True}})
         workers = self._counts()["Worker"]
         counts = self._status["replicaStatuses"] | {"Worker": workers}
-        household.set_status(replicaStatuses=counts, replicas=workers["active"])
+        owned_objects.set_status(replicaStatuses=counts, replicas=workers["active"])
 
     def _set(self, kind: str, holds: bool, reason: str, message: str) -> None:
         self._conditions = with_condition(self._conditions, kind, holds, reason, message, self._now)

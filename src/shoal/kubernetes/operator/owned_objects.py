@@ -36,7 +36,7 @@ class Memory:
             self.last_seen = dict(latest[-_REMEMBERED_PODS:])
 
 
-class Household:
+class OwnedObjects:
     def __init__(self, api: Api, job: Object, children: list[Object], memory: Memory) -> None:
         self._api, self._children = api, children
         self.job, self.memory = job, memory

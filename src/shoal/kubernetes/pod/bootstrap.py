@@ -24,7 +24,7 @@ from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import FORMAT, JobFolder, JobRecord, home
 from shoal.common.job.term import Term
-from shoal.controlplane.coordinator.status_writer import Journal
+from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.actions import Finish
 from shoal.errors import EXIT_DEPARTED, ShoalError, UsageError
 from shoal.kubernetes import names, pod_options, storage
@@ -33,7 +33,7 @@ from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.fileserver.protocol import OUTPUT
 from shoal.kubernetes.names import Object
 from shoal.kubernetes.pod.environment import WORKING_DIR, has_files, output_marker, unpack_files
-from shoal.kubernetes.pod.status_sync import Mirror
+from shoal.kubernetes.pod.status_sync import StatusSync
 
 _TERMS_PER_LAUNCHER = 100
 """More than the last launcher can have begun without publishing them."""
@@ -41,9 +41,9 @@ _NO_VOLUME = "the launcher pod has no volume, so the log and any files in it go 
 _LOST = "the log and any files in the launcher were lost with its last pod"
 
 
-def set_up(mirror: Mirror) -> FolderJob:
+def set_up(status_sync: StatusSync) -> FolderJob:
     unpack_files()
-    resource, trouble = mirror.resource, _choose_a_home(mirror.resource)
+    resource, trouble = status_sync.resource, _choose_a_home(status_sync.resource)
     standing, spec = Standing.of(resource), _spec_of(resource)
     # A job that has begun is not refused: that would lose what it has.
     if standing.job is None and trouble and storage.is_needed(resource):
@@ -59,17 +59,19 @@ def set_up(mirror: Mirror) -> FolderJob:
         return FolderJob(folder)
     term = Term(standing.term, spec.name, workers=tuple(standing.roster), ended=not standing.roster)
     folder.create(record, standing.job or JobStatus.first(spec, ""), term)
-    journal = Journal(folder)
+    status_writer = StatusWriter(folder)
     if standing.job is None and trouble:
-        journal.announce(f"warning: {_NO_VOLUME}")
+        status_writer.announce(f"warning: {_NO_VOLUME}")
     elif standing.job:
-        journal.announce(f"warning: {_LOST}")
-        status = journal.status
+        status_writer.announce(f"warning: {_LOST}")
+        status = status_writer.status
         if "outputDir" not in resource["spec"] and not status.status.is_active:
             status.output_is_lost, status.message = True, status.message or _LOST
             if status.step and status.status is State.SUSPENDED:
-                journal.close(Finish(State.FAILED, 1, f"{_LOST}; resuming it would start afresh"))
-    journal.save()
+                status_writer.close(
+                    Finish(State.FAILED, 1, f"{_LOST}; resuming it would start afresh")
+                )
+    status_writer.save()
     return FolderJob(folder)
 
 
@@ -126,7 +128,7 @@ def _spec_of(resource: Object) -> JobSpec:
         spec,
         pods=None,
         working_dir=str(Path(spec.working_dir or (WORKING_DIR if has_files() else ".")).absolute()),
-        output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.DEPOT_PORT}/{OUTPUT}",
+        output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.FILESERVER_PORT}/{OUTPUT}",
     )
 
 

@@ -11,26 +11,26 @@ from shoal.common.job.status import State
 from shoal.errors import ShoalError
 from shoal.kubernetes.names import Object
 from shoal.kubernetes.pod import bootstrap
-from shoal.kubernetes.pod.status_sync import Mirror
+from shoal.kubernetes.pod.status_sync import StatusSync
 
 
-class Wishes:
-    def __init__(self, job: FolderJob, mirror: Mirror) -> None:
-        self._job, self._mirror = job, mirror
+class DesiredState:
+    def __init__(self, job: FolderJob, status_sync: StatusSync) -> None:
+        self._job, self._status_sync = job, status_sync
         self._turn = threading.RLock()
         self._resizes = 0
         self._is_suspending = False
         self._refused = job.folder.read_status().refused_suspensions
         term = job.folder.read_term()
-        self._size: int = (term and len(term.workers)) or mirror.resource["spec"]["workers"]
+        self._size: int = (term and len(term.workers)) or status_sync.resource["spec"]["workers"]
         """What the ElasticJob and the coordinator last agreed on."""
 
     def carry_out(self) -> None:
         """What the ElasticJob's spec asks for."""
         with self._turn:
-            if self._next_step(self._mirror.resource["spec"]) is None:
+            if self._next_step(self._status_sync.resource["spec"]) is None:
                 return
-            resource = self._mirror.read()  # The watch may not show the last change yet.
+            resource = self._status_sync.read()  # The watch may not show the last change yet.
             match self._next_step(spec := resource["spec"]):
                 case "suspend":
                     self._job.request_suspension()
@@ -46,14 +46,14 @@ class Wishes:
                 self._job.abort(request.reason)
             elif isinstance(request, Resume):
                 with self._turn:
-                    self._resume(self._mirror.read())
+                    self._resume(self._status_sync.read())
             else:
                 with self._resizing():
                     self._job.scale(
                         request.count, relative=request.relative, timeout=request.timeout
                     )
         finally:
-            self._mirror.publish()
+            self._status_sync.publish()
 
     def _next_step(self, spec: Object) -> str | None:
         status = self._job.folder.read_status()
@@ -83,7 +83,7 @@ class Wishes:
         except ShoalError as error:
             refusal = f"warning: the size stays at {self._size}: {error}"
             log.append(self._job.folder.log, [log.Line(log.LAUNCHER, "err", refusal)])
-            self._mirror.set_size(self._size)
+            self._status_sync.set_size(self._size)
 
     @contextlib.contextmanager
     def _resizing(self) -> Iterator[None]:
@@ -98,5 +98,5 @@ class Wishes:
                 self._resizes -= 1
                 status = self._job.status()
                 if status.status.is_active and status.workers != before:
-                    self._mirror.set_size(status.workers)
+                    self._status_sync.set_size(status.workers)
                     self._size = status.workers

@@ -13,10 +13,10 @@ from shoal.common.job.launch import Succession
 from shoal.common.job.lease import FolderLease
 from shoal.errors import ShoalError
 from shoal.kubernetes.api import Api
-from shoal.kubernetes.fileserver.server import Shelves
+from shoal.kubernetes.fileserver.server import FileServer
 from shoal.kubernetes.pod import bootstrap, server
-from shoal.kubernetes.pod.desired_state import Wishes
-from shoal.kubernetes.pod.status_sync import Mirror
+from shoal.kubernetes.pod.desired_state import DesiredState
+from shoal.kubernetes.pod.status_sync import StatusSync
 
 _TICK = 0.1
 _HEALTHY_BEATS = 30
@@ -25,20 +25,20 @@ _HEALTHY_BEATS = 30
 def run(name: str) -> None:
     is_stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: is_stopped.set())
-    mirror = Mirror(Api(), name)
-    job = bootstrap.set_up(mirror)
+    status_sync = StatusSync(Api(), name)
+    job = bootstrap.set_up(status_sync)
     lines, spec = job.log(), job.folder.read_record().spec
     lines.keep_last(0)
     try:
-        bootstrap.begin(job, mirror.resource)
+        bootstrap.begin(job, status_sync.resource)
     except OSError as error:  # Its files can still be downloaded.
         print(f"shoal: cannot start the job: {error}")
-    wishes = Wishes(job, mirror)
+    desired_state = DesiredState(job, status_sync)
     output = job.folder.local_side_of(spec.output_dir or "")
-    shelves = Shelves(job.folder.path, output, bootstrap.capacity(mirror.resource))
-    server.serve(job, wishes, shelves)
-    mirror.follow(job)
-    for duty in (mirror.publish, wishes.carry_out):
+    file_server = FileServer(job.folder.path, output, bootstrap.capacity(status_sync.resource))
+    server.serve(job, desired_state, file_server)
+    status_sync.follow(job)
+    for duty in (status_sync.publish, desired_state.carry_out):
         threading.Thread(target=_repeat, args=(duty,), daemon=True).start()
     succession = Succession(job.folder, FolderLease(job.folder), spec.liveness_timeout)
     while not is_stopped.is_set():
@@ -49,7 +49,7 @@ def run(name: str) -> None:
             print(line.show())
         time.sleep(_TICK)
     # If only this pod is going, training goes on, and the next launcher finds the workers.
-    if mirror.is_being_deleted():
+    if status_sync.is_being_deleted():
         with contextlib.suppress(ShoalError):
             job.abort("it was deleted")
     os._exit(0)

@@ -14,14 +14,14 @@ from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses
 from shoal.errors import ShoalError
 from shoal.kubernetes.fileserver.protocol import FileRequest
-from shoal.kubernetes.fileserver.server import Shelves
-from shoal.kubernetes.names import ADDRESS_VARIABLE, DEPOT_PORT
-from shoal.kubernetes.pod.desired_state import Wishes
+from shoal.kubernetes.fileserver.server import FileServer
+from shoal.kubernetes.names import ADDRESS_VARIABLE, FILESERVER_PORT
+from shoal.kubernetes.pod.desired_state import DesiredState
 
 _Request = FileRequest | Summon | Scale | Resume | Abort
 
 
-def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
+def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) -> None:
     """In threads of its own."""
     token = job.folder.read_record().token
 
@@ -29,9 +29,9 @@ def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
         if isinstance(request, Summon):
             return _spec_for(job.folder, request.attempt)
         if not isinstance(request, Scale | Resume | Abort):
-            return shelves.answer(request)
+            return file_server.answer(request)
         try:
-            wishes.grant(request)
+            desired_state.grant(request)
         except ShoalError as error:
             return Reply.refusing(error)
         return Reply()
@@ -52,7 +52,7 @@ def serve(job: FolderJob, wishes: Wishes, shelves: Shelves) -> None:
 
     # The job's Service leads to the pod's address, and a forwarded port to loopback.
     for host in {os.environ.get(ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
-        listener = socket.create_server((host, DEPOT_PORT), backlog=socket.SOMAXCONN)
+        listener = socket.create_server((host, FILESERVER_PORT), backlog=socket.SOMAXCONN)
         threading.Thread(target=accept, args=(listener,), daemon=True).start()
 
 

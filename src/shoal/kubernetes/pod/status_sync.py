@@ -21,7 +21,7 @@ _PROGRESS_EVERY = 5.0
 """Each write is one to the cluster's etcd, so mere progress is published no more often."""
 
 
-class Mirror:
+class StatusSync:
     def __init__(self, api: Api, name: str) -> None:
         self._api, self._name, self._pod = api, name, os.environ[names.POD_VARIABLE]
         self._turn = threading.Lock()

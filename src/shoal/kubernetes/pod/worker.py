@@ -13,10 +13,10 @@ from shoal.common.job.command import check_command
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.controlplane.agent.agent import Agent
-from shoal.controlplane.agent.discovery import FolderSeeker
+from shoal.controlplane.agent.discovery import FolderDiscovery
 from shoal.errors import ShoalError, UsageError
 from shoal.kubernetes.fileserver.connection import call_at
-from shoal.kubernetes.names import DEPOT_PORT
+from shoal.kubernetes.names import FILESERVER_PORT
 from shoal.kubernetes.pod.environment import output_marker, unpack_files
 
 
@@ -24,7 +24,9 @@ def run(launcher: str, index: int, attempt: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # A first process would ignore it.
     unpack_files()
     try:
-        spec: JobSpec | None = call_at(launcher, DEPOT_PORT).call(Summon(attempt), JobSpec | None)
+        spec: JobSpec | None = call_at(launcher, FILESERVER_PORT).call(
+            Summon(attempt), JobSpec | None
+        )
     except OSError as error:
         cure = "a NetworkPolicy must let a job's pods reach each other"
         raise ShoalError(f"cannot reach the launcher at {launcher} ({error}); {cure}") from error
@@ -44,7 +46,7 @@ def run(launcher: str, index: int, attempt: int) -> None:
         tuple(devices if len(devices) == spec.gpus else map(str, range(spec.gpus))),
         ((launcher, spec.port),),
     )
-    if reason := asyncio.run(Agent(FolderSeeker(config)).run()).reason:
+    if reason := asyncio.run(Agent(FolderDiscovery(config)).run()).reason:
         print(f"shoal: worker-{index} {reason}", file=sys.stderr)
 
 

@@ -5,7 +5,7 @@ import time
 from msgspec import Struct
 
 from shoal.errors import ShoalError
-from shoal.training.replica.manager import Member
+from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.progress import DIGESTS, Signature, first_difference
 
 _TIME_SHARE = 1 / 300
@@ -18,31 +18,33 @@ class _Statement(Struct):
 
 
 class Auditor:
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, manager: ReplicaManager) -> None:
+        self._manager = manager
         self._next_at = 0.0
 
     def is_due(self) -> bool:
-        return self._member.size > 1 and time.monotonic() >= self._next_at
+        return self._manager.size > 1 and time.monotonic() >= self._next_at
 
     def audit(self, topic: str) -> None:
         """One round, so it may raise RedoError. What was tracked just now takes the leader's
         values; any other difference is the script's doing, and an error."""
-        member, custody = self._member, self._member.custody
+        manager, job = self._manager, self._manager.job
         began_at = time.thread_time()
-        digests = custody.state.snapshot(with_attributes=False).digests() if member.size > 1 else {}
+        digests = job.state.snapshot(with_attributes=False).digests() if manager.size > 1 else {}
 
         def copy(names: list[str]) -> None:
             if names:
-                custody.copy_from_leader(member.group, list(range(1, member.size)), names)
+                manager.transfer.copy_from_leader(
+                    manager.group, list(range(1, manager.size)), names
+                )
 
-        statement = _Statement(custody.signature, digests)
-        member.attempt(topic, statement, self._to_copy, (_Statement, list[str]), copy)
-        custody.progress.audit_due, custody.progress.newly_tracked = False, []
+        statement = _Statement(job.signature, digests)
+        manager.attempt(topic, statement, self._to_copy, (_Statement, list[str]), copy)
+        job.progress.audit_due, job.progress.newly_tracked = False, []
         self._next_at = time.monotonic() + (time.thread_time() - began_at) / _TIME_SHARE
 
     def _to_copy(self, statements: list[_Statement]) -> list[str]:
-        progress, lead = self._member.custody.progress, statements[0]
+        progress, lead = self._manager.job.progress, statements[0]
         ignoring = () if progress.exact else DIGESTS
         names = set()
         for rank, other in enumerate(statements[1:], start=1):

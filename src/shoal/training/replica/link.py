@@ -48,7 +48,7 @@ class Link:
         self.assignment: Assignment | None = Assignment(1, 0, 1, ("", 0))
         self.standing = Standing()
         self.is_orphaned = False
-        self.beacon = progress_page.Beacon(bytearray(progress_page.SIZE))
+        self.progress_page = progress_page.ProgressPage(bytearray(progress_page.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         """Runs on the thread that received it."""
         self.on_stranded: Callable[[], None] = lambda: None
@@ -199,7 +199,7 @@ class AgentLink(Link):
     def __init__(self, config: ReplicaConfig) -> None:
         super().__init__()
         self.assignment = None
-        self.beacon = progress_page.Beacon(map_segment(config.beacon))
+        self.progress_page = progress_page.ProgressPage(map_segment(config.progress_page))
         self._agent = Connection.dial(config.agent, config.token, wait_at_most(None))
         self._agent.send((config.slot, config.launch))
         self._sending = threading.Lock()

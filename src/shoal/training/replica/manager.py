@@ -10,15 +10,17 @@ import torch
 
 from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
-from shoal.distributed.group import Doorway, Group
-from shoal.distributed.reduce_scatter import Mesh
+from shoal.distributed.group import Group, PeerListener
+from shoal.distributed.reduce_scatter import Communicator
 from shoal.distributed.shared_memory import Mappings
 from shoal.distributed.shares import Balancer, split
 from shoal.distributed.transport import SetupError
 from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
-from shoal.training.replica.checkpoint_manager import Custody
+from shoal.training.replica.checkpoint_manager import CheckpointManager
+from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
-from shoal.training.replica.quorum import Claim, Outcome, Ruling, rule
+from shoal.training.replica.quorum import Outcome, Quorum, QuorumRequest, decide_quorum
+from shoal.training.replica.state_transfer import StateTransfer
 from shoal.training.state.progress import Progress
 
 R = TypeVar("R")
@@ -32,10 +34,17 @@ class RedoError(Exception):
     """The group changed before the round was committed. Do its work again, in the new group."""
 
 
-class Member:
-    def __init__(self, link: Link, custody: Custody, doorway: Doorway | None) -> None:
+class ReplicaManager:
+    def __init__(
+        self,
+        link: Link,
+        job: JobState,
+        checkpoints: CheckpointManager,
+        peer_listener: PeerListener | None,
+    ) -> None:
         self.link = link
-        self.custody = custody
+        self.job, self.checkpoints = job, checkpoints
+        self.transfer = StateTransfer(job, checkpoints, link)
         self.holds_state = False
         self.departed = False
         self.round = 0
@@ -45,12 +54,12 @@ class Member:
         self.micro_batches = 0
         self.is_savable: Callable[[], bool] = lambda: False
         """Whether the state is, just now, one that a checkpoint may hold."""
-        self._doorway = doorway
+        self._peer_listener = peer_listener
         self._host = ""
         self._generation = 0
         self._mode = Mode.TRAIN
         self._group: Group | None = None
-        self._mesh: Mesh | None = None
+        self._communicator: Communicator | None = None
         self._mappings = Mappings()
         self._change_is_due = False
         self._in_step = False
@@ -68,20 +77,20 @@ class Member:
     def share(self, micro_batches: int) -> range:
         return split(micro_batches, self.paces)[self.rank]
 
-    def mesh(self, device: torch.device) -> Mesh:
+    def communicator(self, device: torch.device) -> Communicator:
         """Collective, the first time in each generation."""
-        if self._mesh is None or self._mesh.device != device:
+        if self._communicator is None or self._communicator.device != device:
             host = self._host or self.group.local_host
-            if self._mesh:
-                self._mesh.close()
-                self._mesh = None
+            if self._communicator:
+                self._communicator.close()
+                self._communicator = None
             try:
-                self._mesh = Mesh(self.group, device, host, self._mappings)
+                self._communicator = Communicator(self.group, device, host, self._mappings)
             except SetupError as error:
                 if error.rank == self.rank:
                     raise UnfitError(str(error)) from error
                 raise
-        return self._mesh
+        return self._communicator
 
     # Joining.
 
@@ -90,14 +99,14 @@ class Member:
         if the job has finished that call. `get_ready` runs only while nobody waits for it."""
         self._call, self._streams = call, streams
         while not self.holds_state:
-            if call < self.custody.progress.call:
+            if call < self.job.progress.call:
                 return False
             if self._group is None:
                 if get_ready:
                     get_ready()
                 self.link.publish(phase=Phase.READY)
-            with self.link.beacon.doing(Activity.WAITING):
-                self._try_to_meet(time.monotonic(), prepared=False, between_steps=True)
+            with self.link.progress_page.doing(Activity.WAITING):
+                self._try_for_quorum(time.monotonic(), prepared=False, between_steps=True)
         return True
 
     # Rounds.
@@ -123,7 +132,7 @@ class Member:
         flagged = tuple[bool, kinds[0]], tuple[bool, kinds[1]]  # type: ignore[valid-type]
         prepared, number = False, self.round
         try:
-            with self.link.beacon.doing(Activity.WAITING):
+            with self.link.progress_page.doing(Activity.WAITING):
                 ballot = heard_of_change, report
                 change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
                 with self.link.expecting_progress("the exchange"):
@@ -139,10 +148,10 @@ class Member:
             self.round += 1
             self._change_is_due |= change
             self._in_step = True
-        self.link.beacon.show_rounds(self.round)
+        self.link.progress_page.show_rounds(self.round)
         return verdict
 
-    def meet_all(self, topic: str, leader_first: Callable[[], object] | None = None) -> None:
+    def barrier(self, topic: str, leader_first: Callable[[], object] | None = None) -> None:
         """Returns when every member is here, and a leader has been through `leader_first`."""
         while True:
             if leader_first and self.rank == 0:
@@ -172,7 +181,7 @@ class Member:
                     self.depart()
             else:
                 if self.rank == 0:
-                    self.custody.save_in_background()
+                    self.checkpoints.save_in_background()
                 self.link.wait_for(self._is_newer)
                 self._change_is_due = True
 
@@ -180,7 +189,7 @@ class Member:
         """False if that failed, and the job has been told to go on."""
         pause = functools.partial(self.link.pause, unless=self._is_newer)
         while True:
-            is_saved = self.rank != 0 or self.custody.save_or_fail(pause)
+            is_saved = self.rank != 0 or self.checkpoints.save_or_fail(pause)
             with contextlib.suppress(RedoError):
                 return self.attempt("stopping", is_saved, all, (bool, bool))
             if self._mode is not Mode.STOP:
@@ -188,7 +197,7 @@ class Member:
 
     def depart(self, *, obsolete: bool = False) -> NoReturn:
         self.resign(obsolete=obsolete)
-        self.custody.saver.flush()
+        self.checkpoints.saver.flush()
         raise SystemExit(EXIT_DEPARTED)
 
     def resign(self, **standing: Any) -> None:
@@ -198,11 +207,11 @@ class Member:
         self.disconnect()
 
     def disconnect(self) -> None:
-        if self._mesh:
-            self._mesh.close()
+        if self._communicator:
+            self._communicator.close()
         if self._group:
             self._group.close()
-        self._group = self._mesh = None
+        self._group = self._communicator = None
 
     # Regrouping.
 
@@ -213,7 +222,7 @@ class Member:
         return self.link.assignment is not None and self._is_newer(self.link.assignment)
 
     def _recover(self, error: ConnectionError, began_at: float, *, prepared: bool) -> None:
-        self.link.beacon.clear_site()
+        self.link.progress_page.clear_site()
         self._give_up(str(error))
         self._regroup(began_at, prepared=prepared, between_steps=False)
 
@@ -226,14 +235,16 @@ class Member:
 
     def _regroup(self, began_at: float, *, prepared: bool, between_steps: bool) -> None:
         self.disconnect()
-        with self.link.beacon.doing(Activity.WAITING):
-            while not self._try_to_meet(began_at, prepared=prepared, between_steps=between_steps):
+        with self.link.progress_page.doing(Activity.WAITING):
+            while not self._try_for_quorum(
+                began_at, prepared=prepared, between_steps=between_steps
+            ):
                 pass
 
-    def _try_to_meet(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
+    def _try_for_quorum(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
         try:
             group = self._group or self._form()
-            claim = Claim(
+            claim = QuorumRequest(
                 self.holds_state,
                 self.round,
                 prepared,
@@ -241,27 +252,27 @@ class Member:
                 self._call,
                 not self._briefed,
                 self._streams,
-                self.custody.signature if group.rank == 0 or not self.holds_state else {},
-                self.custody.platform,
+                self.job.signature if group.rank == 0 or not self.holds_state else {},
+                self.job.platform,
                 self._progress_to_offer(group),
-                self.custody.is_overwritten,
+                self.transfer.is_overwritten,
             )
-            ruling = group.agree("regrouping", claim, rule, (Claim, Ruling))
-            if ruling.outcome is not Outcome.TRAIN:
-                self._stand_by(ruling, group.rank)
+            quorum = group.agree("regrouping", claim, decide_quorum, (QuorumRequest, Quorum))
+            if quorum.outcome is not Outcome.TRAIN:
+                self._stand_by(quorum, group.rank)
                 return False
-            if ruling.progress:
-                self.custody.hand_over(group, ruling, holds_state=self.holds_state)
+            if quorum.progress:
+                self.transfer.admit(group, quorum, holds_state=self.holds_state)
         except ConnectionError as error:
             self._give_up(str(error))
             return False
-        self._settle(group, ruling, time.monotonic() - began_at)
+        self._settle(group, quorum, time.monotonic() - began_at)
         return True
 
     def _progress_to_offer(self, group: Group) -> Progress | None:
         if group.rank:
             return None
-        return self.custody.progress if self.holds_state else self.custody.find_start(group)
+        return self.job.progress if self.holds_state else self.checkpoints.find_start(group)
 
     def _form(self) -> Group:
         assignment = self.link.wait_for(
@@ -272,41 +283,43 @@ class Member:
             self.depart()
         self._generation, self._mode = assignment.generation, assignment.mode
         self._host = assignment.host
-        self._group = Group.form(assignment, self._doorway, self.link.wait_unless(self._is_newer))
+        self._group = Group.form(
+            assignment, self._peer_listener, self.link.wait_unless(self._is_newer)
+        )
         return self._group
 
     def _rescue(self) -> None:
         """With a peer missing and no coordinator, this may be the last copy of the state."""
         if not self.holds_state:
             return
-        step = self.custody.progress.step
+        step = self.job.progress.step
         if not self.is_savable():
             self.link.note(f"waiting with no coordinator, half way through step {step}")
             return
         time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
-        self.custody.save_unless_another_has()
-        if self.custody.saver.saved:
+        self.checkpoints.save_unless_another_has()
+        if self.checkpoints.saver.saved:
             self.link.note(f"waiting with no coordinator, and with a checkpoint of step {step}")
 
-    def _stand_by(self, ruling: Ruling, rank: int) -> None:
-        if rank in ruling.obsolete:
+    def _stand_by(self, quorum: Quorum, rank: int) -> None:
+        if rank in quorum.obsolete:
             self.depart(obsolete=True)
-        if rank in ruling.refusals:
-            raise ShoalError(ruling.refusals[rank])
-        briefing = ruling.progress if not self.holds_state else None
+        if rank in quorum.refusals:
+            raise ShoalError(quorum.refusals[rank])
+        briefing = quorum.progress if not self.holds_state else None
         if briefing:
-            self.custody.progress, self._briefed = briefing, True
-        if ruling.outcome is Outcome.DISBAND:
+            self.job.progress, self._briefed = briefing, True
+        if quorum.outcome is Outcome.DISBAND:
             self._give_up("a member was not ready", Phase.STARTING if briefing else Phase.READY)
 
-    def _settle(self, group: Group, ruling: Ruling, pause: float) -> None:
-        needed = self.round if self.holds_state else ruling.round
-        self.holds_state, self.round = True, ruling.round
+    def _settle(self, group: Group, quorum: Quorum, pause: float) -> None:
+        needed = self.round if self.holds_state else quorum.round
+        self.holds_state, self.round = True, quorum.round
         self.rank, self.size = group.rank, group.size
         self.paces, self.balancer = (1.0,) * group.size, Balancer(group.size)
-        self._change_is_due, self._in_step = False, ruling.between_steps
+        self._change_is_due, self._in_step = False, quorum.between_steps
         group.wait_with(self.link.wait_unless(lambda latest: self._generation in latest.void))
-        self.link.beacon.show_rounds(self.round)
+        self.link.progress_page.show_rounds(self.round)
         if group.size == 1:
             self._mappings.keep_only(set())
         self.link.publish(
@@ -314,7 +327,7 @@ class Member:
             generation=self._generation,
             rank=group.rank,
             round=needed,
-            step=self.custody.progress.step,
+            step=self.job.progress.step,
             pause=pause,
             micro_batches=self.micro_batches,
         )

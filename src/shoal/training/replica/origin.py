@@ -23,7 +23,7 @@ from shoal.common.control.messages import (
 )
 from shoal.common.job import output
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE
-from shoal.distributed.group import Doorway
+from shoal.distributed.group import PeerListener
 from shoal.distributed.rendezvous import static
 from shoal.errors import ShoalError
 from shoal.training.outputs import Outputs
@@ -35,7 +35,7 @@ OUTPUT_VARIABLE = "SHOAL_OUTPUT_DIR"
 @dataclass(frozen=True)
 class Origin:
     link: Link
-    doorway: Doorway | None
+    peer_listener: PeerListener | None
     outputs: Outputs
     forecast: tuple[int, int]
     """The rank and size, until this replica joins a group."""
@@ -60,12 +60,12 @@ def find_origin(cleanup: contextlib.ExitStack) -> Origin:
     _forget(*static.GROUP_VARIABLES)
     link = FixedLink(place, meeting.hub)
     forecast, device = (place.rank, place.size), _device(place.local_rank)
-    return Origin(link, meeting.doorway, _outputs(meeting.message, link), forecast, device)
+    return Origin(link, meeting.peer_listener, _outputs(meeting.message, link), forecast, device)
 
 
 def _under_an_agent(config: ReplicaConfig) -> Origin:
     link = AgentLink(config)
-    doorway = Doorway(config.listen_host, config.token)
+    peer_listener = PeerListener(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
     try:
         if config.disk_is_lent and not config.output_is_shared:
@@ -80,7 +80,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
         sys.exit(f"shoal: {error}")
     link.publish(
         pid=os.getpid(),
-        port=doorway.port,
+        port=peer_listener.port,
         shares_output=config.output_is_shared,
         is_on_a_gpu=device.type == "cuda",
     )
@@ -93,7 +93,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
         )
     is_at_hand = config.output_is_shared and not output.is_url(config.output_dir)
     outputs = Outputs(config.output_dir, Path(config.local_dir), link, writes_metrics=is_at_hand)
-    return Origin(link, doorway, outputs, (config.rank, config.world_size), device)
+    return Origin(link, peer_listener, outputs, (config.rank, config.world_size), device)
 
 
 def _forget(*variables: str) -> None:

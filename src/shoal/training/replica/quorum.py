@@ -13,7 +13,7 @@ from shoal.errors import ShoalError
 from shoal.training.state.progress import DIGESTS, Progress, Signature, first_difference
 
 
-class Claim(Struct):
+class QuorumRequest(Struct):
     holds_state: bool
     round: int
     """The first that it has not committed."""
@@ -39,7 +39,7 @@ class Outcome(Enum):
     DISBAND = "disband"
 
 
-class Ruling(Struct):
+class Quorum(Struct):
     outcome: Outcome
     round: int = 0
     between_steps: bool = False
@@ -50,7 +50,7 @@ class Ruling(Struct):
     mixed_platforms: str = ""
 
 
-def rule(claims: list[Claim]) -> Ruling:
+def decide_quorum(claims: list[QuorumRequest]) -> Quorum:
     lead = claims[0]
     holders = [claim for claim in claims if claim.holds_state]
     newcomers = {rank: claim for rank, claim in enumerate(claims) if not claim.holds_state}
@@ -60,23 +60,23 @@ def rule(claims: list[Claim]) -> Ruling:
     ]
     between_steps = all(claim.between_steps for claim in holders)
     if stale or (holders and newcomers and not (lead.holds_state and between_steps)):
-        return Ruling(Outcome.DISBAND, obsolete=stale)
+        return Quorum(Outcome.DISBAND, obsolete=stale)
     if not holders and (spoilt := [rank for rank, c in newcomers.items() if c.is_overwritten]):
-        return Ruling(Outcome.DISBAND, obsolete=spoilt)
+        return Quorum(Outcome.DISBAND, obsolete=spoilt)
     if not newcomers:
-        return Ruling(Outcome.TRAIN, latest, between_steps)
+        return Quorum(Outcome.TRAIN, latest, between_steps)
 
     progress = lead.progress
     assert progress is not None
     if ahead := [rank for rank, claim in newcomers.items() if claim.call > progress.call]:
-        return Ruling(Outcome.DISBAND, obsolete=ahead)  # A script cannot run backwards.
+        return Quorum(Outcome.DISBAND, obsolete=ahead)  # A script cannot run backwards.
     # Catching up can take long, so a newcomer does most of it on its own time. The second time
     # the others wait, or a job of short calls would never let it in.
     lagging = [c for c in newcomers.values() if c.call < progress.call or c.streams]
     if holders and any(claim.wants_briefing for claim in lagging):
-        return Ruling(Outcome.DISBAND, progress=progress)
+        return Quorum(Outcome.DISBAND, progress=progress)
     if any(claim.call < progress.call for claim in lagging):
-        return Ruling(Outcome.CATCH_UP, progress=progress)
+        return Quorum(Outcome.CATCH_UP, progress=progress)
 
     refusals = {
         rank: difference
@@ -86,14 +86,14 @@ def rule(claims: list[Claim]) -> Ruling:
     if refusals and not holders:  # Nobody can say which of them is right.
         raise ShoalError(next(iter(refusals.values())))
     if refusals:
-        return Ruling(Outcome.DISBAND, refusals=refusals)
+        return Quorum(Outcome.DISBAND, refusals=refusals)
     others = sorted({claim.platform for claim in newcomers.values()} - {lead.platform})
     mixed = f"a newcomer runs {others[0]}, and the job {lead.platform}" if others else ""
     receivers = [rank for rank in newcomers if rank]
-    return Ruling(Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed)
+    return Quorum(Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed)
 
 
-def _difference(claim: Claim, lead: Claim, where: str) -> str | None:
+def _difference(claim: QuorumRequest, lead: QuorumRequest, where: str) -> str | None:
     # On another platform, the same transforms may round differently.
     ignoring = () if claim.platform == lead.platform else DIGESTS
     return first_difference(claim.signature, lead.signature, (where, "on the leader"), ignoring)
