@@ -69,14 +69,14 @@ def is_held(steps: Iterator[Any], variables: Mapping[str, Any]) -> bool:
     return False
 
 
-def find_counter(steps: Iterator[Any]) -> str | None:
+def find_counter(steps: object) -> str | None:
     """The wrapper, if any, that counts the steps from wherever this process begins."""
     layer: list[Any] = [steps]
     for _ in range(_MOST_WRAPPERS):
         holders = gc.get_referrers(*layer)
         if counter := next((h for h in holders if type(h) in (itertools.islice, zip)), None):
             return type(counter).__name__
-        # A zip keeps its iterators in a tuple. So does this function's own call.
+        # A zip keeps its iterators in a tuple.
         layer = [h for h in holders if type(h) in (tuple, enumerate, map, filter)]
         if not layer:
             break

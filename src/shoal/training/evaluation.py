@@ -40,7 +40,6 @@ def evaluate(
     topic = f"evaluating {what} in batches of {batch_size} at step {manager.job.progress.step}"
     done: dict[int, _Result] = {}
     with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
-        state.attributes.remember()
         buffers.remember()
         while True:
             share = []

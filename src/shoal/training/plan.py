@@ -34,7 +34,8 @@ class Plan:
     def limits(self) -> Settings:
         return {name: str(getattr(self, name)) for name in LIMITS}
 
-    def check_not_past(self, progress: Progress) -> None:
+    def check_entry(self, progress: Progress, counter: str | None) -> None:
+        """`counter` is a wrapper that counts the steps from wherever its process begins."""
         done = {
             "epochs": progress.epoch - progress.first_epoch + (progress.offset > 0),
             "max_steps": progress.step - progress.first_step,
@@ -45,6 +46,11 @@ class Plan:
                     f"{name} is {limit} in this script, but the job has reached {done[name]}; "
                     "give at least that, or use another output folder to start afresh"
                 )
+        if counter and done["max_steps"] and not self.is_done(progress):
+            raise UsageError(
+                f"{counter} counts this loop's steps from where each process begins, so the job "
+                f"cannot be joined or resumed at step {progress.step}; use max_steps, or step.index"
+            )
 
     def length(self, steps_per_epoch: int | None) -> int | None:
         limits = [] if self.max_steps is None else [self.max_steps]

@@ -25,7 +25,7 @@ from shoal.training.plan import Plan, check_count
 from shoal.training.replica.audit import Auditor
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state import reach
-from shoal.training.state.progress import Progress, Settings
+from shoal.training.state.progress import Settings
 from shoal.training.step import Step
 
 Collate = Callable[[list[Any]], Any]
@@ -138,10 +138,8 @@ class Run:
         def measure(draws: Draws) -> dict[str, float]:
             recipe = Recipe(dataset, collate_fn)
             manager = self._manager
-            is_savable, manager.is_savable = (
-                manager.is_savable,
-                lambda: False,
-            )  # It is in eval mode.
+            # The model is in eval mode meanwhile.
+            is_savable, manager.is_savable = manager.is_savable, lambda: False
             try:
                 return evaluation.evaluate(
                     manager, recipe, fn, batch_size, self._seed, self.device, draws
@@ -208,7 +206,10 @@ class Run:
         source = self._open(plan, recipe.dataset)
         loop = Loop(self._shared, plan, source, recipe, self._new_draws())
         self._manager.micro_batches = plan.global_batch_size // plan.batch_size
-        self._job.check_entry = functools.partial(_check_entry, plan, iterator)
+        # Looked for now, since that takes a while, and later the whole job would be waiting.
+        may_enter = not self._manager.holds_state and call >= self._job.progress.call
+        counter = early_exit.find_counter(iterator()) if may_enter else None
+        self._job.check_entry = functools.partial(plan.check_entry, counter=counter)
         if self._is_live(call, loop):
             self._loop = exit_hooks.loop = loop
             self._iterator, exit_hooks.exit_status, exit_hooks.is_broken_off = iterator, None, False
@@ -305,20 +306,6 @@ class _Steps:
 
     def __iter__(self) -> Iterator[Step]:
         return self._start()
-
-
-def _check_entry(
-    plan: Plan, iterator: Callable[[], Iterator[Step] | None], progress: Progress
-) -> None:
-    plan.check_not_past(progress)
-    steps = (
-        iterator() if progress.step > progress.first_step and not plan.is_done(progress) else None
-    )
-    if steps and (counter := early_exit.find_counter(steps)):
-        raise UsageError(
-            f"{counter} counts this loop's steps from where each process begins, so the job cannot "
-            f"be joined or resumed at step {progress.step}; use max_steps, or step.index"
-        )
 
 
 def _other_script(call: int, here: str, there: str) -> ShoalError:

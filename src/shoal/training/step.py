@@ -43,9 +43,7 @@ class Step:
         """Finished ones."""
         self._loss = math.nan
         self._totals: dict[str, Any] = {}
-        loop.state.attributes.remember()
         self._opening, self._opening_values = self._marks(), loop.read_probe()
-        self._is_touched = False
         self._opened_finite = is_finite
         self._had_a_bad_loss = False
         self._sum: GradientSum | None = None
@@ -110,7 +108,6 @@ class Step:
             parameter.grad = None
         before = loop.state.fingerprint()
         draws = loop.draws.since_mark() if loop.manager.size > 1 else {}
-        self._is_touched |= loop.state.attributes.remember()
         loop.buffers.remember()
         try:
             while True:
@@ -192,15 +189,14 @@ class Step:
             return False
         if self._sum is not None or self._broken_off:
             loop.buffers.restore()  # A forward pass may have been half done.
-        else:
-            self._is_touched |= loop.state.attributes.remember()
-        is_same = self._opening == self._marks() and not self._is_touched
+        is_same = self._opening == self._marks()
         return is_same and same_bits(self._opening_values, loop.read_probe())
 
     def _marks(self) -> object:
         state = self._loop.state
         trainable = [parameter.requires_grad for parameter in state.parameters.values()]
-        return state.fingerprint(), trainable, [part.training for part in state.parts]
+        modes = [part.training for part in state.parts]
+        return state.fingerprint(), state.attributes.remember(), trainable, modes
 
     def _find_divergence(self) -> int | None:
         """The step that may have left the weights not finite."""

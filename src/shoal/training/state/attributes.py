@@ -142,6 +142,7 @@ class Attributes:
     def __init__(self) -> None:
         self._parts: dict[str, _Part] = {}
         """By the module's path."""
+        self._version = 0
         self._identities = Identities([])
         self._mutable: dict[str, _Part] = {}
         self._is_new = True
@@ -159,14 +160,15 @@ class Attributes:
         self._is_new = True
         self._take_stock()
 
-    def remember(self) -> bool:
-        """Makes the present values the opening ones. False if they were so already."""
+    def remember(self) -> int:
+        """Makes the present values the opening ones. Returns a version, which rises with them."""
         changed = self._changed()
         for path in changed:
             self._parts[path].remember(thorough=self._is_new)
         if changed:
             self._take_stock()
-        return bool(changed)
+            self._version += 1
+        return self._version
 
     def restore(self) -> dict[str, Values]:
         """Goes back to the opening values. Returns those that it replaced, by the module's path."""

@@ -56,7 +56,7 @@ class Buffers:
         self._latest: _Bundle | None = None
 
     def remember(self) -> None:
-        """The caller sees to the modules' attributes, whose changes it wants to know of."""
+        self._attributes.remember()
         if self._slots:
             self._originals = self.current()
             self._opening = self._gather(self._opening)
