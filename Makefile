@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters test-wheel tools chaos demo lint bench crds
+.PHONY: test test-clusters test-wheel tools chaos simulate demo lint bench crds
 
 test: .venv/.dev
 	$(PYTEST) tests --ignore tests/clusters
@@ -22,6 +22,9 @@ test-wheel:
 
 chaos: .venv/.dev .tools/.debian
 	$(BIN)/python -m tests.clusters.chaos $(CHAOS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.training.simulation $(SCHEDULES)
 
 demo: .venv/.demo
 	$(BIN)/shoal demo

@@ -1,0 +1,275 @@
+"""python -m tests.training.simulation [COUNT [FIRST]]
+
+Runs the replicas' own code, from `run.steps` down to the messages, under seeded schedules. Any
+message may be the one at which its sender dies, freezes or loses the connection, and workers join
+and leave meanwhile. The coordinator's own code chooses the generations, and hears of things late.
+"""
+
+import contextlib
+import gc
+import os
+import random
+import sys
+import types
+from unittest import mock
+
+import fsspec
+import greenlet
+import torch
+
+from shoal.common.control.messages import Placement, ReplicaReport
+from shoal.controlplane.membership.generations import Generations
+from shoal.controlplane.membership.roster import Contact, Replica, Worker
+from shoal.errors import EXIT_DEPARTED
+from shoal.training import early_exit, gradients, run, step
+from shoal.training.checkpoint import saver
+from shoal.training.checkpoint.archive import Archive
+from shoal.training.checks import data_check
+from shoal.training.exit_hooks import ExitHooks
+from shoal.training.replica import audit, manager
+from shoal.training.replica.checkpoint_manager import CheckpointManager
+from shoal.training.replica.job_state import JobState
+from shoal.training.state import reach
+from shoal.training.state.tracked import TrackedState
+from tests.training.network import Listener, SimulatedLink, block_until
+
+CPU = torch.device("cpu")
+OUTPUT = "memory://simulation"
+STEPS = 4
+TICK = 0.02
+MOST_TICKS = 50_000
+FAULTS = ("death", "death after sending", "death half way", "freeze", "cut")
+
+# So unequal that another order of additions would round otherwise.
+DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in (1, 2, 3)] for n in range(11)])
+
+
+def train(job, seen):
+    """The script. It tells `seen` each step's opening weights, and the gradient that it applies."""
+    model = torch.nn.ParameterList([torch.zeros(3), torch.ones(3)])
+    state = {"momentum": torch.zeros(3)}
+    job.track(model=model, state=state)
+    for taken in job.steps(DATA, batch_size=1, global_batch_size=5, max_steps=STEPS, shuffle=False):
+        opening = [*model[0].tolist(), *model[1].tolist(), *state["momentum"].tolist()]
+        for batch in taken:
+            taken.backward((model[0] * model[1].sign() * batch).sum())
+        seen(taken.index, (opening, model[0].grad.tolist()))
+        state["momentum"] = state["momentum"] / 2 + model[0].grad
+        with torch.no_grad():
+            for parameter in model:
+                parameter -= state["momentum"]
+    return model[0].tolist()
+
+
+class Process:
+    """A replica, and what the coordinator has heard of it."""
+
+    def __init__(self, world, worker):
+        self.world, self.number = world, len(world.processes)
+        self.link, self.listener = SimulatedLink(), Listener(self, world.processes)
+        self.link.publish(port=self.number)
+        self.record = Replica(worker, 0, self.number, Placement(), world.now, 0)
+        self.has_ended, self.thaws_at, self.last_step = False, 0.0, None
+        self._condition, self._greenlet = lambda: True, greenlet.greenlet(self._main)
+        self._is_doomed = False
+
+    @property
+    def is_frozen(self):
+        return self.world.now < self.thaws_at
+
+    @property
+    def can_run(self):
+        return not self.has_ended and not self.is_frozen and self._condition()
+
+    def take_turn(self):
+        self._condition = self._greenlet.switch()
+
+    def end(self):
+        self.has_ended = True
+        for connection in self.listener.ends:
+            connection.close()
+
+    def dispose(self):
+        self.end()
+        self._greenlet.throw(greenlet.GreenletExit)
+        os.close(self.link._news)
+
+    def before_message(self, connection, data):
+        fault = self.world.next_fault(self)
+        if fault == "freeze":
+            self.thaws_at = self.world.now + self.world.chance.choice([0.2, 2, 20])
+        elif fault == "cut":
+            connection.close()
+        self._is_doomed = fault in ("death after sending", "death half way")
+        if fault == "death":
+            self.end()
+        block_until(lambda: True)
+        return data[: len(data) // 2] if fault == "death half way" else data
+
+    def after_message(self):
+        if self._is_doomed:
+            self.end()
+            block_until(lambda: False)
+
+    def _main(self):
+        job, outputs = JobState(TrackedState(CPU), "", self.link.note), mock.NonCallableMock()
+        writer = saver.Saver(Archive(OUTPUT), self.link.report_saving)
+        writer.interval = saver.Interval(steps=self.world.checkpoint_every)
+        checkpoints = CheckpointManager(job, writer, outputs, self.link)
+        replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)
+        handle = run.Run(replica, outputs, ExitHooks(replica, outputs), CPU, 0, (0, 1))
+        try:
+            self.world.on_finish(train(handle, self._check_step), is_leader=handle.is_leader)
+        except SystemExit as leaving:
+            if leaving.code != EXIT_DEPARTED:
+                raise
+        self.end()
+
+    def _check_step(self, index, values):
+        assert self.last_step in (None, index - 1), f"step {index} follows {self.last_step}"
+        self.last_step = index
+        assert values == self.world.calm.setdefault(index, values), f"step {index} differs"
+        self.world.on_step(index)
+
+
+class World:
+    """With no seed, it is the undisturbed run that fills `calm`."""
+
+    def __init__(self, seed, calm):
+        self.chance, self.calm = random.Random(seed), calm
+        self.now, self.messages, self.trace = 0.0, 0, []
+        self.processes, self.workers = [], []
+        self.checkpoint_every = self.chance.choice([0, 0, 1, 3])
+        self._generations = Generations(1, 0)
+        self._is_done = False
+        # With no seed, one worker that is left alone.
+        size, self._faults_left, resizes = (
+            (1, 0, 0) if seed is None else map(self.chance.randint, (1, 1, 1), (3, 4, 3))
+        )
+        self._fault_rate = self.chance.choice([0.02, 0.05, 0.15])
+        self._resizes = sorted(self.chance.randrange(STEPS) for _ in range(resizes))
+        """The steps at which they are asked for."""
+        for _ in range(size):
+            self._add_worker()
+
+    def next_fault(self, process):
+        self.messages += 1
+        if not self._faults_left or self.chance.random() >= self._fault_rate:
+            return None
+        self._faults_left -= 1
+        self.trace.append((self.messages, process.number, self.chance.choice(FAULTS)))
+        return self.trace[-1][-1]
+
+    def on_step(self, index):
+        """A step takes a while, so that what has been asked for may happen meanwhile."""
+        if self._resizes and self._resizes[0] <= index:
+            self._resize()
+        until = self.now + self.chance.choice([0, 0.1, 0.4])
+        block_until(lambda: self.now >= until)
+
+    def on_finish(self, weights, *, is_leader):
+        assert weights == self.calm.setdefault("end", weights), "the final weights differ"
+        self._is_done |= is_leader
+
+    def run(self):
+        for _ in range(MOST_TICKS):
+            if self._is_done:
+                return
+            self.now += TICK
+            moves = [process.take_turn for process in self.processes if process.can_run] * 2
+            self.chance.choice([*moves, self._coordinate])()
+        states = [(p.number, p.link.standing) for p in self.processes if not p.has_ended]
+        raise AssertionError(f"the job hangs: {states}")
+
+    def _add_worker(self):
+        worker = Worker(len(self.workers), contact=Contact.CONNECTED, host="memory", admitted=True)
+        self.workers.append(worker)
+
+    def _resize(self):
+        self._resizes.pop(0)
+        staying = [worker for worker in self.workers if not worker.leaving]
+        if len(staying) > 1 and self.chance.random() < 0.5:
+            self.chance.choice(staying).leaving = "was removed"
+        else:
+            self._add_worker()
+
+    def _coordinate(self):
+        """Each report, order and replacement comes now or later."""
+        known = [process for process in self.processes if not process.record.ended]
+        for process in known:
+            if self.chance.random() < 0.7:
+                self._hear_of(process, known)
+        for worker in self.workers:
+            is_vacant = not any(not replica.ended for replica in worker.replicas.values())
+            if is_vacant and not worker.leaving and (not known or self.chance.random() < 0.4):
+                self.processes.append(process := Process(self, worker))
+                worker.replicas[0], worker.contact = process.record, Contact.CONNECTED
+        replicas = [replica for worker in self.workers for replica in worker.replicas.values()]
+        self._generations.notice_formation()
+        self._generations.advance(replicas, self.now, stopping=False, save_at=None, all_known=True)
+        for process in known:
+            if not process.is_frozen and self.chance.random() < 0.7:
+                assignment = self._generations.assignment(process.record)
+                process.link.assignment = assignment or process.link.assignment
+
+    def _hear_of(self, process, known):
+        record, worker = process.record, process.record.worker
+        if process.is_frozen:
+            if process.thaws_at - self.now > 1:
+                worker.contact = Contact.SILENT
+                # It is given up if others have the state, and may wake before it is killed.
+                record.ended = any(
+                    o.record.holds_state and o.record.worker.is_present for o in known
+                )
+            return
+        worker.contact = Contact.CONNECTED
+        record.report = ReplicaReport(record.launch, process.link.standing)
+        record.ended = process.has_ended
+
+
+@contextlib.contextmanager
+def simulating():
+    """Yields a function that runs one schedule, and returns its faults."""
+    world = None
+    clock = types.SimpleNamespace(monotonic=lambda: world.now, thread_time=lambda: world.now / 500)
+
+    def simulate(seed):
+        nonlocal world
+        world = World(seed, calm)
+        try:
+            world.run()
+        except Exception as error:
+            error.add_note(f"schedule {seed}, with the faults {world.trace}")
+            raise
+        finally:
+            for process in world.processes:
+                process.dispose()
+            fsspec.filesystem("memory").rm(OUTPUT, recursive=True)
+        return world.trace, world.messages
+
+    with contextlib.ExitStack() as patches:
+        for module in (gradients, step, audit, manager, data_check, saver):
+            patches.enter_context(mock.patch.object(module, "time", clock))
+        for owner, name, stand_in in (
+            (saver.Saver, "_start", lambda _, work: work()),
+            # These look into the script and the heap, which all replicas share here.
+            (reach, "script_variables", dict),
+            (early_exit, "find_counter", lambda _: None),
+            (ExitHooks, "on_dropped", lambda *_: None),
+        ):
+            patches.enter_context(mock.patch.object(owner, name, stand_in))
+        calm = {}
+        simulate(None)
+        yield simulate
+
+
+def main(count=10_000, first=0):
+    torch.set_num_threads(1)
+    gc.freeze()
+    with simulating() as simulate:
+        faults = sum(len(simulate(seed)[0]) for seed in range(first, first + count))
+    print(f"{count} schedules with {faults} faults ended with the undisturbed run's weights")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
