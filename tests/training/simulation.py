@@ -254,6 +254,7 @@ def simulating():
             (saver.Saver, "_start", lambda _, work: work()),
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),
+            (reach, "callers_variables", dict),
             (early_exit, "find_counter", lambda _: None),
             (ExitHooks, "on_dropped", lambda *_: None),
         ):

@@ -115,6 +115,11 @@ def test_a_collate_function_may_change_a_streams_samples(execute):
     [
         ("self.rng = random.SystemRandom()", "return self.rng.random()", 0),
         ("self.rng = random.SystemRandom()", "return self.rng.random()", 1),
+        (
+            "self.rows = torch.ones(18, 99)",
+            "self.rows[index, random.randrange(99)] = 0; return self.rows[index]",
+            0,
+        ),
         ("self.count = itertools.count()", "return next(self.count)", 0),
         ("import os; self.pid = os.getpid", "return self.pid()", 1),
         ("self.rows = torch.zeros(18)", "return self.rows[index].add_(1).clone()", 0),

@@ -122,6 +122,129 @@ def test_a_generator_that_is_seeded_where_it_is_used_draws_as_it_is_told(execute
     assert script.drawn == [script.random.Random(index).random() for index in range(3)]
 
 
+def test_a_generator_in_another_of_the_users_modules(execute, monkeypatch, tmp_path):
+    (tmp_path / "mixing.py").write_text("import random\nRNG = random.Random(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    fresh = "import importlib, mixing; importlib.reload(mixing)"
+    body = loop(inside="batch = batch * mixing.RNG.random()")
+    assert_resumes(execute, SET_UP, fresh, OPTIMIZER, TRACK, body)
+
+
+HELPERS = {
+    "a schedule": (
+        """
+        class Noam:
+            def __init__(self, optimizer):
+                self.optimizer, self.count = optimizer, 0
+            def step(self):
+                self.count += 1
+                self.optimizer.param_groups[0]["lr"] = 0.1 / self.count
+        noam = Noam(optimizer)
+        """,
+        {"before": "noam.step()"},
+    ),
+    "an optimizer's own count": (
+        """
+        class Decaying(torch.optim.SGD):
+            count = 0
+            def step(self):
+                self.count += 1
+                self.param_groups[0]["lr"] = 0.1 / self.count
+                super().step()
+        optimizer = Decaying(model.parameters())
+        """,
+        {},
+    ),
+    "an average": (
+        """
+        class Average:
+            shadow = None
+        average = Average()
+        average.shadow = [parameter.detach().clone() for parameter in model.parameters()]
+        """,
+        {"after": "bias = model[0].bias.data; bias.copy_(average.shadow[1].data.lerp_(bias, 0.5))"},
+    ),
+    "a dict of weights": (
+        "slow = {name: p.detach().clone() for name, p in model.named_parameters()}",
+        {"after": "model[0].bias.data.copy_(slow['0.bias'].lerp_(model[0].bias.data, 0.5))"},
+    ),
+    "a loss": (
+        """
+        class Scaled(nn.Module):
+            level = 1.0
+            def forward(self, x):
+                self.level = 0.9 * self.level + 0.1 * x.std().item()
+                return x / self.level
+        scaled = Scaled()
+        """,
+        {"inside": "batch = scaled(batch)"},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HELPERS)
+def test_what_evidently_serves_the_training_is_carried(execute, kind):
+    set_up, uses = HELPERS[kind]
+    assert_resumes(execute, SET_UP, OPTIMIZER, set_up, TRACK, loop(**uses))
+
+
+def test_what_runs_the_loop_still_does_its_own_set_up(execute):
+    trainer = """
+    class Trainer:
+        epoch = -1
+    trainer, scale = Trainer(), [7]
+    trainer.run, trainer.model = run, model
+    """
+    rebuild = "if trainer.epoch != step.epoch: trainer.epoch = scale[0] = step.epoch"
+    body = loop(before=rebuild, inside="batch = batch + scale[0] * batch.flip(1)")
+    assert_resumes(execute, SET_UP, trainer, OPTIMIZER, TRACK, body)
+
+
+def test_an_untracked_module_is_freed_when_the_script_deletes_it(execute):
+    script = execute(
+        SET_UP,
+        OPTIMIZER,
+        TRACK,
+        """
+        import weakref
+        def main():
+            teacher = nn.Linear(4, 4)
+            alive = weakref.ref(teacher)
+            list(run.steps(data, batch_size=4, global_batch_size=4, max_steps=2))
+            del teacher
+            return alive()
+        left = main()
+        """,
+    )
+    assert script.left is None
+
+
+@pytest.mark.parametrize(
+    ("set_up", "change", "name"),
+    [
+        (
+            "teacher = nn.Linear(1, 1); run.track(teacher=teacher)",
+            "teacher = nn.Linear(1, 1)",
+            "teacher",
+        ),
+        ("teacher = nn.Linear(1, 1)", "teacher = nn.Linear(1, 1)", "teacher"),
+        ("best = {}; run.track(best=best)", "best = {'loss': step.loss}", "best"),
+        ("", "optimizer = torch.optim.SGD(model.parameters())", "optimizer"),
+    ],
+)
+def test_a_name_that_is_bound_anew_is_refused(execute, set_up, change, name):
+    body = loop(after=f"if step.index == 2: {change}")
+    with pytest.raises(ShoalError, match=f"{name} was bound to a new .* change it in place"):
+        execute(SET_UP, OPTIMIZER, TRACK, set_up, body, limit=5)
+
+
+def test_an_average_that_is_updated_between_loops_is_named(execute):
+    average = "swa = torch.optim.swa_utils.AveragedModel(model)"
+    epochs = [loop(), "swa.update_parameters(model)"] * 3
+    with pytest.raises(ShoalError, match="swa, a AveragedModel, changes during training"):
+        execute(SET_UP, OPTIMIZER, TRACK, average, *epochs, limit=2)
+
+
 def test_an_optimizers_state_follows_its_parameters_names(execute):
     groups = """
     named = dict(model.named_parameters())
@@ -200,6 +323,11 @@ def test_the_cure_for_a_replaced_parameter_works(execute):
             f"{OPTIMIZER}; {TRACK}; heat = torch.ones(1, requires_grad=True); "
             "other = torch.optim.SGD([heat], 0.1)",
             "other.step()",
+            "the SGD that has just stepped",
+        ),
+        (
+            f"{OPTIMIZER}; {TRACK}; later = None",
+            "later = later or torch.optim.SGD(model.parameters()); later.step()",
             "the SGD that has just stepped",
         ),
     ],

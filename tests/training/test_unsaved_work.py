@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -174,6 +175,8 @@ def test_an_exception_that_is_swallowed_makes_no_success(lab):
         f"try:\n    exec({SET_UP + '    assert step.index < 4'!r})\nexcept AssertionError: pass"
     )
     assert "leave the loop with `break`" in lab.start(lab.script(script)).wait(State.FAILED).message
+    alone = subprocess.run(lab.script(script), capture_output=True, text=True)
+    assert (alone.returncode, "leave the loop with `break`" in alone.stderr) == (1, True)
 
 
 def test_a_newcomer_is_refused_where_islice_counts_the_steps(lab):

@@ -51,10 +51,10 @@ class Callers:
         return any(len(gc.get_referrers(error)) == 1 for error in errors)  # That is `errors`.
 
 
-def is_exiting_cleanly() -> bool:
-    """Whether the exception that is on its way up is SystemExit(0)."""
-    codes = {found.code or 0 for found in gc.get_objects() if type(found) is SystemExit}
-    return codes == {0}
+def find_exit_status() -> object:
+    """That of the exception which is on its way up, if it is a SystemExit."""
+    codes = [found.code or 0 for found in gc.get_objects() if type(found) is SystemExit]
+    return max(codes, key=bool, default=None)
 
 
 def is_held(steps: Iterator[Any], variables: Mapping[str, Any]) -> bool:

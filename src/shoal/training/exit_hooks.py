@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class ExitHooks:
         self.is_broken_off = False
         """An exception has left it."""
         self.exit_status: object = None
-        """What `sys.exit` was last given."""
+        """That with which the script is known to be exiting."""
         self._manager, self._outputs = manager, outputs
         self._supervised = isinstance(manager.link, AgentLink)
         self._pid = os.getpid()
@@ -69,7 +70,8 @@ class ExitHooks:
         if self._manager.departed or self.exit_status or frame is None:
             self.is_broken_off = True
         elif callers.are_unwinding(frame):
-            self.is_broken_off = not early_exit.is_exiting_cleanly()
+            self.exit_status = early_exit.find_exit_status()
+            self.is_broken_off = self.exit_status != 0
         if not self.is_broken_off and callers.are_running(frame):
             self.run_or_exit(self.close_loop)  # Now, before the script changes anything.
 
@@ -136,6 +138,8 @@ class ExitHooks:
                 manager.link.publish(loop_at_exit=LoopAtExit.OPEN)
             elif not self.exit_status:
                 manager.link.note(LoopAtExit.OPEN.value)
+                self._let_go()
+                self._exit_without_handlers(1)
         has_led = self._let_go()
         if has_led and not manager.departed and (fault := self._find_fault()):
             manager.resign(failure=Failure(fault, "", "", fatal=True))
@@ -205,7 +209,8 @@ def describe_failure(error: BaseException, frames: TracebackType | None) -> Fail
 
 
 def _is_users(filename: str) -> bool:
-    return not Path(filename).is_relative_to(_PACKAGE) and "-packages" not in filename
+    libraries = _PACKAGE, Path(sysconfig.get_path("stdlib"))
+    return not any(map(Path(filename).is_relative_to, libraries)) and "-packages" not in filename
 
 
 def _sendable(text: str) -> str:

@@ -24,7 +24,6 @@ from shoal.training.gradients import GradientSum, Workspace
 from shoal.training.plan import Plan
 from shoal.training.replica.audit import Auditor
 from shoal.training.replica.manager import RedoError, ReplicaManager
-from shoal.training.state import reach
 from shoal.training.state.buffers import Buffers
 from shoal.training.state.marks import Probe, count_non_finite
 from shoal.training.state.progress import DATA_DIGEST, OBJECTS_DIGEST, Progress, Signature
@@ -37,6 +36,7 @@ class Shared:
 
     manager: ReplicaManager
     auditor: Auditor
+    untracked: Untracked
     seed: int
     device: torch.device
     data_check: DataCheck = field(default_factory=DataCheck)
@@ -53,7 +53,7 @@ class Loop:
         self.state = manager.job.state
         self.buffers = Buffers(self.state, self.device)
         self.guards = Guards(manager.link.note)
-        self.untracked = Untracked(self.state)
+        self.untracked = shared.untracked
         self.step: Step | None = None
         self.steps_taken = 0
         """By this process."""
@@ -108,7 +108,8 @@ class Loop:
         self.guards.watch(self.state.modules)
         self.state.note_finite()
         self.non_finite = count_non_finite(self.read_probe())
-        self.untracked.search(reach.script_variables())
+        self.state.helpers.begin_loop()
+        self.untracked.begin_loop(is_first=progress.first_step == 0)
         self.data_check.is_due = progress.step == progress.first_step
         self._show_progress()
         while not self.plan.is_done(progress):
@@ -140,6 +141,7 @@ class Loop:
             self._finish_step(self.step)
             self.progress.stopped = True
         self.close()
+        self.state.helpers.end_loop()
         self.manager.job.check_finite(self.progress.step - 1)
         topic = f"ending its loop before step {self.progress.step}"
         while True:
@@ -224,7 +226,7 @@ class Loop:
             self.manager.job.check_finite(suspect)
         self.untracked.check()
         if self.steps_taken.bit_count() == 1:  # The script may have built more since.
-            self.untracked.search(reach.script_variables())
+            self.untracked.search(step.index)
         self.step, self._passes_per_step = None, step._passes
         self.progress.finish_step(ends_epoch=step.ends_epoch)
         self._show_progress(step)

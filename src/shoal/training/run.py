@@ -14,6 +14,7 @@ from shoal.common.job.output import open_filesystem
 from shoal.errors import ShoalError, UsageError
 from shoal.training import early_exit, evaluation
 from shoal.training.checkpoint.saver import Interval
+from shoal.training.checks.untracked import Untracked
 from shoal.training.data import seeding
 from shoal.training.data.loader import Recipe
 from shoal.training.data.sources import Source, check_dataset, open_source
@@ -49,7 +50,7 @@ class Run:
         self._manager, self._outputs, self._exit_hooks = manager, outputs, exit_hooks
         self._job, self._checkpoints = manager.job, manager.checkpoints
         self._seed, self._forecast = seed, forecast
-        self._shared = Shared(manager, Auditor(manager), seed, device)
+        self._shared = Shared(manager, Auditor(manager), Untracked(self._job.state), seed, device)
         self._calls = 0
         self._loop: Loop | None = None
         self._iterator: Callable[[], Iterator[Step] | None] = lambda: None
@@ -154,7 +155,7 @@ class Run:
         if self._is_live(call, None):
             between_steps(self._manager, self._shared.auditor)
             self._finish_call(measure(self._new_draws()))
-        self._job.script.end_call()
+        self._leave_call()
         result = self._job.progress.history[call]
         if result is None:
             raise _other_script(call, "run.evaluate", "run.steps")
@@ -232,12 +233,12 @@ class Run:
             raise _other_script(call, "run.steps", "run.evaluate")
         else:
             self._exit_hooks.passed_over_a_loop = True
-            self._job.script.end_call()
+            self._leave_call()
             seeding.reseed(self._seed, "after call", call)
 
     def _close_held_loop(self) -> None:
         iterator = self._iterator() if self._loop else None
-        if iterator and early_exit.is_held(iterator, reach.script_variables()):
+        if iterator and early_exit.is_held(iterator, reach.callers_variables()):
             self._close_loop()
 
     def _close_loop(self) -> None:
@@ -249,7 +250,7 @@ class Run:
             loop.end()
             self._exit_hooks.loop, self._exit_hooks.passed_over_a_loop = None, not loop.steps_taken
             self._finish_call(None)
-            self._job.script.end_call()
+            self._leave_call()
             seeding.reseed(self._seed, "after call", self._calls - 1)
 
     def _begin_call(self, limits: Settings) -> int:
@@ -261,7 +262,7 @@ class Run:
         if self._manager.departed:
             self._manager.depart()
         self._end_loop()  # One that an exception has left, or whose function has returned.
-        self._job.state.survey()
+        self._job.state.survey(reach.script_variables())
         self._job.script.begin_call(limits)
         self._job.check_entry = lambda _: None
         self._calls += 1
@@ -282,6 +283,11 @@ class Run:
         if is_live:
             job.script.record(job.progress.settings)
         return is_live
+
+    def _leave_call(self) -> None:
+        """Whether it was live or skipped."""
+        self._job.script.end_call()
+        self._job.state.release()
 
     def _finish_call(self, result: dict[str, float] | None) -> None:
         self._job.progress.finish_call(result)

@@ -196,7 +196,13 @@ class Step:
         state = self._loop.state
         trainable = [parameter.requires_grad for parameter in state.parameters.values()]
         modes = [part.training for part in state.parts]
-        return state.fingerprint(), state.attributes.remember(), trainable, modes
+        return (
+            state.fingerprint(),
+            state.helpers.fingerprint(),
+            state.attributes.remember(),
+            trainable,
+            modes,
+        )
 
     def _find_divergence(self) -> int | None:
         """The step that may have left the weights not finite."""

@@ -1,5 +1,6 @@
 """Loading a micro-batch again, now and then, to see that it is the same."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
@@ -29,7 +30,9 @@ class DataCheck:
 
     def reload(self, loader: Loader, order: Order) -> Reload:
         began_at = time.monotonic()
-        return Reload(loader.digest(order).value, time.monotonic() - began_at)
+        # With other draws first, in case a transform writes into the stored samples.
+        digest = loader.digest(order, after=dataclasses.replace(order, key=(*order.key, "again")))
+        return Reload(digest.value, time.monotonic() - began_at)
 
     def compare(self, reloads: Sequence[Reload | None], step: int) -> bool:
         """For the leader. Returns whether the next pass is to be checked."""

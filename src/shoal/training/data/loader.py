@@ -62,7 +62,9 @@ class Recipe:
             if (len(generators), len(generators.advancing)) == known:
                 return batch
 
-    def digest(self, order: Order) -> Digest:
+    def digest(self, order: Order, after: Order | None) -> Digest:
+        if after:
+            self.load(after)
         found = batches.digest(self.load(order))
         return found._replace(is_plain=False) if self._generators.advancing else found
 
@@ -118,17 +120,17 @@ class Loader:
                 self._warn(f"warning: a loader process failed, and was replaced: {error!r}")
             return batch
 
-    def digest(self, order: Order) -> Digest:
+    def digest(self, order: Order, after: Order | None = None) -> Digest:
         """Loads afresh. With loader processes it does so in a new one, so that what a dataset
         opens on first use is not inherited by the others."""
         if self._workers:
             pool = self._start(1)
             try:
                 with contextlib.suppress(Exception):  # As in `get`.
-                    return pool.submit(_digest, order).result()
+                    return pool.submit(_digest, order, after).result()
             finally:
                 _stop(pool)
-        return self._recipe.digest(order)
+        return self._recipe.digest(order, after)
 
     def close(self) -> None:
         if self._pool:
@@ -200,8 +202,8 @@ def _unshare_offsets() -> None:
                 os.close(own)
 
 
-def _digest(order: Order) -> Digest:
-    return _recipe.digest(order)
+def _digest(order: Order, after: Order | None) -> Digest:
+    return _recipe.digest(order, after)
 
 
 def _load(order: Order) -> Any:

@@ -144,7 +144,8 @@ class _Stream:
         if batches.digest(self._open(0).read()) != opening:
             raise UsageError(
                 "the stream is not repeatable: its first epoch began otherwise when it was read "
-                "again. Let it take the epoch from set_epoch(epoch), and keep no count of its own"
+                "again. Let it take the epoch from set_epoch(epoch), and neither count its "
+                "epochs nor shuffle its own samples in place"
             )
 
     def _open(self, epoch: int) -> StreamReader:

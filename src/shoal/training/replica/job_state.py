@@ -24,7 +24,8 @@ class JobState:
         if name := self.state.find_non_finite():
             raise ShoalError(
                 f"training has diverged: {name} is not finite after step {step}. The checkpoints "
-                "from before that are kept; lower the learning rate, or clip the gradients"
+                "from before that are kept; clip the gradients, or lower the learning rate and "
+                "resume with shoal.join(on_edit='apply')"
             )
 
     def end_exactness(self, reason: str) -> None:

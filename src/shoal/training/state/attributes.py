@@ -47,7 +47,7 @@ class _Held:
 
     def repair(self) -> None:
         if not self.is_intact(thorough=True):
-            _overwrite(self.value, _copy_of(self.copy))
+            overwrite(self.value, _copy_of(self.copy))
             self._mark = mark(self.value)
 
 
@@ -112,7 +112,7 @@ class _Part:
         return {
             name: (name in self.module._buffers, in_place, current[name])
             for name, in_place in names.items()
-            if _is_portable(current.get(name, _ABSENT))
+            if is_portable(current.get(name, _ABSENT))
         }
 
     def restore(self, changed: Collection[str]) -> None:
@@ -126,7 +126,7 @@ class _Part:
     def adopt(self, values: Values) -> None:
         current = self.current()
         for name, (is_buffer, in_place, value) in values.items():
-            if not (in_place and _overwrite(current.get(name), value)):
+            if not (in_place and overwrite(current.get(name), value)):
                 self._put(name, value, is_buffer=is_buffer)
         self.note({name: in_place for name, (_, in_place, _) in values.items()})
 
@@ -148,16 +148,25 @@ class Attributes:
         self._is_new = True
         """No micro-batch has been checked value by value."""
 
-    def watch(self, models: Mapping[str, nn.Module]) -> None:
+    def watch(self, models: Mapping[str, nn.Module], *, keep_others: bool) -> None:
         known = {id(part.module): part for part in self._parts.values()}
         seen: set[nn.Module] = set()
-        self._parts = {
+        self._parts = (self._parts if keep_others else {}) | {
             path: known.get(id(module)) or _Part(module)
             for name, model in models.items()
             for path, module in model.named_modules(seen, name)
             if not _is_a_metric(module)
         }
         self._is_new = True
+        self._take_stock()
+
+    def release(self, models: Collection[str]) -> None:
+        """Lets go of the other modules that have nothing to carry, for the script to free."""
+        self._parts = {
+            path: part
+            for path, part in self._parts.items()
+            if part.moved or path.partition(".")[0] in models
+        }
         self._take_stock()
 
     def remember(self) -> int:
@@ -194,12 +203,12 @@ class Attributes:
             if path in self._parts:
                 self._parts[path].adopt(of_part)
 
-    def moved(self, models: Collection[str]) -> dict[str, Values]:
+    def moved(self, models: Collection[str] | None) -> dict[str, Values]:
         """It only reads, so it may be called in the middle of a step."""
         changed, found = self._changed(), {}
         for path, part in self._parts.items():
             fresh = changed.get(path, {})
-            if (part.moved or fresh) and path.partition(".")[0] in models:
+            if (part.moved or fresh) and (models is None or path.partition(".")[0] in models):
                 is_whole = part.values(fresh).keys() == fresh.keys()
                 found[path] = part.values(part.moved | fresh if is_whole else part.moved)
         return found
@@ -241,7 +250,7 @@ def _is_activation(value: Any) -> bool:
     return is_in_a_graph and value.numel() * value.itemsize > _ACTIVATION_BYTES
 
 
-def _is_portable(value: Any) -> bool:
+def is_portable(value: Any) -> bool:
     return _tensors_in(value) is not None
 
 
@@ -277,7 +286,7 @@ def _are_equal(ours: Any, theirs: Any, *, unless_tensors: bool = False) -> bool:
     return (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) and same_bits([ours], [theirs])
 
 
-def _overwrite(target: Any, value: Any) -> bool:
+def overwrite(target: Any, value: Any) -> bool:
     """False if `target` cannot hold `value`."""
     if type(target) is not type(value):
         return False

@@ -1,6 +1,7 @@
 """Finding objects that a script holds, but has not given to Shoal."""
 
 import functools
+import inspect
 import itertools
 import sys
 import types
@@ -27,39 +28,95 @@ def find(roots: Mapping[str, Any], kinds: Any, depth: int, *, avoiding: Any = ()
 
     It runs none of the objects' code, and does not look inside instances of `avoiding`.
     """
-    found, seen = {}, set[int]()
-    queue = deque((name, root, depth) for name, root in sorted(roots.items()))
-    while queue and len(seen) < _MOST_OBJECTS:
+    found = everything(roots, depth, avoiding=(kinds, avoiding))
+    return {path: obj for path, obj in found.items() if issubclass(type(obj), kinds)}
+
+
+def everything(roots: Mapping[str, Any], depth: int, *, avoiding: Any) -> dict[str, Any]:
+    found: dict[int, tuple[str, Any]] = {}
+    queue = deque((name, roots[name], depth) for name in sorted(roots))
+    while queue and len(found) < _MOST_OBJECTS:
         path, obj, left = queue.popleft()
-        if id(obj) in seen:
+        if id(obj) in found:
             continue
-        seen.add(id(obj))
-        if issubclass(type(obj), kinds):
-            found[path] = obj
-        elif left and not issubclass(type(obj), avoiding):
+        found[id(obj)] = path, obj
+        if left and not issubclass(type(obj), avoiding) and not is_shoals(obj):
             queue.extend(
                 (f"{path}.{name}", part, left - 1)
                 for name, part in _parts(obj)
                 if not issubclass(type(part), _LEAVES)
             )
-    return found
+    return dict(found.values())
 
 
-def script_variables() -> dict[str, Any]:
-    """Those of the callers outside Shoal, but for classes and functions. The innermost wins."""
+def callers_variables() -> dict[str, Any]:
+    """Those of the functions outside Shoal that are running. The innermost wins."""
     variables: dict[str, Any] = {}
     frame: types.FrameType | None = sys._getframe()
     while frame:
         if not frame.f_code.co_filename.startswith(_PACKAGE):
-            variables = {**frame.f_globals, **frame.f_locals, **variables}
+            variables = {**frame.f_globals, **_locals_of(frame), **variables}
         frame = frame.f_back
+    return variables
+
+
+def script_variables() -> dict[str, Any]:
+    """The callers', and the globals of the user's other modules."""
+    others = {
+        f"{module}:{name}": value
+        for module in _users_modules(len(sys.modules))
+        for name, value in list(attributes_of(sys.modules.get(module)).items())
+    }
     return {
         name: value
-        for name, value in variables.items()
-        if not name.startswith("__")
-        and not issubclass(type(value), (*_LEAVES, type, types.FunctionType))
-        and not str(type(value).__module__).startswith("shoal.")
+        for name, value in (others | callers_variables()).items()
+        if not name.rpartition(":")[2].startswith("__") and not issubclass(type(value), _LEAVES)
     }
+
+
+def attributes_of(obj: object) -> dict[Any, Any]:
+    """The live table. A dict is its own."""
+    if type(obj) is dict:
+        return obj
+    try:
+        table = object.__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return table if type(table) is dict else {}
+
+
+def is_shoals(obj: object) -> bool:
+    return str(getattr(type(obj), "__module__", "")).startswith("shoal.training.")
+
+
+def is_users(definition: type | types.FunctionType) -> bool:
+    """A library's classes and globals lead everywhere."""
+    return _is_users_module(str(getattr(definition, "__module__", "")))
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names or package == "shoal":
+        return False
+    file = attributes_of(sys.modules.get(name)).get("__file__") or ""
+    return name == "__main__" or "-packages" not in str(file)
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(_count: int) -> list[str]:
+    named = [name for name, m in list(sys.modules.items()) if attributes_of(m).get("__file__")]
+    return [name for name in named if _is_users_module(name) and not name.startswith("__")]
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps that snapshot, and with it what the script goes on to
+    # delete. A fourth reference would be the script's own, from `locals()`.
+    is_kept = type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_kept and sys.getrefcount(snapshot) == 3:
+        snapshot.clear()
+    return found
 
 
 def _parts(obj: Any) -> Iterable[tuple[object, Any]]:
@@ -78,11 +135,8 @@ def _parts(obj: Any) -> Iterable[tuple[object, Any]]:
     if kind is functools.partial:
         return [("func", obj.func), *enumerate(obj.args), *obj.keywords.items()]
     if issubclass(kind, type):
-        return [*vars(obj).items(), ("__base__", obj.__base__)] if _is_users(obj) else []
-    try:
-        return [*object.__getattribute__(obj, "__dict__").items(), ("__class__", kind)]
-    except AttributeError:
-        return []
+        return [*vars(obj).items(), ("__base__", obj.__base__)] if is_users(obj) else []
+    return [*attributes_of(obj).items(), ("__class__", kind)]
 
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
@@ -93,16 +147,7 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
         except ValueError:  # Not bound yet.
             continue
     yield from enumerate(function.__defaults__ or ())
-    if _is_users(function):
+    if is_users(function):
         yield from (
             (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
         )
-
-
-def _is_users(definition: type | types.FunctionType) -> bool:
-    """A library's classes and globals lead everywhere."""
-    name = str(definition.__module__)
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "shoal"):
-        return False
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name == "__main__" or "-packages" not in file

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
 
 from shoal.errors import UsageError
-from shoal.training.state import codec, optimizers
+from shoal.training.state import codec, optimizers, reach
 from shoal.training.state.attributes import Attributes
+from shoal.training.state.helpers import Helpers
 from shoal.training.state.marks import Identities, is_dense, mark
 from shoal.training.state.progress import PARAMETER_ORDER
 from shoal.training.state.snapshot import ModuleFlags, Outline, Snapshot
@@ -21,7 +23,8 @@ from shoal.training.state.tensors import TensorSpec, dtype_name
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _ATTRIBUTES = "module attributes"
-"""Their owner in a snapshot. No tracked object has a space in its name."""
+_HELPERS = "helper objects"
+"""Their owners in a snapshot. No tracked object has a space in its name."""
 
 
 class TrackedState:
@@ -32,7 +35,9 @@ class TrackedState:
         """Of the modules and optimizers, each once, as of the last `survey`."""
         self.parts: list[nn.Module] = []
         """The modules with all their descendants."""
-        self.attributes = Attributes()
+        self.attributes, self.helpers = Attributes(), Helpers()
+        self._nearby: dict[str, nn.Module] = {}
+        """The script's other modules, such as its loss, whose attributes are carried too."""
         self._shapes: dict[str, tuple[torch.dtype, torch.Size]] = {}
         self._structure = Identities([])
         self._finite: list[str] = []
@@ -53,17 +58,27 @@ class TrackedState:
         checked = {name: _trackable(name, obj) for name, obj in objects.items()}
         Snapshot.of({name: _state_of(obj) for name, obj in checked.items()}, {})
         self.objects.update(checked)
-        self.attributes.watch(self.modules)
+        self.attributes.watch(self.modules, keep_others=True)
 
-    def survey(self) -> None:
-        """Find the parameters. Called whenever a call begins, since a script may swap layers."""
+    def survey(self, variables: Mapping[str, Any]) -> None:
+        """Called whenever a call begins, since a script may swap layers."""
+        nearby = reach.find(variables, nn.Module, reach.NEARBY, avoiding=(Dataset, DataLoader))
+        self._nearby = {f"${path}": module for path, module in nearby.items()}
         self.parameters = self._find_parameters(must_be_held=True)
         self._shapes, self._finite = _shapes_of(self.parameters), []
         self._note_structure()
+        self.helpers.search(variables, self.objects, self.parameters.values())
         for obj in self.objects.values():
             if isinstance(obj, torch.amp.GradScaler):
                 # It wakes on its first loss, and a replica may have to step without having had one.
                 obj.scale(torch.zeros((), device=self._device))
+
+    def release(self) -> None:
+        """Called when a call has ended."""
+        self._nearby = {}
+        self.attributes.remember()
+        self.attributes.release(self.modules)
+        self.helpers.release()
 
     def check_parameters(self) -> None:
         """Raises if they are not those of the survey: a newcomer's script would build the old."""
@@ -128,8 +143,10 @@ class TrackedState:
             for name, module in self.modules.items()
             if name in states
         }
-        if with_attributes and (moved := self.attributes.moved(flags)):
+        if with_attributes and (moved := self.attributes.moved(names)):
             states[_ATTRIBUTES] = moved
+        if with_attributes and names is None and (helpers := self.helpers.moved()):
+            states[_HELPERS] = helpers
         snapshot = Snapshot.of(states, flags)
         snapshot.outline.groups = {
             name: self.groups_of(obj) for name, obj in self.optimizers.items() if name in states
@@ -202,6 +219,8 @@ class TrackedState:
     def _load(self, name: str, state: Any, outline: Outline) -> None:
         if name == _ATTRIBUTES:
             self.attributes.adopt(state)
+        elif name == _HELPERS:
+            self.helpers.adopt(state)
         elif isinstance(obj := self.objects[name], nn.Module):
             _load_module(obj, state, outline.modules[name])
         elif isinstance(obj, Optimizer):
@@ -231,7 +250,7 @@ class TrackedState:
     def _note_structure(self) -> None:
         parts = {id(part): part for model in self.modules.values() for part in model.modules()}
         self.parts = list(parts.values())
-        self.attributes.watch(self.modules)
+        self.attributes.watch(self.modules | self._nearby, keep_others=False)
         tables = [table for part in self.parts for table in (part._parameters, part._modules)]
         views = [view for table in tables for view in (table.keys(), table.values())]
         self._structure = Identities([*views, _Optimized(self.optimizers.values())])
