@@ -59,7 +59,8 @@ def test_mpich_starts_ranks_that_need_not_know_the_launchers_name(space):
         "import os, psutil, horovod.torch as hvd; hvd.init(); "
         "os.write(1, repr([hvd.size(), *psutil.Process().parent().cmdline()]).encode())"
     )
-    line = f"mpiexec.hydra {sys.executable} -m shoal exec {sys.executable} -c '{show}'"
+    python = f"env HOME=/tmp {sys.executable}"  # The job's ssh key is found where it is mounted.
+    line = f"mpiexec.hydra {python} -m shoal exec {sys.executable} -c '{show}'"
     job = mpi_job("job", line, 2, mpiImplementation="MPICH")
     launcher, worker = (r["template"]["spec"] for r in job["spec"]["mpiReplicaSpecs"].values())
     launcher["containers"][0]["image"] = PLAIN_IMAGE

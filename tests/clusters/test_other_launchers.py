@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from tests.acts import gate
 from tests.harness import python, wait_until
 
 CLASSIFIER = python("classifier.py")
@@ -16,6 +17,16 @@ if "1" in map(os.environ.get, ("OMPI_COMM_WORLD_RANK", "PMI_RANK")):
     open(f"gate-{run}").read()
 hvd.init()
 print("".join(hvd.allgather_object(run)))"""
+
+CHECK_THE_STORE = """import os, runpy, sys, shoal, torch.distributed as dist
+def join(join=shoal.join, **options):
+    run, store = join(**options), dist.TCPStore("node1", int(os.environ["MASTER_PORT"]))
+    entries = [store.get(key) for key in store.list_keys() if "shoal/" in key]
+    assert entries and not any(run._member._doorway.token.encode() in entry for entry in entries)
+    return run
+shoal.join, sys.argv = join, sys.argv[1:]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")"""
 
 
 def on_two_nodes(launcher, variables):
@@ -29,19 +40,27 @@ def on_two_nodes(launcher, variables):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "openmpi", "mpich", "srun"])
 def test_it_runs_at_a_fixed_size_with_the_same_result(site, bed, calm, launcher):
+    site.plan(gate("look", step=3, rank=0))
     if launcher == "torchrun":
+        site.env["SHOAL_HOME"] = bed.private / site.name  # The hosts share no secret.
         flags = "torchrun", "--nnodes=2", "--master-addr=node1", "--no-python"
+        program = "python", "-c", CHECK_THE_STORE, *CLASSIFIER[1:]
         nodes = [
-            site.start(host, *flags, f"--node-rank={rank}", *CLASSIFIER)
+            site.start(host, *flags, f"--node-rank={rank}", *program)
             for rank, host in enumerate((bed.node1, bed.node2))
         ]
     else:
         nodes = [site.start(bed.ctl, *on_two_nodes(launcher, site.env), *CLASSIFIER)]
+    log = site.folder / "trace"
+    wait_until(lambda: log.exists() and '"gate"' in log.read_text(), "the third step")
+    if launcher != "torchrun":  # That one's own store is open.
+        assert bed.node1.pythons_listen_at() == {bed.node1.address}
+    (site.folder / "gate-look").write_text("")
     for node in nodes:
         node.wait()
-    trace = map(json.loads, (site.folder / "trace").read_text().splitlines())
-    exit_hooks = {(e["rank"], e["size"], e["hash"]) for e in trace if e["event"] == "finish"}
-    assert exit_hooks == {(rank, 2, calm(CLASSIFIER)["hash"]) for rank in range(2)}
+    trace = map(json.loads, log.read_text().splitlines())
+    endings = {(e["rank"], e["size"], e["hash"]) for e in trace if e["event"] == "finish"}
+    assert endings == {(rank, 2, calm(CLASSIFIER)["hash"]) for rank in range(2)}
     assert len(list(site.folder.glob("shoal-output/*/model.pt"))) == 1
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,13 +41,32 @@ class Place:
     local_rank: int
     local_size: int | None
 
+    @property
+    def is_one_host(self) -> bool:
+        return self.local_size == self.size
+
 
 class Invitation(Struct):
     hosts: list[str]
     port: int
+    password: str
+    """For the first call, where the ranks share no token. On a store that others can read, it
+    only tells runs apart, and each rank brings a proof of its own."""
+
+
+class _Welcome(Struct):
+    hub: Address
     token: str
     message: str
     """From rank 0 to the others."""
+
+
+@dataclass(frozen=True)
+class _Caller:
+    connection: Connection
+    called: str
+    """The address at which it reached rank 0."""
+    crosses_hosts: bool
 
 
 @dataclass(frozen=True)
@@ -68,41 +88,97 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place | None:
 
 
 def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
-    """Rank 0 pins an invitation where all can read it."""
-    is_one_host = place.local_size == place.size
-    listen_host = network.LOOPBACK if is_one_host or place.rank else _address_of_rank_0(place)
-    store: Store
+    """Rank 0 pins an invitation where all can read it, and welcomes them once all have called."""
+    with contextlib.ExitStack() as until_met:
+        store = _store(place, until_met)
+        cleanup.callback(lambda: store)  # Rank 0 may be the store's server.
+        token = os.environ.get(TOKEN_VARIABLE, "")
+        if isinstance(store, PodStore):
+            token = token or store.shared_token()
+        if place.rank:
+            return _call(store, token, place)
+        return _receive(store, token, place, message, until_met)
+
+
+def _store(place: Place, cleanup: contextlib.ExitStack) -> Store:
     if place.launcher == "torchrun":
-        store = TorchStore(place.rank, place.size, cleanup, is_one_host=is_one_host)
-    else:
-        pods = None if is_one_host else PodStore.if_in_a_pod(cleanup)
-        store = pods or FileStore(place.launcher, place.size, cleanup)
-    own_token = os.environ.get(TOKEN_VARIABLE) or (
-        store.token if isinstance(store, PodStore) else ""
-    )
-    if place.rank:
-        invitation, hub = _accept(store, own_token, place)
-        return Meeting(
-            PeerListener(listen_host, own_token or invitation.token), hub, invitation.message
-        )
-    peer_listener = PeerListener(listen_host, own_token or secrets.token_hex(32))
-    is_open = listen_host == network.EVERY_INTERFACE
-    hosts = network.outside_addresses() if is_open else [listen_host]
+        return TorchStore(place.rank, place.size, cleanup, is_one_host=place.is_one_host)
+    pods = None if place.is_one_host else PodStore.if_in_a_pod(cleanup)
+    return pods or FileStore(place.launcher, place.size, cleanup)
+
+
+def _receive(
+    store: Store, token: str, place: Place, message: str, cleanup: contextlib.ExitStack
+) -> Meeting:
+    host = _address_of_rank_0(place)
+    listener = cleanup.enter_context(socket.create_server((host, 0), backlog=socket.SOMAXCONN))
+    hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else [host]
     hosts.sort(key=lambda host: host != network.own_address(os.environ.get("MASTER_ADDR", "")))
-    token = "" if own_token else peer_listener.token
-    invitation = Invitation(hosts or [network.LOOPBACK], peer_listener.port, token, message)
+    password = "" if token else secrets.token_hex(32)
+    invitation = Invitation(hosts or [network.LOOPBACK], listener.getsockname()[1], password)
     store.write(msgspec.json.encode(invitation))
-    cleanup.callback(lambda: store)  # Rank 0 may be the store's server.
-    return Meeting(peer_listener, (invitation.hosts[0], peer_listener.port), message)
+    callers = _gather(listener, store, token or password, place, cleanup)
+
+    # Callers on this host can reach any of its addresses.
+    in_use = {c.called for c in callers if c.crosses_hosts} or {callers[0].called}
+    only = in_use.pop() if len(in_use) == 1 else ""
+    peer_listener = PeerListener(only or host, token or secrets.token_hex(32))
+    for caller in callers:
+        hub = only or caller.called, peer_listener.port
+        caller.connection.send(_Welcome(hub, "" if token else peer_listener.token, message))
+    return Meeting(peer_listener, (only or invitation.hosts[0], peer_listener.port), message)
+
+
+def _gather(
+    listener: socket.socket, store: Store, token: str, place: Place, cleanup: contextlib.ExitStack
+) -> list[_Caller]:
+    deadline, callers = time.monotonic() + TIMEOUT, dict[int, _Caller]()
+    while missing := set(range(1, place.size)) - callers.keys():
+        if (left := deadline - time.monotonic()) <= 0:
+            raise ShoalError(
+                f"rank {min(missing)} of {place.launcher} did not call rank 0 within "
+                f"{TIMEOUT:g} s; see what that rank printed"
+            )
+        listener.settimeout(left)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
+            sock, (peer, _) = listener.accept()
+            unless_admitted.enter_context(sock)
+            connection = Connection(sock, wait_at_most(_DIAL_TIMEOUT))
+            connection.admit(token)
+            rank, proof = connection.receive(tuple[int, str])
+            if rank in missing and (
+                not isinstance(store, TorchStore) or store.is_proof(rank, proof)
+            ):
+                called = sock.getsockname()[0]
+                callers[rank] = _Caller(connection, called, crosses_hosts=peer != called)
+                cleanup.push(unless_admitted.pop_all())
+    return list(callers.values())
 
 
 def _address_of_rank_0(place: Place) -> str:
-    """Only torchrun says by which address the other hosts reach this one."""
+    """Only torchrun says beforehand by which address the other hosts reach this one."""
+    if place.is_one_host:
+        return network.LOOPBACK
     master = network.own_address(os.environ["MASTER_ADDR"]) if place.launcher == "torchrun" else ""
     return master if master and not network.is_loopback(master) else network.EVERY_INTERFACE
 
 
-def _accept(store: Store, token: str, place: Place) -> tuple[Invitation, Address]:
+def _call(store: Store, token: str, place: Place) -> Meeting:
+    proof = store.make_proof(place.rank) if isinstance(store, TorchStore) else ""
+    with contextlib.closing(_dial(store, token, place)) as connection:
+        try:
+            connection.wait = wait_at_most(TIMEOUT)
+            connection.send((place.rank, proof))
+            welcome: _Welcome = connection.receive(_Welcome)
+        except OSError as error:
+            raise ShoalError(
+                f"rank {place.rank} of {place.launcher} was not let in by rank 0 ({error}); "
+                "see what that rank printed"
+            ) from error
+    return Meeting(PeerListener(network.LOOPBACK, token or welcome.token), welcome.hub, welcome.message)
+
+
+def _dial(store: Store, token: str, place: Place) -> Connection:
     """An invitation may be left over from an earlier run, so only one that is answered counts."""
     deadline = time.monotonic() + TIMEOUT
     trouble = store.cure
@@ -112,10 +188,8 @@ def _accept(store: Store, token: str, place: Place) -> tuple[Invitation, Address
             for address in ((host, invitation.port) for host in invitation.hosts):
                 try:
                     wait = wait_at_most(_DIAL_TIMEOUT)
-                    Connection.dial(address, token or invitation.token, wait).close()
+                    return Connection.dial(address, token or invitation.password, wait)
                 except OSError as error:
                     trouble = f"{network.format_address(address)} does not let it in ({error})"
-                else:
-                    return invitation, address
         time.sleep(_POLL)
     raise ShoalError(f"rank {place.rank} of {place.launcher} cannot find rank 0: {trouble}")

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import re
+import secrets
 import socket
 import sys
 import tempfile
@@ -15,13 +16,16 @@ import psutil
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from shoal.common.control.wire import TOKEN_VARIABLE
+from shoal.errors import UsageError
 from shoal.common.job.store import home
 from shoal.common.network import EVERY_INTERFACE, LOOPBACK
 from shoal.common.spawn import hooks
 
 _HOSTFILE_VARIABLES = ("OMPI_MCA_orte_default_hostfile", "I_MPI_HYDRA_HOST_FILE", "HYDRA_HOST_FILE")
+_OPEN_MPIS_RANDOM_KEY = "OMPI_MCA_orte_precondition_transports"
 _RUN_IDENTITY = (
-    *("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "I_MPI_HYDRA_UUID"),
+    *("PMIX_NAMESPACE", _OPEN_MPIS_RANDOM_KEY, "I_MPI_HYDRA_UUID"),
     *("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
 )
 
@@ -56,6 +60,16 @@ class TorchStore:
         path = Path(os.fsdecode(entry))
         return path.read_bytes() if path.stat().st_uid == os.getuid() else b""
 
+    def make_proof(self, rank: int) -> str:
+        """A secret of one rank's, by which rank 0 knows it. The store gets only its digest."""
+        proof = secrets.token_hex(32)
+        self._store.set(f"shoal/proof/{rank}", _digest(proof.encode()))
+        return proof
+
+    def is_proof(self, rank: int, proof: str) -> bool:
+        key, digest = f"shoal/proof/{rank}", _digest(proof.encode()).encode()
+        return bool(self._store.check([key]) and self._store.get(key) == digest)
+
 
 class FileStore:
     """In SHOAL_HOME, under a name of the run's own: two of one command must not swap ranks."""
@@ -64,7 +78,7 @@ class FileStore:
         step = os.environ.get("SLURM_STEP_ID") if launcher == "srun" else None
         mpiexec = _address_of_mpiexec() if launcher == "mpiexec" else None
         identity = (*map(os.environ.get, _RUN_IDENTITY), step, mpiexec, size, sys.argv)
-        self._path = home() / "meetings" / hashlib.sha256(ascii(identity).encode()).hexdigest()
+        self._path = home() / "meetings" / _digest(ascii(identity).encode())
         self._cleanup = cleanup
         self.cure = f"it left no word in {home()}; set SHOAL_HOME to a folder that all hosts share"
 
@@ -88,10 +102,20 @@ class PodStore:
     def __init__(self, job: str, cleanup: contextlib.ExitStack) -> None:
         self._hosts, self._cleanup = (f"{job}-worker-0.{job}", f"{job}-launcher.{job}"), cleanup
         self.cure = f"nothing answers at {self._hosts[0]}:{self._PORT}, where rank 0 should be"
-        self.token = ""
-        """From the job's ssh key, which all its pods have, so that none has to travel."""
-        with contextlib.suppress(OSError):
-            self.token = hashlib.sha256((Path.home() / ".ssh/id_rsa").read_bytes()).hexdigest()
+
+    @staticmethod
+    def shared_token() -> str:
+        """From a secret that all the job's pods have, since anybody can read this store."""
+        mounts = sorted(Path(part.mountpoint) for part in psutil.disk_partitions(all=True))
+        for folder in (Path.home() / ".ssh", *mounts):  # sshAuthMountPath may be any folder.
+            with contextlib.suppress(OSError):
+                return _digest((folder / "id_rsa").read_bytes())
+        if key := os.environ.get(_OPEN_MPIS_RANDOM_KEY):
+            return _digest(key.encode())
+        raise UsageError(
+            "the ranks of this MPIJob share no secret, since this pod cannot read the job's ssh "
+            f"key; give them all the same random {TOKEN_VARIABLE}, as with `mpirun -x`"
+        )
 
     @classmethod
     def if_in_a_pod(cls, cleanup: contextlib.ExitStack) -> "PodStore | None":
@@ -123,6 +147,10 @@ class PodStore:
 
 
 Store = TorchStore | FileStore | PodStore
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _address_of_mpiexec() -> str | None:
