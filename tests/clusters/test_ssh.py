@@ -172,6 +172,35 @@ def test_workers_listen_only_at_the_address_in_use(site, bed):
         assert host.pythons_listen_at() == {host.address}
 
 
+LEADS = """import socket, torch, shoal
+run, model, host = shoal.join(), torch.nn.Linear(1, 1), socket.gethostname()
+run.track(model=model)
+for step in run.steps(torch.ones(2, 1), batch_size=1, global_batch_size=2, max_steps=10**9):
+    for batch in step:
+        step.backward(model(batch).mean())
+    if run.is_leader:
+        for name in (host, "latest"):
+            (run.output_dir / name).write_text(host)
+        if host == "node2":
+            break
+"""
+
+
+def test_a_download_has_the_files_of_every_leader(site, bed):
+    site.share_nothing()
+    site.write("hosts", "node1\n")
+    script = site.write("discover.sh", "#!/bin/sh\ncat hosts\n", 0o755)
+    trial = site.submit("--host-discovery-script", script, "--", "python", "-c", LEADS)
+    trial.wait_for(lambda: trial.status().step)
+    site.write("hosts", "node1\nnode2\n")
+    trial.wait_for(lambda: trial.status().world_size == 2)
+    site.write("hosts", "node2\n")
+    trial.wait()
+    site.shoal("download", "job", "--out-dir=here")
+    texts = [(site.folder / "here/job" / name).read_text() for name in ("node1", "node2", "latest")]
+    assert texts == ["node1", "node2", "node2"]
+
+
 def test_without_a_shared_folder_a_job_resumes_from_its_furthest_checkpoint(site, bed, calm):
     """Only node2 has it, and node1 would lead."""
     site.share_nothing()

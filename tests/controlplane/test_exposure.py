@@ -1,5 +1,6 @@
 """A job on one machine is closed to other hosts, and its secrets to other users."""
 
+import json
 import os
 import stat
 import subprocess
@@ -55,8 +56,8 @@ READS_THE_STORE = """
 import os, shoal, torch.distributed as dist
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 run = shoal.join()
-(key,) = (key for key in store.list_keys() if key.endswith("shoal/invitation"))
-assert run._member._peer_listener.token.encode() not in store.get(key)
+entries = [store.get(key) for key in store.list_keys() if "shoal/" in key]
+assert entries and not any(run._member._peer_listener.token.encode() in entry for entry in entries)
 run.evaluate([1.0, 2.0], lambda batch: {"mean": batch.mean()}, batch_size=1)
 """
 
@@ -69,6 +70,13 @@ def test_the_real_torchruns_store_holds_no_token(lab):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_dry_run_prints_no_secret(lab):
-    shown = shoal("submit", "--dry-run", "-e", "HF_TOKEN=hf_secret", "true").stdout
-    assert ("HF_TOKEN" in shown, "hf_secret" in shown) == (True, False)
+@pytest.mark.parametrize("place", ["--on=local", "--on=slurm"])
+def test_a_dry_run_prints_no_secret(lab, place):
+    job = {"apiVersion": "shoal.dev/v1", "kind": "ElasticJob", "metadata": {"name": "job"}}
+    job["spec"] = {"command": ["true"], "env": {"HF_TOKEN": "hf_secret"}}
+    for result in (
+        shoal("submit", "--dry-run", place, "-e", "HF_TOKEN=hf_secret", "true"),
+        shoal("apply", "--dry-run", place, "-f", "-", input=json.dumps(job)),
+    ):
+        assert (result.returncode, "hf_secret" in result.stdout + result.stderr) == (0, False)
+        assert ("HF_TOKEN" in result.stdout) == (place == "--on=local")

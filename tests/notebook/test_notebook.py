@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shoal
-from shoal.errors import UsageError
+from shoal.errors import ShoalError, UsageError
 from shoal.notebook import FabricModel, download
 from tests.harness import PATIENCE, PROGRAMS, python, wait_until
 
@@ -82,6 +82,29 @@ def test_training_twice_goes_on_with_the_schedule_and_never_from_an_old_folder(l
         fabric.train(1, 2, output_dir="out", **options)
     fabric.train(1, 2, **options)
     assert (decay.scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (4, 0.25)
+
+
+def test_missing_files_are_named_once_the_model_has_its_weights(lab):
+    folder = lab.folder / "out/model/train"
+
+    class Mishaps:
+        def on_epoch_end(self, epoch, save_model):
+            if epoch == 0:
+                folder.mkdir(parents=True)
+                (folder / "model_epoch_1.pth").symlink_to(folder / "../../metrics.jsonl/below")
+            if epoch == 2:  # As a leader leaves it that dies while it writes.
+                (folder / "model_epoch_2.pth").write_bytes(b"PK")
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    data, optimizer = [(torch.ones(1), torch.ones(1))], torch.optim.SGD(model.parameters(), 0.25)
+    fabric = FabricModel(
+        model, lambda: (data, data), torch.nn.MSELoss(), optimizer, user_callback=Mishaps()
+    )
+    missing = "model_epoch_1.pth, model_epoch_1_optimizer_state.pth, model_epoch_2.pth: "
+    with pytest.raises(ShoalError, match=f"lacks {missing}.*Not a directory"):
+        fabric.train(3, 1, output_dir="out", num_dataloader_threads=0, liveness_timeout=60)
+    assert model.weight.item() == 0.875
 
 
 def test_a_function_is_a_job(lab):

@@ -4,8 +4,9 @@ import contextlib
 import shlex
 import shutil
 import subprocess
+import sys
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,9 @@ from shoal.common.job.store import JobFolder, JobRecord
 from shoal.errors import ShoalError, UsageError
 
 _SSH_FAILED = 255
+_STATE = ("checkpoints/", "horovod-commit-")
+
+_Filter = Callable[[tarfile.TarInfo, str], tarfile.TarInfo | None]
 
 
 class SshBackend(HostsBackend):
@@ -41,26 +45,20 @@ class SshBackend(HostsBackend):
 
     @classmethod
     def fetch_output(cls, folder: JobFolder, status: JobStatus) -> None:
-        record, target = folder.read_record(), Path(status.output_dir)
         marker = folder.path / f"fetched-{status.ended_at}"
-        is_shared = status.leader_shares_output or output.is_url(status.output_dir)
-        if is_shared or not status.leader_node or marker.exists():
+        is_shared = status.leader_shares_output and not status.unshared_leaders
+        if is_shared or output.is_url(status.output_dir) or marker.exists():
             return
-        config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
-        fetch = remote_command("shoal.controlplane.agent.remote", "fetch")
-        command = over_ssh(status.leader_node, fetch, record.spec.habits.ssh_options)
-        home = {name: text for name, text in record.environment.items() if name == b"SHOAL_HOME"}
-        pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as ssh:
-            assert ssh.stdin and ssh.stdout and ssh.stderr
-            with contextlib.suppress(BrokenPipeError), ssh.stdin:
-                ssh.stdin.write(msgspec.msgpack.encode(Dispatch(config, home)))
-            if not any(line.endswith(ARRIVED) for line in ssh.stdout):
-                said = explain_failure(ssh.wait(), ssh.stderr.read())
-                raise ShoalError(f"the results are on {status.leader_node}, out of reach: {said}")
-            with tarfile.open(fileobj=ssh.stdout, mode="r|") as archive:
-                archive.extractall(target, filter="data")
-        if status.ended_at:
+        target, is_whole = Path(status.output_dir), True
+        if status.leader_node and not status.leader_shares_output:
+            _fetch(folder, status.leader_node, target, tarfile.data_filter)
+        for host in (host for host in status.unshared_leaders if host != status.leader_node):
+            try:
+                _fetch(folder, host, target, _if_only_there)
+            except ShoalError as error:  # The job may well have gone on because that host died.
+                print(f"shoal: an earlier leader's files are left out: {error}", file=sys.stderr)
+                is_whole = False
+        if status.ended_at and is_whole:
             marker.touch()
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
@@ -68,6 +66,30 @@ class SshBackend(HostsBackend):
         if habits.tool and network.is_this_host(host):  # Those tools need no sshd where they run.
             return list(command)
         return over_ssh(host, command, habits.ssh_options)
+
+
+def _fetch(folder: JobFolder, host: str, target: Path, choose: _Filter) -> None:
+    record = folder.read_record()
+    config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
+    fetch = remote_command("shoal.controlplane.agent.remote", "fetch")
+    command = over_ssh(host, fetch, record.spec.habits.ssh_options)
+    home = {name: text for name, text in record.environment.items() if name == b"SHOAL_HOME"}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as ssh:
+        assert ssh.stdin and ssh.stdout and ssh.stderr
+        with contextlib.suppress(BrokenPipeError), ssh.stdin:
+            ssh.stdin.write(msgspec.msgpack.encode(Dispatch(config, home)))
+        if not any(line.endswith(ARRIVED) for line in ssh.stdout):
+            said = explain_failure(ssh.wait(), ssh.stderr.read())
+            raise ShoalError(f"the results are on {host}, out of reach: {said}")
+        with tarfile.open(fileobj=ssh.stdout, mode="r|") as archive:
+            archive.extractall(target, filter=choose)
+
+
+def _if_only_there(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
+    """An earlier leader's checkpoints are outdated, as is any file that a later one has too."""
+    is_outdated = member.name.startswith(_STATE) or Path(target, member.name).exists()
+    return None if is_outdated else tarfile.data_filter(member, target)
 
 
 def over_ssh(host: str, command: Sequence[str], chosen: Sequence[str] = ()) -> list[str]:

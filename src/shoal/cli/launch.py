@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from shoal.api import submitting
 from shoal.cli.options import duration, with_options
@@ -85,8 +84,6 @@ def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]],
                 say(note)
             if not dry_run:
                 return start(spec)
-            if not spec.pods:  # The values may be secrets, and this may go to a log.
-                spec = replace(spec, env=dict.fromkeys(spec.env, "(hidden)"))
             print(submitting.describe(spec), end="")
             return 0
 

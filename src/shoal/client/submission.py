@@ -69,6 +69,8 @@ def resume(job: FolderJob, workers: int | None = None) -> None:
 
 def describe(spec: JobSpec) -> str:
     """What submitting the job would ask of a scheduler."""
+    # The values may be secrets, and this may go to a log.
+    spec = replace(spec, env=dict.fromkeys(spec.env, "(hidden)"))
     if spec.slurm is None:
         return msgspec.yaml.encode(spec).decode()
     jobs = login_node.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
@@ -118,6 +120,7 @@ def _restart(job: FolderJob, record: JobRecord, workers: int, kept: KeptSize | N
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
         status.samples_per_second_by_size = old.samples_per_second_by_size
+        status.unshared_leaders = old.unshared_leaders
         status.goodput, status.active_seconds = old.goodput, old.active_seconds
         folder.write_status(status)
         start(folder, record, term, locks)

@@ -178,6 +178,7 @@ class FabricModel:
         self._own_output, self.job_id = run.output_dir, os.environ["SHOAL_JOB"]
         if run.is_leader:
             driver.logger.tell("on_train_end")
+            results.check_complete(*output.open_filesystem(run._outputs.location), self.job_id)
 
     def _follow(self, job: Job, *, is_resumed: bool) -> None:
         handle, driver = job._handle, Driver(self._driver_logger)
@@ -207,6 +208,7 @@ class FabricModel:
         ):
             CallbackState(callback).load_state_dict(state)
         driver.logger.tell("on_train_end")
+        results.check_complete(*handle.open_output(), job.name)
 
     def _parts(self) -> dict[str, object]:
         recipe, trainee = self._recipe, self._recipe.trainee

@@ -1,8 +1,10 @@
 """What a FabricModel job leaves, and bringing it here."""
 
 import io
+import json
 import os
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,12 @@ from shoal.errors import ShoalError, UsageError
 
 NAME_PREFIX = "fabric"
 CALLBACKS_FILE = "model/train/callbacks.pth"
+ONNX_FILE = "model/train/model_epoch_final.onnx"
+REQUESTED_FILE = "model/train/requested.json"
+"""The files that `train` was asked for, each with why it could not be written, if that is known."""
+
+_MOST_NAMED = 6
+_UNKNOWN_CAUSE = "the replica that led then could not write it, or its host is out of reach"
 
 
 def weight_files(label: str) -> tuple[str, str]:
@@ -35,6 +43,31 @@ def final_states(job: Handle) -> list[Any]:
             f"job {job.name} has left no weights in {job.status().output_dir}"
         ) from error
     return [torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) for data in files]
+
+
+def check_complete(filesystem: Any, root: str, job: str) -> None:
+    """By looking at the files, since a leader that died while it wrote one has told nobody."""
+    try:
+        requested: dict[str, str] = json.loads(filesystem.cat_file(f"{root}/{REQUESTED_FILE}"))
+    except FileNotFoundError:  # The job was ended by a release that kept no list.
+        return
+    missing = [n for n, cause in requested.items() if cause or not _is_whole(filesystem, root, n)]
+    if missing:
+        names = ", ".join(Path(name).name for name in missing[:_MOST_NAMED])
+        more = f" and {rest} more" if (rest := len(missing) - _MOST_NAMED) > 0 else ""
+        cause = next(filter(None, map(requested.get, missing)), _UNKNOWN_CAUSE)
+        raise ShoalError(
+            f"the model is trained and has its weights, but job {job} lacks {names}{more}: "
+            f"{cause}.\ndownload() gives the rest; for those files, mend that and train again"
+        )
+
+
+def _is_whole(filesystem: Any, root: str, name: str) -> bool:
+    try:
+        with filesystem.open(f"{root}/{name}", "rb") as file:
+            return name == ONNX_FILE or zipfile.is_zipfile(file)  # A zip's index is at its end.
+    except OSError:
+        return False
 
 
 def download(out_dir: str | os.PathLike[str] = "/tmp", job_id: str | None = None) -> str:

@@ -73,6 +73,8 @@ class JobStatus(Struct, kw_only=True):
     leader_node: str = ""
     """Where the latest leader ran, and so whose `output_dir` it wrote to."""
     leader_shares_output: bool = True
+    unshared_leaders: list[str] = []
+    """Each host on which a leader has written to a folder of its own, the latest first."""
     created_at: float = 0.0
     ended_at: float | None = None
     instances: list[Instance] = []

@@ -37,6 +37,8 @@ class Reporter:
         ).worker.attempt in records:
             status.leader_node = records[leader.worker.attempt].node
             status.leader_shares_output = leader.standing.shares_output
+            if not status.leader_shares_output and (node := status.leader_node):
+                status.unshared_leaders = [*dict.fromkeys((node, *status.unshared_leaders))]
         status.instances = [
             Instance(core.spec.launcher_name, "launcher", "RUNNING", status.node, os.getpid()),
             *(
