@@ -15,6 +15,7 @@ from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE, wait_until
 from tests.harness import EXAMPLES
 
 IDLE = "--", "sh", "-c", "echo up $RANK; while sleep 0.2; do :; done"
+OWN = "the pod's address"
 COUNTER = """
 import os, time, torch, shoal
 run = shoal.join()
@@ -41,6 +42,13 @@ def mounting(volume, **pod):
 
 def events(status):
     return "\n".join(event["message"] for event in status["events"])
+
+
+def listening(space, pod):
+    shown = space.kubectl("exec", pod, "--", "sh", "-c", "echo $SHOAL_POD_ADDRESS; ss -Hltn").stdout
+    own, *lines = shown.splitlines()
+    found = (line.split()[3].rpartition(":") for line in lines)
+    return {(OWN if host == own else host, int(port)) for host, _, port in found}
 
 
 def test_arenas_walk_through(space):
@@ -201,6 +209,16 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     for name in ("kept", "lost"):
         space.wait_for(lambda status: status["step"] > 0, name)
     space.kubectl("patch", "elasticjob/lost", "--type=merge", '--patch={"spec": {"suspend": true}}')
+    shutil.rmtree(obstacle := disk / "home/jobs/kept/output/checkpoints", ignore_errors=True)
+    obstacle.touch()
+    refusal = space.shoal("suspend", "kept", status=1).stderr
+    assert re.search("not suspended, and trains on.*(Not a directory|exists)", refusal), refusal
+    assert not space.objects("elasticjobs")["kept"]["spec"]["suspend"]
+    reached = space.status("kept")["step"]
+    obstacle.unlink()
+    space.wait_for(lambda s: s["status"] == "RUNNING" and s["step"] > reached, "kept")
+    assert listening(space, "kept-launcher") == {(OWN, 7462), (OWN, 7463), ("127.0.0.1", 7463)}
+    assert {host for host, _ in listening(space, "kept-worker-0")} == {OWN}
     step = re.search(r"suspended at step (\d+)", space.shoal("suspend", "kept").stdout)[1]
     assert 1 << 29 < int(re.search(r"free (\d+)", space.log("kept"))[1]) < 1 << 30
     change = '--patch={"spec": {"storage": 0}}'
@@ -265,7 +283,8 @@ def test_an_output_that_would_go_with_a_pod_is_refused(space):
 
 
 def test_workers_that_cannot_be_scheduled_hold_nothing_back(space):
-    space.submit("--gpus=1", "--device=habana.ai/gaudi=5", "--workers=2", "--max-workers=3", *IDLE)
+    sizes = "--workers=2", "--min-workers=1", "--max-workers=3"
+    space.submit("--gpus=1", "--device=habana.ai/gaudi=5", *sizes, *IDLE)
     space.wait_for(lambda status: status["status"] == "RUNNING")
     assert re.search(
         r"PENDING.*Unschedulable.*Insufficient habana", space.shoal("get", "job").stdout
@@ -385,24 +404,35 @@ def test_a_job_stored_in_plain_text_runs_and_takes_an_edit_when_suspended(space)
     files = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "files"}}
     files["binaryData"] = {"part-000": base64.b64encode(part).decode()}
     job = elastic_job("job", command=["sh", "say.sh"], env={"A": "first"})
-    space.apply(files, job | {"spec": job["spec"] | {"bundle": ["files"]}})
+    space.apply(files, job | {"spec": job["spec"] | {"bundle": ["files"], "minWorkers": 1}})
     wait_until(lambda: "got first" in space.log(), "the first value")
+    edit = "patch", "elasticjob/job", "--type=merge", "--patch"
+    refusal = space.kubectl(*edit, '{"spec": {"env": {"A": "other"}}}', status=1).stderr
+    assert "suspend it first" in refusal
     space.shoal("apply", "-f", "-", input=json.dumps(job))
     assert "first" not in json.dumps(space.objects("elasticjobs"))
 
     job["spec"]["env"]["A"] = "second"
     refusal = space.shoal("apply", "-f", "-", input=json.dumps(job), status=2).stderr
     assert re.search("change to env A.*shoal suspend job", refusal)
+    moved = {"op": "add", "path": "/spec/template/spec/containers/0/image", "value": BUSYBOX}
+    change = "patch", "elasticjob/job", "--type=json", f"--patch={json.dumps([moved])}"
+    assert "suspend it first" in space.kubectl(*change, status=1).stderr
     space.shoal("suspend", "job")
+    space.kubectl(*edit, json.dumps({"spec": {"minWorkers": None, "env": {"A": "other"}}}))
     for _ in range(2):
         space.shoal("apply", "-f", "-", input=json.dumps(job))
     assert sum("A" in secret["data"] for secret in space.objects("secrets").values()) == 2
     space.shoal("resume", "job")
     wait_until(lambda: "got second" in space.log(), "the second value")
 
-    listeners = space.kubectl("exec", "job-launcher", "--", "ss", "-Hltn", "sport = 7463").stdout
-    own = space.objects("pods")["job-launcher"]["status"]["podIP"]
-    assert set(re.findall(r"(\S+):7463", listeners)) == {own, "127.0.0.1"}
+    kept = {"workers": 1, "framework": "", "ranks": 0}
+    before = space.objects("elasticjobs")["job"]["status"]
+    space.kubectl("delete", "pod", "job-launcher")
+    space.wait_for(lambda status: "a new one took over" in events(status))
+    after = space.objects("elasticjobs")["job"]
+    assert (before["kept"], after["status"]["kept"]) == (kept, kept)
+    assert "minWorkers" not in after["spec"]
 
 
 def test_a_jobs_account_reaches_only_its_own_job(space):

@@ -57,7 +57,7 @@ import os, shoal, torch.distributed as dist
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 run = shoal.join()
 entries = [store.get(key) for key in store.list_keys() if "shoal/" in key]
-assert entries and not any(run._member._peer_listener.token.encode() in entry for entry in entries)
+assert entries and not any(run._manager._peer_listener.token.encode() in entry for entry in entries)
 run.evaluate([1.0, 2.0], lambda batch: {"mean": batch.mean()}, batch_size=1)
 """
 

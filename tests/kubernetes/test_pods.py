@@ -7,10 +7,14 @@ import yaml
 
 from shoal.common.job.term import WorkerRecord
 from shoal.errors import UsageError
+from shoal.distributed.rendezvous.stores import PodStore
+from shoal.common.job.term import WorkerRecord
 from shoal.kubernetes import bundle
 from shoal.kubernetes.client import edits
 from shoal.kubernetes.operator import elastic_objects
 from shoal.kubernetes.pods import report_on
+from shoal.client.request.elastic import options_of
+from shoal.client.request.resolve import resolve
 from tests.harness import shoal
 
 
@@ -144,3 +148,17 @@ def test_a_pod_goes_by_its_first_container(status, state, reason):
     spec = {"restartPolicy": "Never", "containers": [{"name": "main"}, {"name": "proxy"}]}
     report = report_on({"metadata": {"name": "a"}, "spec": spec, "status": statuses | status})
     assert (report.state, report.reason[: len(reason) or None]) == (state, reason)
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-workers=4",), ("--min-workers=1",)])
+def test_a_launcher_sees_a_range_only_if_the_user_gave_one(tmp_path, flags):
+    job = submitted(tmp_path, "--workers=2", *flags)
+    spec, _ = resolve(options_of(job["metadata"] | {"uid": "stored"}, job["spec"]))
+    assert spec.allows_any_size == (flags == ("--min-workers=1",))
+
+
+def test_an_mpi_job_whose_ranks_share_no_secret_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
+    with pytest.raises(UsageError, match=r"share no secret.*SHOAL_TOKEN"):
+        PodStore.shared_token()

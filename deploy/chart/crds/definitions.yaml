@@ -51,8 +51,8 @@ spec:
                 type: integer
                 minimum: 1
                 maximum: 10000
-                description: With fewer, the job waits.
-                default: 1
+                description: With fewer, the job waits. It lets a plain program be
+                  resized.
               maxWorkers:
                 type: integer
                 minimum: 1
@@ -141,39 +141,44 @@ spec:
                 items:
                   type: string
                 description: ConfigMaps with such files.
+              checkedEdit:
+                type: string
+                description: '`shoal apply` changes it with each edit that it has
+                  checked.'
             required:
             - command
             x-kubernetes-validations:
-            - rule: self.minWorkers <= self.workers && self.workers <= self.maxWorkers
+            - rule: '(has(self.minWorkers) ? self.minWorkers : 1) <= self.workers
+                && self.workers <= self.maxWorkers'
               message: workers must be from minWorkers to maxWorkers
             - rule: has(self.image) || has(self.template)
               message: an image is needed
-            - rule: 'has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command
-                : !has(oldSelf.command)'
+            - rule: '(has(self.command) ? has(oldSelf.command) && self.command ==
+                oldSelf.command : !has(oldSelf.command))'
               message: command cannot be changed; delete the job, and submit it again
-            - rule: 'has(self.etjob) ? has(oldSelf.etjob) && self.etjob == oldSelf.etjob
-                : !has(oldSelf.etjob)'
+            - rule: '(has(self.etjob) ? has(oldSelf.etjob) && self.etjob == oldSelf.etjob
+                : !has(oldSelf.etjob))'
               message: etjob cannot be changed; delete the job, and submit it again
-            - rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
-                : !has(oldSelf.image)'
+            - rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image
+                : !has(oldSelf.image))'
               message: image cannot be changed; delete the job, and submit it again
-            - rule: 'has(self.minWorkers) ? has(oldSelf.minWorkers) && self.minWorkers
-                == oldSelf.minWorkers : !has(oldSelf.minWorkers)'
-              message: minWorkers cannot be changed; delete the job, and submit it
-                again
-            - rule: 'has(self.maxWorkers) ? has(oldSelf.maxWorkers) && self.maxWorkers
-                == oldSelf.maxWorkers : !has(oldSelf.maxWorkers)'
+            - rule: '(has(self.maxWorkers) ? has(oldSelf.maxWorkers) && self.maxWorkers
+                == oldSelf.maxWorkers : !has(oldSelf.maxWorkers))'
               message: maxWorkers cannot be changed; delete the job, and submit it
                 again
-            - rule: 'has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
-                : !has(oldSelf.gpus)'
+            - rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
+                : !has(oldSelf.gpus))'
               message: gpus cannot be changed; delete the job, and submit it again
-            - rule: 'has(self.procs) ? has(oldSelf.procs) && self.procs == oldSelf.procs
-                : !has(oldSelf.procs)'
+            - rule: '(has(self.procs) ? has(oldSelf.procs) && self.procs == oldSelf.procs
+                : !has(oldSelf.procs))'
               message: procs cannot be changed; delete the job, and submit it again
-            - rule: 'has(self.outputDir) ? has(oldSelf.outputDir) && self.outputDir
-                == oldSelf.outputDir : !has(oldSelf.outputDir)'
+            - rule: '(has(self.outputDir) ? has(oldSelf.outputDir) && self.outputDir
+                == oldSelf.outputDir : !has(oldSelf.outputDir))'
               message: outputDir cannot be changed; delete the job, and submit it
+                again
+            - rule: '(has(self.minWorkers) ? self.minWorkers : 1) == (has(oldSelf.minWorkers)
+                ? oldSelf.minWorkers : 1)'
+              message: minWorkers cannot be changed; delete the job, and submit it
                 again
             - rule: 'has(self.storage) ? has(oldSelf.storage) && string(self.storage)
                 == string(oldSelf.storage) : !has(oldSelf.storage)'
@@ -189,8 +194,59 @@ spec:
                 minimum: 0
               selector:
                 type: string
+              job:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  status:
+                    type: string
         required:
         - spec
+        x-kubernetes-validations:
+        - rule: 'has(self.spec.checkedEdit) && !(has(self.spec.checkedEdit) ? has(oldSelf.spec.checkedEdit)
+            && self.spec.checkedEdit == oldSelf.spec.checkedEdit : !has(oldSelf.spec.checkedEdit))
+            || has(self.spec.etjob) && self.spec.etjob || !(has(oldSelf.status) &&
+            has(oldSelf.status.job) && has(oldSelf.status.job.status) && oldSelf.status.job.status
+            in [''PENDING'', ''RUNNING'', ''SCALING'']) || (has(self.spec.env) ? has(oldSelf.spec.env)
+            && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env)) && (has(self.spec.template)
+            ? has(oldSelf.spec.template) && self.spec.template == oldSelf.spec.template
+            : !has(oldSelf.spec.template)) && (has(self.spec.workingDir) ? has(oldSelf.spec.workingDir)
+            && self.spec.workingDir == oldSelf.spec.workingDir : !has(oldSelf.spec.workingDir))
+            && (has(self.spec.bundle) ? has(oldSelf.spec.bundle) && self.spec.bundle
+            == oldSelf.spec.bundle : !has(oldSelf.spec.bundle)) && (has(self.spec.bundleSecrets)
+            ? has(oldSelf.spec.bundleSecrets) && self.spec.bundleSecrets == oldSelf.spec.bundleSecrets
+            : !has(oldSelf.spec.bundleSecrets)) && (has(self.spec.maxRestarts) ? has(oldSelf.spec.maxRestarts)
+            && self.spec.maxRestarts == oldSelf.spec.maxRestarts : !has(oldSelf.spec.maxRestarts))
+            && (has(self.spec.livenessTimeout) ? has(oldSelf.spec.livenessTimeout)
+            && self.spec.livenessTimeout == oldSelf.spec.livenessTimeout : !has(oldSelf.spec.livenessTimeout))
+            && (has(self.spec.stepTimeout) ? has(oldSelf.spec.stepTimeout) && self.spec.stepTimeout
+            == oldSelf.spec.stepTimeout : !has(oldSelf.spec.stepTimeout))'
+          message: a change to env, template, workingDir, bundle, bundleSecrets, maxRestarts,
+            livenessTimeout, stepTimeout would not reach a running job's pods; suspend
+            it first (`shoal apply` can change a template's placement)
+        - rule: 'has(self.spec.checkedEdit) && !(has(self.spec.checkedEdit) ? has(oldSelf.spec.checkedEdit)
+            && self.spec.checkedEdit == oldSelf.spec.checkedEdit : !has(oldSelf.spec.checkedEdit))
+            || !(has(self.spec.etjob) && self.spec.etjob) || (has(self.spec.env) ?
+            has(oldSelf.spec.env) && self.spec.env == oldSelf.spec.env : !has(oldSelf.spec.env))
+            && (has(self.spec.template) ? has(oldSelf.spec.template) && self.spec.template
+            == oldSelf.spec.template : !has(oldSelf.spec.template)) && (has(self.spec.workingDir)
+            ? has(oldSelf.spec.workingDir) && self.spec.workingDir == oldSelf.spec.workingDir
+            : !has(oldSelf.spec.workingDir)) && (has(self.spec.bundle) ? has(oldSelf.spec.bundle)
+            && self.spec.bundle == oldSelf.spec.bundle : !has(oldSelf.spec.bundle))
+            && (has(self.spec.bundleSecrets) ? has(oldSelf.spec.bundleSecrets) &&
+            self.spec.bundleSecrets == oldSelf.spec.bundleSecrets : !has(oldSelf.spec.bundleSecrets))
+            && (has(self.spec.maxRestarts) ? has(oldSelf.spec.maxRestarts) && self.spec.maxRestarts
+            == oldSelf.spec.maxRestarts : !has(oldSelf.spec.maxRestarts)) && (has(self.spec.livenessTimeout)
+            ? has(oldSelf.spec.livenessTimeout) && self.spec.livenessTimeout == oldSelf.spec.livenessTimeout
+            : !has(oldSelf.spec.livenessTimeout)) && (has(self.spec.stepTimeout) ?
+            has(oldSelf.spec.stepTimeout) && self.spec.stepTimeout == oldSelf.spec.stepTimeout
+            : !has(oldSelf.spec.stepTimeout)) && (has(self.spec.launcherTemplate)
+            ? has(oldSelf.spec.launcherTemplate) && self.spec.launcherTemplate ==
+            oldSelf.spec.launcherTemplate : !has(oldSelf.spec.launcherTemplate))'
+          message: a change to env, template, workingDir, bundle, bundleSecrets, maxRestarts,
+            livenessTimeout, stepTimeout or launcherTemplate would not reach an etjob's
+            pods; delete the job, and submit it again (`shoal apply` can change a
+            template's placement)
     subresources:
       status: {}
       scale:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import Instance, JobStatus, State
-from shoal.common.job.term import WorkerRecord
+from shoal.common.job.term import KeptSize, WorkerRecord
 from shoal.kubernetes import variables
 from shoal.kubernetes.names import ELASTIC_JOB, Object
 from shoal.kubernetes.pods import PodReport
@@ -23,8 +23,9 @@ class Standing(Struct, frozen=True):
     # By the launcher.
     job: JobStatus | None = None
     roster: list[WorkerRecord] = []
-    """The workers that should have a pod. With `term`, all that a new launcher needs."""
+    """The workers that should have a pod. With `term` and `kept`, all that a new launcher needs."""
     term: int = 0
+    kept: KeptSize | None = None
     incumbent: str = ""
     """The pod that may write these."""
 
@@ -53,7 +54,7 @@ def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
         "etjob": spec.is_etjob or None,
         "image": spec.image,
         "workers": spec.workers,
-        "minWorkers": spec.min_workers,
+        "minWorkers": spec.min_workers if spec.allows_any_size else None,
         "maxWorkers": spec.max_workers,
         "gpus": spec.gpus or None,
         "gpuResource": pods.gpu_resource,

@@ -23,8 +23,6 @@ _DURATIONS = {"livenessTimeout": "liveness_timeout", "stepTimeout": "step_timeou
 
 def options_of(metadata: Object, spec: Object) -> Options:
     fields = {option: spec[name] for name, option in _PLAIN.items() if name in spec}
-    if "uid" in metadata and fields.get("min_workers") == 1:  # The API server fills that in.
-        del fields["min_workers"]
     fields |= {name: str(spec[name]) for name in _QUANTITIES if name in spec}
     fields |= {o: parse_duration(str(spec[name])) for name, o in _DURATIONS.items() if name in spec}
     fields["launcher_resources"] = {k: str(v) for k, v in spec.get("launcherResources", {}).items()}

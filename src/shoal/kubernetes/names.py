@@ -25,7 +25,6 @@ STORAGE_PATH = "/shoal/storage"
 SCRATCH_PATH = "/shoal/scratch"
 BUNDLE_PATH = "/shoal/bundle"
 POD_VARIABLE = "SHOAL_POD"
-ADDRESS_VARIABLE = "SHOAL_POD_ADDRESS"
 
 
 class Kind(NamedTuple):

@@ -13,6 +13,7 @@ from shoal.common.documents.schema import (
     table,
 )
 from shoal.common.job.spec import DEFAULT_MAX_WORKERS, MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
+from shoal.common.job.status import State
 from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object
 
 MARK = "shoal"
@@ -30,7 +31,21 @@ def _rules(*rules: tuple[str, str]) -> Object:
 POD_TEMPLATE = ANYTHING | {"title": "PodTemplateSpec"}
 _DURATION = QUANTITY | {"pattern": r"^(\d+(\.\d+)?(ms|[smhd])?)+$"}
 _SIZE = number(1, MAX_WORKERS)
-_FIXED = ("command", "etjob", "image", "minWorkers", "maxWorkers", "gpus", "procs", "outputDir")
+_FIXED = ("command", "etjob", "image", "maxWorkers", "gpus", "procs", "outputDir")
+_READ_AT_THE_START = (
+    *("env", "template", "workingDir", "bundle", "bundleSecrets"),
+    *("maxRestarts", "livenessTimeout", "stepTimeout"),
+)
+
+
+def _is_unchanged(field: str) -> str:
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
+
+
+def _minimum(spec: str) -> str:
+    return f"(has({spec}.minWorkers) ? {spec}.minWorkers : 1)"
+
 
 ELASTIC_SPEC = record(
     "command",
@@ -41,7 +56,7 @@ ELASTIC_SPEC = record(
     etjob=_about(FLAG, "The command runs once, and calls horovodrun or torchrun."),
     image=_about(TEXT, "It must hold Shoal, with the kubernetes extra."),
     workers=_about(_SIZE, "How many there are to be.", default=1),
-    minWorkers=_about(_SIZE, "With fewer, the job waits.", default=1),
+    minWorkers=_about(_SIZE, "With fewer, the job waits. It lets a plain program be resized."),
     maxWorkers=_about(_SIZE, "The limit for scaling out.", default=DEFAULT_MAX_WORKERS),
     gpus=_about(number(0, MAX_PROCS), "Devices per worker, with one replica on each."),
     gpuResource=_about(TEXT, "What the cluster calls them. By default nvidia.com/gpu."),
@@ -63,19 +78,20 @@ ELASTIC_SPEC = record(
     launcherResources=_about(table(QUANTITY), "The launcher's, as both request and limit."),
     bundleSecrets=_about(several(TEXT), "Secrets with the files that `shoal submit` sent."),
     bundle=_about(several(TEXT), "ConfigMaps with such files."),
+    checkedEdit=_about(TEXT, "`shoal apply` changes it with each edit that it has checked."),
 ) | _rules(
     (
-        "self.minWorkers <= self.workers && self.workers <= self.maxWorkers",
+        f"{_minimum('self')} <= self.workers && self.workers <= self.maxWorkers",
         "workers must be from minWorkers to maxWorkers",
     ),
     ("has(self.image) || has(self.template)", "an image is needed"),
     *(
-        (
-            f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} "
-            f": !has(oldSelf.{name})",
-            f"{name} cannot be changed; delete the job, and submit it again",
-        )
+        (_is_unchanged(name), f"{name} cannot be changed; delete the job, and submit it again")
         for name in _FIXED
+    ),
+    (
+        f"{_minimum('self')} == {_minimum('oldSelf')}",
+        "minWorkers cannot be changed; delete the job, and submit it again",
     ),
     (
         "has(self.storage) ? has(oldSelf.storage) && string(self.storage) == "
@@ -124,7 +140,36 @@ def elastic_job_definition() -> Object:
         "Step": ("integer", ".status.job.step"),
     }
     name = rf"[a-z0-9-]{{1,{MAX_NAME_LENGTH}}}"
-    return _definition(ELASTIC_JOB, ELASTIC_SPEC, name, columns, ".spec.workers")
+    definition = _definition(ELASTIC_JOB, ELASTIC_SPEC, name, columns, ".spec.workers")
+    schema = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    schema["properties"]["status"]["properties"]["job"] = ANYTHING | record(status=TEXT)
+    schema |= _rules_for_edits()
+    return definition
+
+
+def _rules_for_edits() -> Object:
+    """All of a job's pods must run the same. A rule cannot look into a template, so it takes
+    `shoal apply`'s word for an edit that only places them otherwise."""
+    is_checked = f"has(self.spec.checkedEdit) && !{_is_unchanged('spec.checkedEdit')}"
+    is_running = (
+        "has(oldSelf.status) && has(oldSelf.status.job) && has(oldSelf.status.job.status) && "
+        f"oldSelf.status.job.status in {[state.value for state in State if state.is_active]}"
+    )
+    is_etjob = "has(self.spec.etjob) && self.spec.etjob"
+    is_the_same = " && ".join(_is_unchanged(f"spec.{field}") for field in _READ_AT_THE_START)
+    launcher_is_the_same = _is_unchanged("spec.launcherTemplate")
+    fields, cure = ", ".join(_READ_AT_THE_START), "`shoal apply` can change a template's placement"
+    return _rules(
+        (
+            f"{is_checked} || {is_etjob} || !({is_running}) || {is_the_same}",
+            f"a change to {fields} would not reach a running job's pods; suspend it first ({cure})",
+        ),
+        (
+            f"{is_checked} || !({is_etjob}) || {is_the_same} && {launcher_is_the_same}",
+            f"a change to {fields} or launcherTemplate would not reach an etjob's pods; delete "
+            f"the job, and submit it again ({cure})",
+        ),
+    )
 
 
 def mpi_job_definition() -> Object:

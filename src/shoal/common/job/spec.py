@@ -1,5 +1,6 @@
 """The one description of a job, whatever launched it and wherever it runs."""
 
+import os
 import re
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ CPU_SLOTS_VARIABLE = "SHOAL_CPU_SLOTS"
 DEFAULT_MAX_WORKERS = 1000
 MAX_PROCS = 256
 POD_PORT = 7462
+POD_ADDRESS_VARIABLE = "SHOAL_POD_ADDRESS"
 QUANTITY = r"\d+(\.\d+)?(m|[kKMGTP]i?)?"
 
 
@@ -196,9 +198,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         return EVERY_INTERFACE if self.spans_hosts else LOOPBACK
 
     def coordinator_host(self) -> str:
-        """Where a coordinator on this host listens. Only an endpoint that is given as an address
-        says which one the others will call: a name may lead elsewhere for them."""
+        """Where a coordinator on this host listens. Only a pod's address, or an endpoint that is
+        given as one, says which the others will call: a name may lead elsewhere for them."""
         host = self.rendezvous.endpoint[0] if self.rendezvous and not self.rendezvous.etcd else ""
+        if self.backend == "kubernetes":
+            host = os.environ.get(POD_ADDRESS_VARIABLE, "")
         is_exact = self.spans_hosts and host and not is_loopback(host) and own_address(host) == host
         return host if is_exact else self.listen_host
 

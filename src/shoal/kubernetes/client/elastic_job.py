@@ -92,7 +92,7 @@ class ElasticJob(ResourceJob):
     def _size(self, count: int, *, relative: bool) -> int:
         spec = self._resource()["spec"]
         size: int = count + (spec["workers"] if relative else 0)
-        check_size(size, spec["minWorkers"], spec["maxWorkers"])
+        check_size(size, spec.get("minWorkers", 1), spec["maxWorkers"])
         return size
 
     @functools.cached_property

@@ -42,7 +42,9 @@ def submit(spec: JobSpec, payload: bytes, *, may_update: bool = False) -> Handle
     _check_storage(api, body)
     resource = _send(api, body, may_update=may_update)
     try:
-        if parts and "bundleSecrets" not in resource["spec"]:
+        # An older definition drops the one field and fills in the other.
+        sent, stored = body["spec"], resource["spec"]
+        if any((field in sent) != (field in stored) for field in ("bundleSecrets", "minWorkers")):
             raise UsageError(f"the cluster's operator is older than this Shoal; {_UPGRADE}")
         _store_variables(api, resource, secret, variables.private(spec.env, is_etjob=spec.is_etjob))
         for name, content in bundle.contents(spec.name, parts).items():
@@ -64,14 +66,20 @@ def _update(api: Api, old: Object, spec: JobSpec, secret: str) -> Object:
     body["spec"] |= {"bundle": old["spec"]["bundle"]} if "bundle" in old["spec"] else {}
     had = stored | variables.private(old["spec"].get("env", {}), is_etjob=spec.is_etjob)
     edits.check(old, body, had, values)
+    body["spec"] |= _checked()
     if secret != in_use:
         _store_variables(api, old, secret, values)
     resource = _send(api, body, may_update=True)
     # Applying leaves what another tool wrote: the values in plain text.
     if plain := values.keys() & resource["spec"].get("env", {}).keys():
         metadata = {"annotations": {LAST_APPLIED_ANNOTATION: None}}
-        return api.patch(resource, {"metadata": metadata, "spec": {"env": dict.fromkeys(plain)}})
+        changes = {"env": dict.fromkeys(plain)} | _checked()
+        return api.patch(resource, {"metadata": metadata, "spec": changes})
     return resource
+
+
+def _checked() -> Object:
+    return {"checkedEdit": secrets.token_hex(4)}
 
 
 def _store_variables(api: Api, job: Object, secret: str, values: dict[str, str]) -> None:

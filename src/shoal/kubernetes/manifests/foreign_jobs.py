@@ -64,7 +64,7 @@ def training_job(document: Document, spec: Object) -> Object:
         "etjob": True,
         "command": containers.command_of(document, launcher, (*place, "launcher")),
         "workers": size,
-        "minWorkers": worker.get("minReplicas", 1),
+        **({"minWorkers": worker["minReplicas"]} if "minReplicas" in worker else {}),
         "maxWorkers": worker.get("maxReplicas", max(size, DEFAULT_MAX_WORKERS)),
         "template": containers.without_command(worker["template"]),
         "launcherTemplate": containers.without_command(launcher),

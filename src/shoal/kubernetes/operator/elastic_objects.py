@@ -3,7 +3,7 @@
 import secrets
 
 from shoal.common.control.wire import TOKEN_VARIABLE
-from shoal.common.job.spec import POD_PORT
+from shoal.common.job.spec import POD_ADDRESS_VARIABLE, POD_PORT
 from shoal.common.job.term import WorkerRecord
 from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import DEFAULT_GPU
@@ -15,7 +15,6 @@ _WORKERS_GRACE = 120
 _LAUNCHERS_GRACE = 15
 _LAUNCHERS_NEEDS = {"cpu": "100m", "memory": "256Mi"}
 _LAUNCHERS_LIMITS = {"cpu": "1", "memory": "1Gi"}
-_LAUNCHERS_FACTS = {names.POD_VARIABLE: "metadata.uid", names.ADDRESS_VARIABLE: "status.podIP"}
 _FILES_GROUP = 65532
 _OWN_VOLUMES = ("shoal-scratch", "shoal-bundle", "shoal-storage")
 _OF_A_WORKER = ("ports", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle")
@@ -103,11 +102,12 @@ def launcher_pod(job: Object, *, has_claim: bool) -> Object:
             spec.setdefault("securityContext", {}).setdefault("fsGroup", _FILES_GROUP)
     home = f"{names.STORAGE_PATH if has_claim else names.SCRATCH_PATH}/home"
     add_variables(container, {"SHOAL_HOME": home, "NVIDIA_VISIBLE_DEVICES": "void"})
-    container["env"] += [
-        {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}
-        for variable, field in _LAUNCHERS_FACTS.items()
-    ]
+    container["env"].append(_from_the_pod(names.POD_VARIABLE, "metadata.uid"))
     return pod
+
+
+def _from_the_pod(variable: str, field: str) -> Object:
+    return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}
 
 
 def _ask_for(container: Object, amounts: Object) -> None:
@@ -148,6 +148,7 @@ def _pod(job: Object, template: Object, role: str, name: str) -> Object:
     add_variables(container, {"PYTHONUNBUFFERED": "1", **wanted.get("env", {})})
     token = {"name": names.fixture_name(job["metadata"]["name"]), "key": names.TOKEN_KEY}
     container["env"].append({"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": token}})
+    container["env"].append(_from_the_pod(POD_ADDRESS_VARIABLE, "status.podIP"))
     add_volume(spec, "shoal-scratch", names.SCRATCH_PATH, {"emptyDir": {}})
     sources = [{"secret": {"name": part}} for part in wanted.get("bundleSecrets", ())]
     sources += [{"configMap": {"name": part}} for part in wanted.get("bundle", ())]

@@ -57,7 +57,8 @@ def set_up(status_sync: StatusSync) -> FolderJob:
         with contextlib.suppress(OSError):  # On a full volume, the old one will do.
             folder.write_record(record)
         return FolderJob(folder)
-    term = Term(standing.term, spec.name, workers=tuple(standing.roster), ended=not standing.roster)
+    roster = tuple(standing.roster)
+    term = Term(standing.term, spec.name, workers=roster, kept=standing.kept, ended=not roster)
     folder.create(record, standing.job or JobStatus.first(spec, ""), term)
     status_writer = StatusWriter(folder)
     if standing.job is None and trouble:
@@ -82,16 +83,18 @@ def begin(job: FolderJob, resource: Object) -> None:
     assert last is not None
     number = max(last.number, Standing.of(resource).term) + _TERMS_PER_LAUNCHER
     workers = () if last.ended or record.spec.is_etjob else last.workers
+    kept = None if record.spec.is_etjob else last.kept  # That was the size of one of its programs.
     term = replace(
-        first_term(job.name, number, wanted["workers"]),
+        first_term(job.name, number, kept.workers if kept else wanted["workers"]),
         workers=workers,
+        kept=kept,
         follows_a_loss=bool(workers),
     )
     if (status := folder.read_status()).status.is_active and wanted.get("suspend") and not workers:
         status.end(State.SUSPENDED, EXIT_DEPARTED, record.spec.how_to_continue, time.time())
         folder.write_status(status)
     if not status.status.is_active:
-        FolderLease(folder).claim(Term(number, job.name, ended=True))
+        FolderLease(folder).claim(Term(number, job.name, kept=kept, ended=True))
         return
     FolderLease(folder).claim(term)
     with contextlib.suppress(ShoalError):  # The job has failed, and says why.

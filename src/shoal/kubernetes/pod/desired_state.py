@@ -22,7 +22,8 @@ class DesiredState:
         self._is_suspending = False
         self._refused = job.folder.read_status().refused_suspensions
         term = job.folder.read_term()
-        self._size: int = (term and len(term.workers)) or status_sync.resource["spec"]["workers"]
+        size = term and (term.kept.workers if term.kept else len(term.workers))
+        self._size: int = size or status_sync.resource["spec"]["workers"]
         """What the ElasticJob and the coordinator last agreed on."""
 
     def carry_out(self) -> None:
@@ -58,6 +59,7 @@ class DesiredState:
     def _next_step(self, spec: Object) -> str | None:
         status = self._job.folder.read_status()
         state = status.status
+        self._refused = min(self._refused, status.refused_suspensions)  # Resuming resets the count.
         if status.refused_suspensions > self._refused:  # It is asked again once it can save.
             self._is_suspending = bool(status.checkpoint_trouble and spec.get("suspend"))
             self._refused = self._refused if self._is_suspending else status.refused_suspensions

@@ -13,10 +13,13 @@ from shoal.common.job.spec import JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses
 from shoal.errors import ShoalError
+from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
+from shoal.common.job.store import JobFolder
+from shoal.kubernetes.names import FILESERVER_PORT
+from shoal.common.network import LOOPBACK, outside_addresses
+from shoal.kubernetes.pod.desired_state import DesiredState
 from shoal.kubernetes.fileserver.protocol import FileRequest
 from shoal.kubernetes.fileserver.server import FileServer
-from shoal.kubernetes.names import ADDRESS_VARIABLE, FILESERVER_PORT
-from shoal.kubernetes.pod.desired_state import DesiredState
 
 _Request = FileRequest | Summon | Scale | Resume | Abort
 
@@ -51,7 +54,7 @@ def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) 
                 threading.Thread(target=converse, args=listener.accept()[:1], daemon=True).start()
 
     # The job's Service leads to the pod's address, and a forwarded port to loopback.
-    for host in {os.environ.get(ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
+    for host in {os.environ.get(POD_ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
         listener = socket.create_server((host, FILESERVER_PORT), backlog=socket.SOMAXCONN)
         threading.Thread(target=accept, args=(listener,), daemon=True).start()
 

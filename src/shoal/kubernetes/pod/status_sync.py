@@ -49,9 +49,12 @@ class StatusSync:
             # A coordinator that has died is about to be replaced, and is no failure of the job.
             status = self._job.stored_status() if term.ended else self._job.folder.read_status()
             roster = () if term.ended else term.workers
-            fields = {"job": status, "roster": roster, "term": term.number}
+            fields = {"job": status, "roster": roster, "term": term.number, "kept": term.kept}
             instances = [replace(i, note="") for i in status.instances]
-            gist = status.status, status.workers, instances, status.events, roster, term.number
+            gist = (
+                *(status.status, status.workers, instances, status.events),
+                *(status.refused_suspensions, roster, term.number, term.kept),
+            )
             is_due = time.monotonic() - self._published[2] > _PROGRESS_EVERY
             if gist != self._published[0] or (is_due and status != self._published[1]):
                 changes = {"status": msgspec.to_builtins(fields, str_keys=True)}
