@@ -22,6 +22,8 @@ from shoal.errors import ShoalError
 TIMEOUT = 300.0
 GROUP_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
+_TIME_TO_GATHER = 1800.0
+"""A rank may prepare its data before it joins."""
 _POLL = 0.05
 _DIAL_TIMEOUT = 3.0
 # Innermost first: each of these launchers may run within the next, and inherit its variables.
@@ -125,19 +127,24 @@ def _receive(
     peer_listener = PeerListener(only or host, token or secrets.token_hex(32))
     for caller in callers:
         hub = only or caller.called, peer_listener.port
-        caller.connection.send(_Welcome(hub, "" if token else peer_listener.token, message))
+        try:
+            caller.connection.send(_Welcome(hub, "" if token else peer_listener.token, message))
+        except OSError as error:
+            raise ShoalError(
+                f"a rank of {place.launcher} ended before all had met; see what it printed"
+            ) from error
     return Meeting(peer_listener, (only or invitation.hosts[0], peer_listener.port), message)
 
 
 def _gather(
     listener: socket.socket, store: Store, token: str, place: Place, cleanup: contextlib.ExitStack
 ) -> list[_Caller]:
-    deadline, callers = time.monotonic() + TIMEOUT, dict[int, _Caller]()
+    deadline, callers = time.monotonic() + _TIME_TO_GATHER, dict[int, _Caller]()
     while missing := set(range(1, place.size)) - callers.keys():
         if (left := deadline - time.monotonic()) <= 0:
             raise ShoalError(
                 f"rank {min(missing)} of {place.launcher} did not call rank 0 within "
-                f"{TIMEOUT:g} s; see what that rank printed"
+                f"{_TIME_TO_GATHER:g} s; see what that rank printed"
             )
         listener.settimeout(left)
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
@@ -167,7 +174,7 @@ def _call(store: Store, token: str, place: Place) -> Meeting:
     proof = store.make_proof(place.rank) if isinstance(store, TorchStore) else ""
     with contextlib.closing(_dial(store, token, place)) as connection:
         try:
-            connection.wait = wait_at_most(TIMEOUT)
+            connection.wait = wait_at_most(_TIME_TO_GATHER)
             connection.send((place.rank, proof))
             welcome: _Welcome = connection.receive(_Welcome)
         except OSError as error:
