@@ -89,7 +89,9 @@ def find_place(env: Mapping[str, str] = os.environ) -> Place | None:
     return None
 
 
-def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
+def meet(
+    place: Place, message: str, cleanup: contextlib.ExitStack, patience: float = _TIME_TO_GATHER
+) -> Meeting:
     """Rank 0 pins an invitation where all can read it, and welcomes them once all have called."""
     with contextlib.ExitStack() as until_met:
         store = _store(place, until_met)
@@ -98,8 +100,8 @@ def meet(place: Place, message: str, cleanup: contextlib.ExitStack) -> Meeting:
         if isinstance(store, PodStore):
             token = token or store.shared_token()
         if place.rank:
-            return _call(store, token, place)
-        return _receive(store, token, place, message, until_met)
+            return _call(store, token, place, patience)
+        return _receive(store, token, place, message, until_met, patience)
 
 
 def _store(place: Place, cleanup: contextlib.ExitStack) -> Store:
@@ -110,7 +112,12 @@ def _store(place: Place, cleanup: contextlib.ExitStack) -> Store:
 
 
 def _receive(
-    store: Store, token: str, place: Place, message: str, cleanup: contextlib.ExitStack
+    store: Store,
+    token: str,
+    place: Place,
+    message: str,
+    cleanup: contextlib.ExitStack,
+    patience: float,
 ) -> Meeting:
     host = _address_of_rank_0(place)
     listener = cleanup.enter_context(socket.create_server((host, 0), backlog=socket.SOMAXCONN))
@@ -119,7 +126,7 @@ def _receive(
     password = "" if token else secrets.token_hex(32)
     invitation = Invitation(hosts or [network.LOOPBACK], listener.getsockname()[1], password)
     store.write(msgspec.json.encode(invitation))
-    callers = _gather(listener, store, token or password, place, cleanup)
+    callers = _gather(listener, store, token or password, place, cleanup, patience)
 
     # Callers on this host can reach any of its addresses.
     in_use = {c.called for c in callers if c.crosses_hosts} or {callers[0].called}
@@ -137,14 +144,19 @@ def _receive(
 
 
 def _gather(
-    listener: socket.socket, store: Store, token: str, place: Place, cleanup: contextlib.ExitStack
+    listener: socket.socket,
+    store: Store,
+    token: str,
+    place: Place,
+    cleanup: contextlib.ExitStack,
+    patience: float,
 ) -> list[_Caller]:
-    deadline, callers = time.monotonic() + _TIME_TO_GATHER, dict[int, _Caller]()
+    deadline, callers = time.monotonic() + patience, dict[int, _Caller]()
     while missing := set(range(1, place.size)) - callers.keys():
         if (left := deadline - time.monotonic()) <= 0:
             raise ShoalError(
                 f"rank {min(missing)} of {place.launcher} did not call rank 0 within "
-                f"{_TIME_TO_GATHER:g} s; see what that rank printed"
+                f"{patience:g} s; see what that rank printed"
             )
         listener.settimeout(left)
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
@@ -170,11 +182,11 @@ def _address_of_rank_0(place: Place) -> str:
     return master if master and not network.is_loopback(master) else network.EVERY_INTERFACE
 
 
-def _call(store: Store, token: str, place: Place) -> Meeting:
+def _call(store: Store, token: str, place: Place, patience: float) -> Meeting:
     proof = store.make_proof(place.rank) if isinstance(store, TorchStore) else ""
     with contextlib.closing(_dial(store, token, place)) as connection:
         try:
-            connection.wait = wait_at_most(_TIME_TO_GATHER)
+            connection.wait = wait_at_most(patience)
             connection.send((place.rank, proof))
             welcome: _Welcome = connection.receive(_Welcome)
         except OSError as error:

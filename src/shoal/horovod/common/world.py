@@ -74,8 +74,8 @@ class World:
             port = config.master[1] if config.master and rank == 0 else 0
             self.peer_listener = PeerListener(config.listen_host, config.token, port)
             local_size = config.local_rank + 1
-        elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
-            meeting = static.meet(place, "", cleanup)
+        elif "SHOAL_JOB" not in os.environ and (place := foreign.find_place()) and place.size > 1:
+            meeting = foreign.meet(place, "", cleanup, _start_timeout())
             rank, size, self._hub, self.peer_listener = (
                 place.rank,
                 place.size,
@@ -99,7 +99,7 @@ class World:
             return
         hooks.report(waits_for_peers=True)
         self._starts += 1
-        rank, timeout = self.ranks.rank, seconds_in("HOROVOD_START_TIMEOUT", static.TIMEOUT)
+        rank, timeout = self.ranks.rank, _start_timeout()
         assignment = Assignment(self._starts, rank, self.ranks.size, self._hub)
         deadline = time.monotonic() + timeout
         while True:
@@ -150,3 +150,7 @@ def seconds_in(variable: str, default: float) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise UsageError(f"{variable}={text} is not a number of seconds")
+
+
+def _start_timeout() -> float:
+    return seconds_in("HOROVOD_START_TIMEOUT", foreign.TIMEOUT)
