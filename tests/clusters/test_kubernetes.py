@@ -230,8 +230,9 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     assert "were lost" in space.wait_for(lambda s: s["status"] == "FAILED" and s["message"], "lost")
     assert "was lost" in space.shoal("download", "lost", status=1).stderr
     space.shoal("resume", "kept", "--workers=2")
+    resumed = wait_until(lambda: re.search(r"resuming from .* step (\d+)", space.log("kept")))
+    assert resumed[1] == step
     space.wait_for_workers(2, "kept")
-    assert f"resuming from the checkpoint of step {step}" in space.log("kept")
 
 
 def test_an_output_that_would_go_with_a_pod_is_refused(space):

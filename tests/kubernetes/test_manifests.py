@@ -294,7 +294,11 @@ def test_one_file_for_every_place(dry_run):
         ["python", "train.py", "--fast"],
     )
     (local,), warnings = dry_run(text, on="local")
-    assert (local["backend"], local["env"], local["step_timeout"]) == ("local", {"A": "b"}, 90)
+    assert (local["backend"], local["env"], local["step_timeout"]) == (
+        "local",
+        {"A": "(hidden)"},
+        90,
+    )
     assert "skipped" in warnings[0]
     assert "ignored here: image, nodeSelector" in warnings[1]
     (remote,), _ = dry_run(text, hosts="a:1,b:1")
