@@ -1,6 +1,7 @@
 """FabricModel and the Python client, outside Jupyter."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -91,7 +92,8 @@ def test_missing_files_are_named_once_the_model_has_its_weights(lab):
         def on_epoch_end(self, epoch, save_model):
             if epoch == 0:
                 folder.mkdir(parents=True)
-                (folder / "model_epoch_1.pth").symlink_to(folder / "../../metrics.jsonl/below")
+                for name in ("model_epoch_1.pth", "model_epoch_final.onnx"):
+                    (folder / name).symlink_to(f"{os.devnull}/nowhere")
             if epoch == 2:  # As a leader leaves it that dies while it writes.
                 (folder / "model_epoch_2.pth").write_bytes(b"PK")
 
@@ -99,10 +101,16 @@ def test_missing_files_are_named_once_the_model_has_its_weights(lab):
     torch.nn.init.zeros_(model.weight)
     data, optimizer = [(torch.ones(1), torch.ones(1))], torch.optim.SGD(model.parameters(), 0.25)
     fabric = FabricModel(
-        model, lambda: (data, data), torch.nn.MSELoss(), optimizer, user_callback=Mishaps()
+        model,
+        lambda: (data, data),
+        torch.nn.MSELoss(),
+        optimizer,
+        user_callback=Mishaps(),
+        save_to_onnx=True,
     )
-    missing = "model_epoch_1.pth, model_epoch_1_optimizer_state.pth, model_epoch_2.pth: "
-    with pytest.raises(ShoalError, match=f"lacks {missing}.*Not a directory"):
+    ends = "1.pth", "1_optimizer_state.pth", "2.pth", "final.onnx"
+    missing = ", ".join(f"model_epoch_{end}" for end in ends)
+    with pytest.raises(ShoalError, match=f"lacks {missing}: .*Not a directory"):
         fabric.train(3, 1, output_dir="out", num_dataloader_threads=0, liveness_timeout=60)
     assert model.weight.item() == 0.875
 
