@@ -22,7 +22,8 @@ CHECK_THE_STORE = """import os, runpy, sys, shoal, torch.distributed as dist
 def join(join=shoal.join, **options):
     run, store = join(**options), dist.TCPStore("node1", int(os.environ["MASTER_PORT"]))
     entries = [store.get(key) for key in store.list_keys() if "shoal/" in key]
-    assert entries and not any(run._manager._peer_listener.token.encode() in entry for entry in entries)
+    token = run._manager._peer_listener.token.encode()
+    assert entries and not any(token in entry for entry in entries)
     return run
 shoal.join, sys.argv = join, sys.argv[1:]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))

@@ -4,17 +4,16 @@ import contextlib
 
 import pytest
 import yaml
+from shoal.client.request.elastic import options_of
 
+from shoal.client.request.resolve import resolve
 from shoal.common.job.term import WorkerRecord
-from shoal.errors import UsageError
 from shoal.distributed.rendezvous.stores import PodStore
-from shoal.common.job.term import WorkerRecord
+from shoal.errors import UsageError
 from shoal.kubernetes import bundle
 from shoal.kubernetes.client import edits
 from shoal.kubernetes.operator import elastic_objects
 from shoal.kubernetes.pods import report_on
-from shoal.client.request.elastic import options_of
-from shoal.client.request.resolve import resolve
 from tests.harness import shoal
 
 

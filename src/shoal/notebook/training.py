@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from shoal.training.checkpoint.retries import retrying
 from shoal.common.control.messages import REPLICA_VARIABLE, ReplicaConfig
-from shoal.training.data.batches import to_device
-from shoal.errors import UsageError
 from shoal.common.job.output import is_url, open_filesystem
+from shoal.errors import UsageError
 from shoal.notebook import results
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
 from shoal.notebook.trainee import Trainee, accuracy
 from shoal.training import Run, Step, join
+from shoal.training.checkpoint.retries import retrying
 from shoal.training.data.batches import to_device
 from shoal.training.state import codec
 

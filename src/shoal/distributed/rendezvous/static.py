@@ -194,7 +194,9 @@ def _call(store: Store, token: str, place: Place, patience: float) -> Meeting:
                 f"rank {place.rank} of {place.launcher} was not let in by rank 0 ({error}); "
                 "see what that rank printed"
             ) from error
-    return Meeting(PeerListener(network.LOOPBACK, token or welcome.token), welcome.hub, welcome.message)
+    return Meeting(
+        PeerListener(network.LOOPBACK, token or welcome.token), welcome.hub, welcome.message
+    )
 
 
 def _dial(store: Store, token: str, place: Place) -> Connection:

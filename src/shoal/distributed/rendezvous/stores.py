@@ -17,10 +17,10 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from shoal.common.control.wire import TOKEN_VARIABLE
-from shoal.errors import UsageError
 from shoal.common.job.store import home
 from shoal.common.network import EVERY_INTERFACE, LOOPBACK
 from shoal.common.spawn import hooks
+from shoal.errors import UsageError
 
 _HOSTFILE_VARIABLES = ("OMPI_MCA_orte_default_hostfile", "I_MPI_HYDRA_HOST_FILE", "HYDRA_HOST_FILE")
 _OPEN_MPIS_RANDOM_KEY = "OMPI_MCA_orte_precondition_transports"

@@ -74,8 +74,8 @@ class World:
             port = config.master[1] if config.master and rank == 0 else 0
             self.peer_listener = PeerListener(config.listen_host, config.token, port)
             local_size = config.local_rank + 1
-        elif "SHOAL_JOB" not in os.environ and (place := foreign.find_place()) and place.size > 1:
-            meeting = foreign.meet(place, "", cleanup, _start_timeout())
+        elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
+            meeting = static.meet(place, "", cleanup, _start_timeout())
             rank, size, self._hub, self.peer_listener = (
                 place.rank,
                 place.size,
@@ -153,4 +153,4 @@ def seconds_in(variable: str, default: float) -> float:
 
 
 def _start_timeout() -> float:
-    return seconds_in("HOROVOD_START_TIMEOUT", foreign.TIMEOUT)
+    return seconds_in("HOROVOD_START_TIMEOUT", static.TIMEOUT)

@@ -9,17 +9,14 @@ from shoal.client.folder_job import FolderJob
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort, Reply, Resume, Scale, Summon
-from shoal.common.job.spec import JobSpec
+from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses
 from shoal.errors import ShoalError
-from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
-from shoal.common.job.store import JobFolder
-from shoal.kubernetes.names import FILESERVER_PORT
-from shoal.common.network import LOOPBACK, outside_addresses
-from shoal.kubernetes.pod.desired_state import DesiredState
 from shoal.kubernetes.fileserver.protocol import FileRequest
 from shoal.kubernetes.fileserver.server import FileServer
+from shoal.kubernetes.names import FILESERVER_PORT
+from shoal.kubernetes.pod.desired_state import DesiredState
 
 _Request = FileRequest | Summon | Scale | Resume | Abort
 
