@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import yaml
-from shoal.client.request.elastic import options_of
+from shoal.kubernetes.elastic_options import options_of
 
 from shoal.client.request.resolve import resolve
 from shoal.common.job.term import WorkerRecord

@@ -25,10 +25,10 @@ IMPATIENT = "import shoal.training.replica.link as link; link.STANDSTILL = 2.0"
 )
 def test_a_rank_that_cannot_connect_is_refused_and_the_rest_train(lab, calm, worker, fault, cause):
     lines = (
-        "from shoal.distributed import distributed\n"
-        "distributed.CONNECT_PATIENCE['cpu'] = 5.0\n"
+        "from shoal.distributed import process_group\n"
+        "process_group.CONNECT_PATIENCE['cpu'] = 5.0\n"
         f"def connect(*_): {fault}\n"
-        f"if rig.WORKER == {worker}: distributed.ProcessGroupTransport._connect_gloo = connect"
+        f"if rig.WORKER == {worker}: process_group.ProcessGroupTransport._connect_gloo = connect"
     )
     trial = lab.start(classifier_after(lab, lines), [gate("seen", step=9)], workers=3, env=GLOO)
     trial.wait_for_event(f"worker-{worker} was refused: rank {worker} ")

@@ -14,7 +14,8 @@ def _load(spec):
     return module
 
 
-_load(spec_from_file_location("_shoal_hooks", _FOLDER.parents[1] / "spawn/hooks.py")).install()
+_hooks = _FOLDER.parents[2] / "common/spawn/hooks.py"
+_load(spec_from_file_location("_shoal_hooks", _hooks)).install()
 
 # This module hides the user's or the system's own, which must still run.
 _hidden = PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != _FOLDER])
