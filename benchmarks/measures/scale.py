@@ -59,7 +59,7 @@ class SimulatedAgent:
         self.joined_at = 0.0
         self._identity = index, attempt
         self._serial = self._launch = 0
-        self._standing = messages.Standing(messages.Phase.READY)
+        self._replica_status = messages.ReplicaStatus(messages.Phase.READY)
         stream.send(messages.Hello(index, attempt))
 
     async def obey(self) -> None:
@@ -71,7 +71,7 @@ class SimulatedAgent:
             self._launch = order.launch
             if (new := order.assignment) and new.rank is not None:
                 self.group_size, self.joined_at = new.size, time.monotonic()
-                self._standing = messages.Standing(
+                self._replica_status = messages.ReplicaStatus(
                     messages.Phase.TRAINING, generation=new.generation, rank=new.rank
                 )
             self._report()
@@ -83,7 +83,7 @@ class SimulatedAgent:
 
     def _report(self) -> None:
         self._serial += 1
-        replica = messages.ReplicaReport(self._launch, self._standing)
+        replica = messages.ReplicaReport(self._launch, self._replica_status)
         self.stream.send(messages.WorkerReport(*self._identity, self._serial, (replica,)))
 
 

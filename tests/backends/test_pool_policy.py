@@ -28,7 +28,7 @@ def fixed(job, size, **more):
 
 
 def sizes(*claims):
-    return {job: len(seats) for job, seats in divide(claims).items()}
+    return {job: len(groups) for job, groups in divide(claims).items()}
 
 
 def random_claims(chance, *, alike):
@@ -48,7 +48,7 @@ def random_claims(chance, *, alike):
 def holding(claims):
     shares = divide(claims)
     return [
-        replace(c, seats=tuple(shares[c.job]), assured=len(shares[c.job]) * c.is_fixed)
+        replace(c, groups=tuple(shares[c.job]), assured=len(shares[c.job]) * c.is_fixed)
         for c in claims
     ]
 
@@ -81,16 +81,16 @@ def test_any_division_is_sound_and_stays(seed):
     *running, newcomer = random_claims(chance, alike=False)
     claims = [*holding(running), newcomer]
     shares = divide(claims)
-    given = [slot for seats in shares.values() for seat in seats for slot in seat]
+    given = [slot for groups in shares.values() for group in groups for slot in group]
     assert len(given) == len(set(given))
     for claim in claims:
-        seats = shares[claim.job]
-        assert len(seats) in (0, claim.least, *useful_sizes(claim))
-        assert len(seats) >= claim.assured
-        assert set(claim.seats) <= set(seats) or not claim.is_fixed
-        for seat in seats:
-            assert len(seat) == claim.width and set(seat) <= set(claim.room)
-            assert len({host for host, _ in seat}) == 1
+        groups = shares[claim.job]
+        assert len(groups) in (0, claim.least, *useful_sizes(claim))
+        assert len(groups) >= claim.assured
+        assert set(claim.groups) <= set(groups) or not claim.is_fixed
+        for group in groups:
+            assert len(group) == claim.width and set(group) <= set(claim.room)
+            assert len({host for host, _ in group}) == 1
     assert divide(chance.sample(claims, len(claims))) == shares
     settled = holding(holding(holding(claims)))
     assert holding(settled) == settled
@@ -101,12 +101,12 @@ def test_one_pool_is_shared_fairly_and_whole_with_no_needless_move(seed):
     *running, newcomer = random_claims(random.Random(seed), alike=True)
     claims = [*holding(running), newcomer]
     shares = divide(claims)
-    size = {job: len(seats) for job, seats in shares.items()}
+    size = {job: len(groups) for job, groups in shares.items()}
     hungry = [claim for claim in claims if 0 < size[claim.job] < claim.most]
     assert not hungry or sum(size.values()) == len(newcomer.room)
     for claim in claims:
-        assert len(set(claim.seats) & set(shares[claim.job])) == min(
-            len(claim.seats), size[claim.job]
+        assert len(set(claim.groups) & set(shares[claim.job])) == min(
+            len(claim.groups), size[claim.job]
         )
         if size[claim.job] > claim.least:
             assert all(size[claim.job] <= size[other.job] + 1 for other in hungry)
@@ -124,7 +124,7 @@ def test_tenants_never_hold_one_slot_together_and_come_to_rest(seed):
         tenant, own = tenants[claim.job], in_use[claim.job]
         tenant.update(claim, own)
         own[:] = dict.fromkeys([*(own if is_slow else ()), *tenant.held])
-        used = [slot for seats in in_use.values() for seat in seats for slot in seat]
+        used = [slot for groups in in_use.values() for group in groups for slot in group]
         assert len(used) == len(set(used))
 
     for _ in range(60):
@@ -132,6 +132,6 @@ def test_tenants_never_hold_one_slot_together_and_come_to_rest(seed):
     for claim in claims * 8:
         act(claim)
     shares = divide(list(ledger.read().values()))
-    assert {job: set(seats) for job, seats in in_use.items()} == {
+    assert {job: set(groups) for job, groups in in_use.items()} == {
         j: set(s) for j, s in shares.items()
     }

@@ -2,7 +2,7 @@
 
 import re
 
-from shoal.common.job.spec import Habits
+from shoal.common.job.spec import Conventions
 from shoal.common.job.status import State
 from tests.clusters.test_slurm import idle_cluster, queue, sbatch  # noqa: F401
 from tests.harness import EXAMPLES, python, wait_until
@@ -110,5 +110,7 @@ def test_a_keras_state_outlasts_a_suspension(lab):
 
 
 def test_tensorflow_and_keras(lab):
-    habits = Habits(cool_down=(999, 999))
-    lab.start(python("horovod_tensorflow.py"), workers=2, max_restarts=1, habits=habits).wait()
+    conventions = Conventions(cool_down=(999, 999))
+    lab.start(
+        python("horovod_tensorflow.py"), workers=2, max_restarts=1, conventions=conventions
+    ).wait()

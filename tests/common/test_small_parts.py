@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shoal.common.control.messages import Gauge
+from shoal.common.control.messages import ProgressReport
 from shoal.common.job import log
 from shoal.common.job.command import parse_command
 from shoal.common.spawn.warm import python_call
@@ -101,7 +101,7 @@ def test_a_start_is_warm_only_where_that_cannot_matter(tmp_path, source, flags, 
 
 def test_goodput_counts_each_kept_step_once():
     def after(step, steps_done, seconds):
-        return Gauge(step=step, steps_done=steps_done, seconds_in_steps=seconds)
+        return ProgressReport(step=step, steps_done=steps_done, seconds_in_steps=seconds)
 
     goodput = Goodput(None, 0.0, 0)
     goodput.observe("first", after(10, 10, 10.0))

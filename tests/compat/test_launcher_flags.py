@@ -12,7 +12,7 @@ from shoal.common.job.spec import JobSpec
 from shoal.common.linux import SegmentName
 from shoal.compat import ddlrun, horovodrun
 from shoal.compat.program import as_a_job, on_the_workers_of
-from shoal.controlplane.agent.environment import Surroundings
+from shoal.controlplane.agent.environment import ReplicaEnvironment
 from shoal.errors import UsageError
 
 MASTER = "a", 1
@@ -91,7 +91,7 @@ def test_an_elastic_program_needs_room_for_its_minimum():
 )
 def test_a_rank_is_told_only_what_is_known_of_the_hosts(line, seat, placement, expected):
     config = AgentConfig(as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), seat=seat)
-    env = Surroundings(config, 0, "", Path("out")).environment(
+    env = ReplicaEnvironment(config, 0, "", Path("out")).environment(
         0, ReplicaOrder(placement=placement), SegmentName(0, 0, ""), SegmentName(0, 0, "")
     )
     names = "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from shoal.common.control.messages import (
     Assignment,
     Exit,
-    Farewell,
-    Gauge,
+    Shutdown,
+    ProgressReport,
     Mode,
     Orders,
     Phase,
     ReplicaReport,
-    Standing,
+    ReplicaStatus,
     WorkerReport,
 )
 from shoal.common.job.term import Process as AgentProcess
@@ -32,22 +32,26 @@ from shoal.controlplane.membership.core import Membership
 @dataclass(eq=False)
 class Process:
     launch: int
-    standing: Standing | None = None
+    replica_status: ReplicaStatus | None = None
     step: int | None = None
     """None until it holds the job's state."""
     assignment: Assignment | None = None
     group: "Group | None" = None
     exit: Exit | None = None
-    gauge: Gauge = field(default_factory=lambda: Gauge(rounds=1))
+    progress_report: ProgressReport = field(default_factory=lambda: ProgressReport(rounds=1))
     is_asleep: bool = False
 
     def say(self, **changes):
-        self.standing = replace(self.standing or Standing(), **changes)
+        self.replica_status = replace(self.replica_status or ReplicaStatus(), **changes)
 
     def wants_to_meet(self):
-        new, standing = self.assignment, self.standing
-        waits = standing and standing.phase in (Phase.READY, Phase.STALLED, Phase.TRAINING)
-        return waits and new and new.rank is not None and new.generation > standing.generation
+        new, replica_status = self.assignment, self.replica_status
+        waits = replica_status and replica_status.phase in (
+            Phase.READY,
+            Phase.STALLED,
+            Phase.TRAINING,
+        )
+        return waits and new and new.rank is not None and new.generation > replica_status.generation
 
 
 @dataclass(eq=False)
@@ -137,7 +141,9 @@ class World:
     def _report(self, agent):
         agent.reports += 1
         replicas = tuple(
-            ReplicaReport(p.launch, p.standing, replace(p.gauge, step=p.step or 0), p.exit)
+            ReplicaReport(
+                p.launch, p.replica_status, replace(p.progress_report, step=p.step or 0), p.exit
+            )
             if (p := agent.processes.get(slot))
             else ReplicaReport()
             for slot in range(self.spec.replicas_per_worker)
@@ -180,7 +186,7 @@ class World:
             self.in_flight.append(lambda: self._obey(attempt, orders))
         if not agent or agent.frozen:
             return
-        if isinstance(orders, Farewell):
+        if isinstance(orders, Shutdown):
             self.kill_agent(agent)
             return
         if orders.serial <= agent.orders:
@@ -200,9 +206,9 @@ class World:
     # Replicas.
 
     def _advance(self, process):
-        if process.standing is None:
+        if process.replica_status is None:
             process.say(port=process.launch)
-        elif process.standing.phase is Phase.STARTING:
+        elif process.replica_status.phase is Phase.STARTING:
             process.say(phase=Phase.READY)
         elif process.group and self._is_broken(process):
             process.group = None
@@ -216,7 +222,7 @@ class World:
             self._lead(process.group)
 
     def _is_broken(self, process):
-        void = process.assignment and process.standing.generation in process.assignment.void
+        void = process.assignment and process.replica_status.generation in process.assignment.void
         return void or any(other.exit for other in process.group.members)
 
     def _meet(self, new):
@@ -265,6 +271,6 @@ class World:
             for p in group.members:
                 p.step += 1
 
-    def _depart(self, process, **standing):
-        process.say(phase=Phase.GONE, **standing)
+    def _depart(self, process, **replica_status):
+        process.say(phase=Phase.GONE, **replica_status)
         process.exit = Exit(75)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.common.control.messages import Exit, Gauge, Phase, Placement
+from shoal.common.control.messages import Exit, ProgressReport, Phase, Placement
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership import summary
@@ -229,8 +229,8 @@ def test_a_stall_is_told_once_with_who_is_waited_for():
     world = make_world(0, workers=2)
     run_until(world, lambda: world.furthest > 5)
     healthy, sleeper = world.processes()
-    healthy.gauge = Gauge(rounds=1, pace=9.0, waits=True)
-    sleeper.gauge = Gauge(rounds=1, pace=1.0, activity="loading data")
+    healthy.progress_report = ProgressReport(rounds=1, pace=9.0, waits=True)
+    sleeper.progress_report = ProgressReport(rounds=1, pace=1.0, activity="loading data")
     sleeper.is_asleep, began = True, world.now
     run_until(world, lambda: world.now > began + 59.5)
     cause = "waiting for worker-1 (loading data)"
@@ -273,7 +273,9 @@ def test_a_size_that_lowers_throughput_is_reported_once():
         throughput.restart(size, step)
         for _ in range(20):
             step, samples = step + 1, samples + rate
-            warnings.append(throughput.observe(Gauge(step=step, samples=samples, clock=step)))
+            warnings.append(
+                throughput.observe(ProgressReport(step=step, samples=samples, clock=step))
+            )
     assert throughput.by_size == {3: 290, 4: 257}
     assert [warning.partition(";")[0] for warning in warnings if warning] == [
         "4 replicas are slower than 3 (257 against 290 samples/s)"

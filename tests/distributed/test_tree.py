@@ -8,7 +8,7 @@ import torch
 
 from shoal.distributed import tree
 from shoal.distributed.layout import Layout
-from shoal.distributed.partial import PartialSum, Slabs
+from shoal.distributed.partial import PartialSum, BufferPool
 from shoal.distributed.shares import Balancer, split
 
 
@@ -29,7 +29,7 @@ def test_partial_sums_fold_to_the_naive_sum(count):
     leaves = [torch.randn(50) * 10.0 ** chance.randint(-3, 3) for _ in range(count)]
     layout, sums = Layout([leaves[0]]), {}
     for share in random_shares(chance, count):
-        partial = PartialSum(layout, Slabs(torch.device("cpu")), count, share)
+        partial = PartialSum(layout, BufferPool(torch.device("cpu")), count, share)
         for index in share:
             partial.add(index, {0: leaves[index].clone()})
         assert len(partial.nodes) <= 2 * count.bit_length()

@@ -9,7 +9,7 @@ import pytest
 from shoal.common import linux
 from shoal.common.control.connection import wait_at_most
 from shoal.common.control.messages import Exit, Failure
-from shoal.common.job.spec import Habits
+from shoal.common.job.spec import Conventions
 from shoal.common.job.status import State
 from shoal.controlplane.membership.failures import Death
 from shoal.distributed import abortable
@@ -96,7 +96,7 @@ def test_an_exception_that_only_announces_its_cause():
 def test_a_descriptor_is_closed_without_its_modules_names(monkeypatch, module, make):
     """As when the interpreter exits."""
     owner = make()
-    fd = owner.name.fd if module is linux else owner._bell
+    fd = owner.name.fd if module is linux else owner._wakeup
     if module is abortable:
         owner.result(wait_at_most(None))
     monkeypatch.setattr(module, "os", None)
@@ -170,7 +170,9 @@ def test_a_signalled_worker_leaves_at_a_commit(lab, calm_elastic):
 
 
 def test_below_its_minimum_a_job_waits_out_the_cool_down(lab, calm_elastic):
-    trial = start(lab, {5: "SIGKILL"}, workers=2, min_workers=2, habits=Habits(cool_down=(1, 4)))
+    trial = start(
+        lab, {5: "SIGKILL"}, workers=2, min_workers=2, conventions=Conventions(cool_down=(1, 4))
+    )
     assert (trial.result(), trial.sizes()) == (calm_elastic, [2])
     assert "replacing it in 1 s" in trial.events()
 
@@ -235,12 +237,12 @@ def test_the_reset_limit(lab):
 
 
 def test_horovodrun_gives_up_in_the_words_of_its_own_flag(lab):
-    trial = lab.start(["false"], max_restarts=1, habits=Habits(tool="horovodrun"))
+    trial = lab.start(["false"], max_restarts=1, conventions=Conventions(tool="horovodrun"))
     assert "without progress (--reset-limit)" in trial.wait(State.FAILED).message
 
 
 def test_a_job_that_lacks_the_slots_to_start_gives_up(lab):
-    trial = lab.start(["true"], habits=Habits(workers_to_start=2, wait_limit=1))
+    trial = lab.start(["true"], conventions=Conventions(workers_to_start=2, wait_limit=1))
     assert "of the 2 workers that it needs for 1 s" in trial.wait(State.FAILED).message
 
 

@@ -41,7 +41,7 @@ def disturb(step):
         if hvd.rank() == 0:
             FolderJob.find(os.environ["SHOAL_JOB"]).request_suspension()
         link = elastic._session._link
-        link.wait_for(lambda orders: orders.generation > link.standing.generation)
+        link.wait_for(lambda orders: orders.generation > link.replica_status.generation)
     elif isinstance(act, str) and hvd.rank() == hvd.size() - 1 and is_first_time(step):
         if act == "hang":
             time.sleep(1000)

@@ -23,7 +23,7 @@ from shoal.controlplane.membership.roster import Contact, Replica, Worker
 from shoal.errors import EXIT_DEPARTED
 from shoal.training import early_exit, gradients, run, step
 from shoal.training.checkpoint import saver
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.checks import data_check
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica import audit, manager
@@ -113,7 +113,7 @@ class Process:
 
     def _main(self):
         job, outputs = JobState(TrackedState(CPU), "", self.link.note), mock.NonCallableMock()
-        writer = saver.Saver(Archive(OUTPUT), self.link.report_saving)
+        writer = saver.Saver(CheckpointStore(OUTPUT), self.link.report_saving)
         writer.interval = saver.Interval(steps=self.world.checkpoint_every)
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
         replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)
@@ -178,7 +178,7 @@ class World:
             self.now += TICK
             moves = [process.take_turn for process in self.processes if process.can_run] * 2
             self.chance.choice([*moves, self._coordinate])()
-        states = [(p.number, p.link.standing) for p in self.processes if not p.has_ended]
+        states = [(p.number, p.link.replica_status) for p in self.processes if not p.has_ended]
         raise AssertionError(f"the job hangs: {states}")
 
     def _add_worker(self):
@@ -223,7 +223,7 @@ class World:
                 )
             return
         worker.contact = Contact.CONNECTED
-        record.report = ReplicaReport(record.launch, process.link.standing)
+        record.report = ReplicaReport(record.launch, process.link.replica_status)
         record.ended = process.has_ended
 
 

@@ -17,7 +17,7 @@ import torch
 
 from shoal.common.checkpoint_format import layout
 from shoal.common.job.status import State
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.checkpoint.saver import Saver
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
@@ -148,7 +148,7 @@ def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
 
 def test_another_replicas_draft_is_no_reason_not_to_save(out):
     def save_as_a_new_replica():
-        saver = Saver(Archive(out), pytest.fail)
+        saver = Saver(CheckpointStore(out), pytest.fail)
         job = JobState(TrackedState(torch.device("cpu")), "", pytest.fail)
         job.progress.step = 5
         CheckpointManager(job, saver, None, Link()).save_unless_another_has()
@@ -157,10 +157,10 @@ def test_another_replicas_draft_is_no_reason_not_to_save(out):
     draft = Path(out, layout.FOLDER, layout.new_name((5, 0)))
     draft.mkdir(parents=True)
     (draft / layout.DRAFT).touch()
-    assert not Archive(out).holds((5, 0))
+    assert not CheckpointStore(out).holds((5, 0))
     assert [save_as_a_new_replica(), save_as_a_new_replica()] == [True, False]
     assert saved_steps(out) == [5]
-    assert (Archive(out).holds((5, 0)), Archive(out).holds((5, 1))) == (True, False)
+    assert (CheckpointStore(out).holds((5, 0)), CheckpointStore(out).holds((5, 1))) == (True, False)
 
 
 def test_a_damaged_checkpoint_is_named_and_passed_over(lab, calm, suspended):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 
 SET_UP = """
 from torch.optim.lr_scheduler import *
@@ -51,7 +51,7 @@ def test_another_rate_is_refused_with_both_values_and_the_cures(train, steps):
     cause = r"optimizer's lr is 0\.5 in this script, but 0\.1 in the job\..*'apply'.*'keep'"
     with pytest.raises(ShoalError, match=cause):
         train(lr=0.5, steps=steps)
-    assert Archive("out").load_newest(print).progress.step == 6
+    assert CheckpointStore("out").load_newest(print).progress.step == 6
 
 
 def test_an_edit_is_applied_once_and_for_all(train):

@@ -13,14 +13,14 @@ from shoal.common.job.term import Process, Term
 from tests.acts import gate
 from tests.harness import python
 
-STANDING = messages.Standing(failure=messages.Failure("a", "b", "c", fatal=False))
+STANDING = messages.ReplicaStatus(failure=messages.Failure("a", "b", "c", fatal=False))
 FINDINGS = messages.Findings(1, (messages.Fault(1, messages.Obstacle.REFUSED),))
 SAMPLES = [
     messages.Hello(7, 99, 1, "node", Process(1, 2.0, "m")),
     messages.WorkerReport(7, 99, 1, (messages.ReplicaReport(1, STANDING),), findings=FINDINGS),
     messages.Orders(1, (messages.ReplicaOrder(1),), messages.Probe(1, "h", {1: ("h", 1)})),
     messages.Welcome(1, Term(1, "job", hosts=("h",)), "copy"),
-    messages.Pulse(JobStatus(name="job")),
+    messages.Heartbeat(JobStatus(name="job")),
     messages.Output("out", "text"),
     messages.GetStatus(),
 ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 
 SET_UP = """
 run = shoal.join()
@@ -335,7 +335,7 @@ def test_the_cure_for_a_replaced_parameter_works(execute):
 def test_what_is_not_tracked_is_named_before_any_checkpoint(execute, set_up, after, culprit):
     with pytest.raises(ShoalError, match=f"{culprit} changes .* add it to run.track"):
         execute(SET_UP, set_up, loop(after=after), limit=2)
-    assert Archive("out").is_empty()
+    assert CheckpointStore("out").is_empty()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 
 SET_UP = """
 import contextlib, sys, tqdm
@@ -22,7 +22,7 @@ def train(step):
 
 
 def newest():
-    checkpoint = Archive("out").load_newest(pytest.fail)
+    checkpoint = CheckpointStore("out").load_newest(pytest.fail)
     return checkpoint and (checkpoint.progress.step, checkpoint.progress.stopped)
 
 
@@ -145,7 +145,7 @@ def test_weights_that_are_not_finite_fail_the_job_and_spare_the_checkpoints(exec
     script = f"for step in steps:\n train(step)\n if step.index == {step}: {spoil}"
     with pytest.raises(ShoalError, match=rf"model\.\d\.\w+ is not finite after step {step}\."):
         execute(SET_UP, script, every=5)
-    checkpoint = Archive("out").load_newest(pytest.fail)
+    checkpoint = CheckpointStore("out").load_newest(pytest.fail)
     assert checkpoint.progress.step == step // 5 * 5
     assert all(tensor.isfinite().all() for tensor in checkpoint.snapshot.tensors)
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from shoal.errors import ShoalError
-from shoal.training.checkpoint.archive import Archive, Checkpoint
+from shoal.training.checkpoint.archive import CheckpointStore, Checkpoint
 from shoal.training.state.progress import Progress
 from shoal.training.state.tracked import TrackedState
 
@@ -51,7 +51,7 @@ def files(folder, pattern):
     ids=lambda value: type(value).__name__,
 )
 def test_values_come_back_as_they_were(tmp_path, value):
-    archive, restored = Archive(str(tmp_path)), {"stale": 1}
+    archive, restored = CheckpointStore(str(tmp_path)), {"stale": 1}
     save(archive, 1, tracking(values={"it": value}))
     tracking(values=restored).load(archive.load_newest(pytest.fail).snapshot)
     assert repr(restored) == repr({"it": value})
@@ -60,14 +60,14 @@ def test_values_come_back_as_they_were(tmp_path, value):
 def test_tied_weights_open_in_safetensors_under_both_names(tmp_path):
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3)).bfloat16()
     model[1].weight = model[0].weight
-    save(Archive(str(tmp_path)), 1, tracking(model=model))
+    save(CheckpointStore(str(tmp_path)), 1, tracking(model=model))
     opened = safetensors.torch.load_file(files(tmp_path, "model.safetensors")[0])
     torch.testing.assert_close(opened, dict(model.state_dict()), rtol=0, atol=0)
 
 
 @pytest.fixture
 def archive(tmp_path):
-    archive, model = Archive(str(tmp_path)), torch.nn.Linear(3, 3)
+    archive, model = CheckpointStore(str(tmp_path)), torch.nn.Linear(3, 3)
     for step in range(1, 6):
         save(archive, step, tracking(model=model, more={"x": torch.ones(2)}))
     return archive

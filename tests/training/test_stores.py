@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shoal import ShoalError
 from shoal.training.checkpoint import preflight, retries
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 
 SCRIPT = """
 run = shoal.join()
@@ -79,7 +79,7 @@ def test_an_output_with_no_room_for_the_moments_is_refused_before_the_first_step
 
 
 def test_a_jobs_own_volume_must_hold_all_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
-    archive = Archive(f"memory://{tmp_path}")
+    archive = CheckpointStore(f"memory://{tmp_path}")
     monkeypatch.setattr(archive.files, "free_bytes", lambda: 10 << 30, raising=False)
     preflight.check_output(archive, 2 << 30)
     with pytest.raises(ShoalError, match=r"has 10 GiB free, .* need 12 GiB; .* larger --storage"):

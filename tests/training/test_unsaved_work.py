@@ -46,7 +46,7 @@ def test_a_newcomer_whose_only_donor_dies_holds_nothing(lab, calm, at):
     """The donor's replacement never arrives, so the newcomer has to begin the job again."""
     slow = "if not rig.WORKER and not rig.once('first'): import signal; signal.pause()"
     acts = [{"do": "meet", "at": "step", "step": 6}, kill(None, None, at, worker=0)]
-    impatient = "import shoal.controlplane.membership.generations as it; it.FOUNDING_GRACE = 0.5"
+    impatient = "import shoal.controlplane.membership.generations as it; it.START_GRACE = 0.5"
     (lab.folder / "sitecustomize.py").write_text(impatient)
     env = {"PYTHONPATH": f"{lab.folder}:{Path(CLASSIFIER[1]).parent}"}
     trial = lab.start(classifier_after(lab, slow), acts, env=env)

@@ -188,7 +188,7 @@ class Backend:
             worker.attempt,
             worker.devices,
             self._addresses,
-            seat=worker.seat,
+            local_index=worker.local_index,
         )
 
     def _has_its_minimum(self) -> bool:
@@ -199,6 +199,6 @@ class Backend:
         )
         return lasting >= self._spec.min_workers
 
-    def _free_seat(self, node: str) -> int:
-        taken = {worker.seat for worker in self._workers.values() if worker.node == node}
-        return next(seat for seat in itertools.count() if seat not in taken)
+    def _free_local_index(self, node: str) -> int:
+        taken = {worker.local_index for worker in self._workers.values() if worker.node == node}
+        return next(index for index in itertools.count() if index not in taken)

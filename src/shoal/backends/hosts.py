@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.backends.base import Ended, Recalled, Refill
-from shoal.backends.pool.policy import Seat, Slot
+from shoal.backends.pool.policy import SlotGroup, Slot
 from shoal.backends.pooled import PooledBackend
 from shoal.common.control.messages import ARRIVED, Dispatch
 from shoal.common.job import hosts
@@ -120,11 +120,15 @@ class HostsBackend(PooledBackend):
     def _room_for_workers(self) -> int:
         return room_for_workers(self._hosts, self._spec)
 
-    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
-        if node := next((h.name for h in self._hosts if _key(h.name) == seat[0][0]), None):
-            devices = tuple(sorted((name for _, name in seat), key=int))[: self._spec.gpus]
+    def _place(self, worker: WorkerRecord, group: SlotGroup) -> None:
+        if node := next((h.name for h in self._hosts if _key(h.name) == group[0][0]), None):
+            devices = tuple(sorted((name for _, name in group), key=int))[: self._spec.gpus]
             placed = replace(
-                worker, node=node, devices=devices, seat=self._free_seat(node), slots=seat
+                worker,
+                node=node,
+                devices=devices,
+                local_index=self._free_local_index(node),
+                slots=group,
             )
             self._workers[worker.attempt] = placed
             self._in_background(self._start(placed))
@@ -236,7 +240,7 @@ def explain_failure(status: int, said: bytes) -> str:
 
 def _discover(spec: JobSpec, env: dict[str, str]) -> tuple[Host, ...]:
     assert spec.discovery_script is not None
-    slots = spec.habits.slots_per_host or spec.replicas_per_worker
+    slots = spec.conventions.slots_per_host or spec.replicas_per_worker
     return hosts.discover(spec.discovery_script, slots, env, spec.working_dir)
 
 

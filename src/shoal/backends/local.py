@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from shoal.backends import gpus
 from shoal.backends.base import Ended, News
-from shoal.backends.pool.policy import Seat, Slot
+from shoal.backends.pool.policy import SlotGroup, Slot
 from shoal.backends.pooled import PooledBackend
 from shoal.common.control.messages import AGENT_VARIABLE
 from shoal.common.job import processes
@@ -67,7 +67,7 @@ class LocalBackend(PooledBackend):
         super().__init__(folder, record, *rest)
         self._slots = slots_here(os.environ, are_gpus=bool(self._spec.gpus))
         self._starting: dict[int, asyncio.Task[None]] = {}
-        self._dying: dict[psutil.Process, Seat] = {}
+        self._dying: dict[psutil.Process, SlotGroup] = {}
         self._template: Template | None = None
         if warm.python_call(self._spec.command, os.environ, self._spec.working_dir):
             shared = os.environ.get(TEMPLATE_VARIABLE)
@@ -83,7 +83,7 @@ class LocalBackend(PooledBackend):
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
-        idle = [] if spec.gpus or spec.habits.gpu_view == "host" else gpus.visible_gpus()
+        idle = [] if spec.gpus or spec.conventions.gpu_view == "host" else gpus.visible_gpus()
         hint = f"this job trains on the CPU; --gpus would use the {plural(len(idle), 'GPU')}"
         return super().notes(spec) + ([hint] if idle else [])
 
@@ -100,7 +100,7 @@ class LocalBackend(PooledBackend):
         if self._is_bounded:
             super().start(index, attempt)
         else:
-            self._seat(WorkerRecord(index, attempt), ())
+            self._place(WorkerRecord(index, attempt), ())
 
     def kill(self, index: int, attempt: int) -> None:
         worker = self._workers.pop(attempt, None)
@@ -109,7 +109,7 @@ class LocalBackend(PooledBackend):
 
     def poll(self) -> list[News]:
         self._starting = {key: task for key, task in self._starting.items() if not task.done()}
-        self._dying = {p: seat for p, seat in self._dying.items() if processes.is_alive(p)}
+        self._dying = {p: group for p, group in self._dying.items() if processes.is_alive(p)}
         return super().poll() + [
             Ended(worker, self._where_to_look())
             for attempt, worker in self._workers.items()
@@ -139,17 +139,17 @@ class LocalBackend(PooledBackend):
     def _room(self) -> list[Slot]:
         return self._slots
 
-    def _seats_in_use(self) -> list[Seat]:
+    def _groups_in_use(self) -> list[SlotGroup]:
         """A device is free only once the processes that had it are gone."""
-        return list(dict.fromkeys(filter(None, [*super()._seats_in_use(), *self._dying.values()])))
+        return list(dict.fromkeys(filter(None, [*super()._groups_in_use(), *self._dying.values()])))
 
-    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
-        node, devices = socket.gethostname(), tuple(name.partition("/")[0] for _, name in seat)
+    def _place(self, worker: WorkerRecord, group: SlotGroup) -> None:
+        node, devices = socket.gethostname(), tuple(name.partition("/")[0] for _, name in group)
         self._workers[worker.attempt] = replace(
             worker,
             node=node,
-            seat=self._free_seat(node),
-            slots=seat,
+            local_index=self._free_local_index(node),
+            slots=group,
             devices=devices[: self._spec.gpus],
         )
         self._starting[worker.attempt] = asyncio.create_task(

@@ -1,11 +1,11 @@
-"""Workers that wait for a seat, on this machine or on named hosts."""
+"""Workers that wait for their slots, on this machine or on named hosts."""
 
 import time
 from typing import Any
 
 from shoal.backends.base import Backend, Demand, News, Recalled, Refill
 from shoal.backends.pool.ledger import Ledger, SharedLedger
-from shoal.backends.pool.policy import Claim, Seat, Slot
+from shoal.backends.pool.policy import Claim, SlotGroup, Slot
 from shoal.backends.pool.tenant import Tenant
 from shoal.common.job.term import WorkerRecord
 from shoal.errors import UsageError
@@ -22,14 +22,14 @@ class PooledBackend(Backend):
         self._arrival = self._folder.read_status().created_at
         self._demand = Demand(self._spec.workers, self._spec.workers, 0)
         self._recalled: set[int] = set()
-        self._spoilt: list[Seat] = []
+        self._spoilt: list[SlotGroup] = []
         self._looked_at = 0.0
 
     def _room(self) -> list[Slot]:
         """Every slot that the job could use, those that it prefers first."""
         raise NotImplementedError
 
-    def _seat(self, worker: WorkerRecord, seat: Seat) -> None:
+    def _place(self, worker: WorkerRecord, group: SlotGroup) -> None:
         """Record the worker with its node and `slots`, and start it."""
         raise NotImplementedError
 
@@ -39,7 +39,7 @@ class PooledBackend(Backend):
     def _knows_its_room(self) -> bool:
         return True
 
-    def _seats_in_use(self) -> list[Seat]:
+    def _groups_in_use(self) -> list[SlotGroup]:
         return [worker.slots for worker in self._workers.values() if worker.slots]
 
     @property
@@ -71,12 +71,12 @@ class PooledBackend(Backend):
         self._workers[attempt] = WorkerRecord(index, attempt)
         if self._spoilt:
             self._review()
-        self._seat_the_waiting()
+        self._place_the_waiting()
 
     def poll(self) -> list[News]:
         if time.monotonic() - self._looked_at >= _LOOK_EVERY:
             self._review()
-        self._seat_the_waiting()
+        self._place_the_waiting()
         return super().poll()
 
     def remark(self, worker: WorkerRecord) -> str:
@@ -109,22 +109,22 @@ class PooledBackend(Backend):
         if not self._knows_its_room():
             return
         tenant, before = self._tenant, (self._tenant.is_known, len(self._tenant.share))
-        tenant.update(self._claim(), self._seats_in_use(), avoid=self._spoilt)
+        tenant.update(self._claim(), self._groups_in_use(), avoid=self._spoilt)
         self._looked_at, self._spoilt = time.monotonic(), []
         if not (self._follows_its_share and tenant.is_known):
             return
         share, room = set(tenant.share), set(self._room())
-        unseated = [w for w in self.workers() if w.slots and w.slots not in share]
-        for worker in (fresh := [w for w in unseated if w.attempt not in self._recalled]):
+        displaced = [w for w in self.workers() if w.slots and w.slots not in share]
+        for worker in (fresh := [w for w in displaced if w.attempt not in self._recalled]):
             self._recalled.add(worker.attempt)
             if room.issuperset(worker.slots):
                 self._news.append(Recalled(worker, "gave way, as the job's share of the pool fell"))
         if fresh or before != (True, len(share)):
             self._news.append(Refill())
 
-    def _seat_the_waiting(self) -> None:
+    def _place_the_waiting(self) -> None:
         if waiting := [worker for worker in self._workers.values() if not worker.node]:
-            used = set(self._seats_in_use())
-            free = [seat for seat in self._tenant.held if seat not in used]
-            for worker, seat in zip(waiting, free, strict=False):
-                self._seat(worker, seat)
+            used = set(self._groups_in_use())
+            free = [group for group in self._tenant.held if group not in used]
+            for worker, group in zip(waiting, free, strict=False):
+                self._place(worker, group)

@@ -62,17 +62,19 @@ class SshBackend(HostsBackend):
             marker.touch()
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
-        habits = self._spec.habits
-        if habits.tool and network.is_this_host(host):  # Those tools need no sshd where they run.
+        conventions = self._spec.conventions
+        if conventions.tool and network.is_this_host(
+            host
+        ):  # Those tools need no sshd where they run.
             return list(command)
-        return over_ssh(host, command, habits.ssh_options)
+        return over_ssh(host, command, conventions.ssh_options)
 
 
 def _fetch(folder: JobFolder, host: str, target: Path, choose: _Filter) -> None:
     record = folder.read_record()
     config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
     fetch = remote_command("shoal.controlplane.agent.remote", "fetch")
-    command = over_ssh(host, fetch, record.spec.habits.ssh_options)
+    command = over_ssh(host, fetch, record.spec.conventions.ssh_options)
     home = {name: text for name, text in record.environment.items() if name == b"SHOAL_HOME"}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as ssh:

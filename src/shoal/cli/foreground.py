@@ -28,7 +28,7 @@ _PLAIN_PROGRESS_EVERY = 10.0
 def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     signals = _collect_signals()
     lines = _from_now_on(FolderJob(JobFolder.named(spec.name)))  # A rerun has an old log.
-    relay = Relay(spec.name, lines, rank_folder, is_verbatim=bool(spec.habits.tool))
+    relay = Relay(spec.name, lines, rank_folder, is_verbatim=bool(spec.conventions.tool))
     job = submitting.submit(spec)
     job.outlast_outages()
     if spec.pods:
@@ -36,7 +36,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     status = job.stored_status()
     where = (
         f"this is job {job.name}"
-        if spec.habits.tool or spec.pods
+        if spec.conventions.tool or spec.pods
         else f"job {job.name} writes to {status.output_dir}"
     )
     for note in [*submission.notes(spec), where]:
@@ -44,12 +44,12 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     handled = 0
     with (
         _live_progress()
-        if sys.stderr.isatty() and not spec.habits.tool
+        if sys.stderr.isatty() and not spec.conventions.tool
         else _plain_progress() as show
     ):
         while (status := job.status()).status.is_active:
             relay.pass_on()
-            if not spec.habits.tool:
+            if not spec.conventions.tool:
                 show(status)
             if len(signals) > handled:
                 _stop(job, is_by_hand=signals[handled] == signal.SIGINT, is_repeated=handled > 0)

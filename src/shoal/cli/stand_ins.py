@@ -70,7 +70,7 @@ def _run(program: "Program | str") -> int:
         return 0
     if "SHOAL_WORKER" in os.environ:
         raise UsageError(
-            f"{program.habits.tool} is running in each of a job's replicas; submit the job as an "
+            f"{program.conventions.tool} is running in each of a job's replicas; submit the job as an "
             "etjob, whose command runs once"
         )
     for note in program.notes:

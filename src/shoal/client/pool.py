@@ -30,7 +30,7 @@ class Pool(Struct, frozen=True):
 def survey() -> Pool:
     claims = sorted(SharedLedger(home()).read().values(), key=lambda c: (-c.priority, c.arrival))
     shares = divide(claims)
-    held = {claim.job: [slot for seat in claim.seats for slot in seat] for claim in claims}
+    held = {claim.job: [slot for group in claim.groups for slot in group] for claim in claims}
     own = slots_here(os.environ, are_gpus=True) or slots_here(os.environ, are_gpus=False)
     known = dict.fromkeys([*own, *(slot for claim in claims for slot in claim.room)])
     taken = {slot for slots in held.values() for slot in slots}

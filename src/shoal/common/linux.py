@@ -104,7 +104,7 @@ def map_segment(name: SegmentName) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0)
 
 
-def wait_for_bell(eventfd: int) -> None:
+def wait_for_wakeup(eventfd: int) -> None:
     os.read(eventfd, 8)  # os.eventfd_read would raise when a signal's handler has run.
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from shoal.backends import gpus
 from shoal.backends.slurm import allocation
 from shoal.common.job import aliases, hosts
-from shoal.common.job.spec import MAX_PROCS, Habits, Host
+from shoal.common.job.spec import MAX_PROCS, Conventions, Host
 from shoal.compat.program import Program
 from shoal.errors import UsageError
 
@@ -84,7 +84,7 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
         )
     return Program(
         line.command,
-        Habits(tool="ddlrun"),
+        Conventions(tool="ddlrun"),
         per_host=per_host,
         hosts=() if in_a_job else listed,
         env=env | aliases.python_path(aliases.DDL_BACKEND, os.environ | env),

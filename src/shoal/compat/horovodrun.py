@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.common.job import hosts
-from shoal.common.job.spec import MAX_WORKERS, Habits, Host
+from shoal.common.job.spec import MAX_WORKERS, Conventions, Host
 from shoal.common.units import parse_duration
 from shoal.compat.arguments import Parser, command_in, explained, whole_number
 from shoal.compat.program import Program
@@ -68,7 +68,7 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
     if (cool_down := options.blacklist_cooldown_range) and cool_down[0] > cool_down[1]:
         raise UsageError("--blacklist-cooldown-range takes the shorter time first")
     ssh = {"-p": options.ssh_port, "-i": options.ssh_identity_file}
-    habits = Habits(
+    conventions = Conventions(
         tool="horovodrun",
         line_prefix="time and rank" if options.prefix_output_with_timestamp else "rank",
         wait_limit=options.elastic_timeout if is_elastic else None,
@@ -78,7 +78,7 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
     )
     return Program(
         command,
-        habits,
+        conventions,
         size,
         (least, most) if is_elastic else None,
         hosts=listed,

@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from shoal.common.control.messages import Farewell, Note, Output, Pulse, Welcome
+from shoal.common.control.messages import Shutdown, Note, Output, Heartbeat, Welcome
 from shoal.common.job import log, processes
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import JobFolder
@@ -22,16 +22,18 @@ class Mirror:
         me = WorkerRecord(welcome.index, attempt, processes.identify(os.getpid()))
         folder.write_term(replace(welcome.term, workers=(me,)))
 
-    def reflect(self, message: Pulse | Note | Output | Farewell) -> None:
+    def reflect(self, message: Heartbeat | Note | Output | Shutdown) -> None:
         with contextlib.suppress(OSError, ShoalError):  # Deleted, or on a full disk.
             match message:
                 case Output(stream, text):
                     log.append(self._folder.log, [log.Line(self._worker, stream, text)])
                 case Note(text):
                     log.append(self._folder.log, [log.Line(log.LAUNCHER, "err", text)])
-                case Pulse(status=JobStatus() as status) | Farewell(status=JobStatus() as status):
+                case (
+                    Heartbeat(status=JobStatus() as status) | Shutdown(status=JobStatus() as status)
+                ):
                     self._folder.write_status(status)
-                case Farewell(reason, code):
+                case Shutdown(reason, code):
                     status = self._folder.read_status()
                     state = State.SUSPENDED if code == EXIT_DEPARTED else State.FAILED
                     status.end(state, code, f"this node {reason}, and hears no more", time.time())

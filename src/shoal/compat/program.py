@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shoal.backends.slurm import allocation
 from shoal.common import network
 from shoal.common.job.command import suggest_name
-from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS, Habits, Host, JobSpec
+from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS, Conventions, Host, JobSpec
 from shoal.common.units import plural
 from shoal.errors import UsageError
 
@@ -23,7 +23,7 @@ class Program:
     """Sizes count processes."""
 
     command: tuple[str, ...]
-    habits: Habits
+    conventions: Conventions
     size: int | None = None
     """To start with. None for all that there is room for."""
     bounds: tuple[int, int | None] | None = None
@@ -65,8 +65,8 @@ def as_a_job(program: Program) -> JobSpec:
         has_range=program.bounds is not None,
         **sizes,
         **_restarts(program),
-        habits=replace(
-            program.habits,
+        conventions=replace(
+            program.conventions,
             gpu_view="host",
             workers_to_start=program.size or 0 if program.bounds else 0,
         ),
@@ -115,8 +115,11 @@ def on_the_workers_of(job: JobSpec, program: Program, workers: int) -> JobSpec:
         gpus=per_worker if job.gpus else 0,
         procs=per_worker,
         is_etjob=False,
-        habits=replace(
-            program.habits, gpu_view="worker", workers_to_start=min(needed, most), ssh_options=()
+        conventions=replace(
+            program.conventions,
+            gpu_view="worker",
+            workers_to_start=min(needed, most),
+            ssh_options=(),
         ),
         max_gang_restarts=_restarts(program)["max_gang_restarts"],
     )

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from shoal.client.folder_job import FolderJob
 from shoal.common import network
 from shoal.common.control import wire
-from shoal.common.control.messages import AgentConfig, Farewell, Note, Output, Pulse, Welcome
+from shoal.common.control.messages import AgentConfig, Shutdown, Note, Output, Heartbeat, Welcome
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.job import output
-from shoal.common.job.launch import Succession, first_term, start_coordinator
+from shoal.common.job.launch import Failover, first_term, start_coordinator
 from shoal.common.job.lease import FolderLease, Lease, open_etcd
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import FORMAT, JobFolder, JobRecord
@@ -36,7 +36,7 @@ class RendezvousDiscovery:
         self._is_host, self._say = is_host, say
         self._lease = open_etcd(config.spec)
         self._job: JobFolder | None = None
-        self._successors: Succession | None = None
+        self._successors: Failover | None = None
         self._mirror: Mirror | None = None
         self._last_known: tuple[Address, ...] = ()
         self._has_met = self._has_looked = self._is_waiting = False
@@ -57,43 +57,43 @@ class RendezvousDiscovery:
     def default_output(self) -> Path:
         return self.folder.output
 
-    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+    def look(self, absent_for: float) -> tuple[Address, ...] | Shutdown:
         if self._job and not self._job.exists():
-            return Farewell("belongs to a job that was deleted")
+            return Shutdown("belongs to a job that was deleted")
         try:
             found = self._look()
         except OSError as error:
             found, self._trouble = self._last_known, str(error)
         if not self._has_met and absent_for > self._rendezvous.join_timeout:
-            return Farewell(f"found no job within join_timeout: {self._trouble}")
+            return Shutdown(f"found no job within join_timeout: {self._trouble}")
         if self._trouble and absent_for > _QUIET_FOR and not self._is_waiting:
             self._is_waiting = True
             self._complain()
         return found
 
-    def on_failure(self, address: Address, error: OSError) -> Farewell | None:
+    def on_failure(self, address: Address, error: OSError) -> Shutdown | None:
         where, is_locked_out = format_address(address), self._is_host and self._job is None
         if (address == self._rendezvous.endpoint and not is_locked_out) or self._rendezvous.etcd:
             self._trouble = f"the coordinator at {where} is not there ({network.explain(error)})"
         if isinstance(error, wire.TokenError) and not self._has_met and not self._is_own_job():
             cure = f"Copy {secret_file()} from the job's first node, or set"
-            return Farewell(
+            return Shutdown(
                 f"was not let in at {where}: its --rdzv-id or its secret differs from the job's. "
                 f"{'Set' if os.environ.get(TOKEN_VARIABLE) else cure} {TOKEN_VARIABLE} alike on all"
             )
         return None
 
-    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
+    def on_message(self, message: Welcome | Heartbeat | Note | Shutdown) -> None:
         if isinstance(message, Welcome):
             self._on_welcome(message)
             return
         self._is_waiting, self._trouble = False, ""
-        if not isinstance(message, Farewell) or message.status:
+        if not isinstance(message, Shutdown) or message.status:
             self.reflect(message)
         if isinstance(message, Note):
             self._say(message.text)
 
-    def reflect(self, message: Pulse | Note | Output | Farewell) -> None:
+    def reflect(self, message: Heartbeat | Note | Output | Shutdown) -> None:
         if self._mirror:
             self._mirror.reflect(message)
 
@@ -111,7 +111,7 @@ class RendezvousDiscovery:
         if self._successors:
             self._successors.on_contact()
 
-    def _look(self) -> tuple[Address, ...] | Farewell:
+    def _look(self) -> tuple[Address, ...] | Shutdown:
         if self._job is None and self._lease:
             self._join_or_found_in(self._lease)
         elif self._job is None:
@@ -123,7 +123,7 @@ class RendezvousDiscovery:
         if term is None or term.ended or term.job != self.folder.name:
             return self._last_words()
         if self._successors.is_hopeless:
-            return Farewell(f"cannot start a coordinator; see {self.folder.daemon_log}")
+            return Shutdown(f"cannot start a coordinator; see {self.folder.daemon_log}")
         self._successors.consider(term)
         return (*endpoint, *term.addresses) if self.config.spec.spans_hosts else term.addresses
 
@@ -198,16 +198,16 @@ class RendezvousDiscovery:
         if not self._rendezvous.etcd:
             self._lease = None if folder.read_record().is_mirror else FolderLease(folder)
         timeout = spec.liveness_timeout
-        self._successors = Succession(folder, self._lease, timeout) if self._lease else None
+        self._successors = Failover(folder, self._lease, timeout) if self._lease else None
 
     def _is_own_job(self) -> bool:
         return self._job is not None and not self._job.read_record().is_mirror
 
-    def _last_words(self) -> Farewell:
+    def _last_words(self) -> Shutdown:
         status = self.folder.read_status()
         if status.status.is_active:
-            return Farewell("was out of reach when its job ended")
-        return Farewell(exit_code=status.exit_code or 0, status=status)
+            return Shutdown("was out of reach when its job ended")
+        return Shutdown(exit_code=status.exit_code or 0, status=status)
 
     def _complain(self) -> None:
         text = f"waiting, since {self._trouble}"
@@ -219,4 +219,4 @@ class RendezvousDiscovery:
         self._say(text)
         if self._mirror:
             status = self.folder.read_status()
-            self.reflect(Pulse(replace(status, status=State.PENDING, message=text)))
+            self.reflect(Heartbeat(replace(status, status=State.PENDING, message=text)))

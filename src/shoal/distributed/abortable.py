@@ -22,7 +22,7 @@ _threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 class AbortableWork(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.done = threading.Event()
-        self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
+        self._wakeup = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self.error: Exception | None = None
         thread = threading.Thread(
             target=self._run, args=(work,), name="shoal-abortable", daemon=True
@@ -35,7 +35,7 @@ class AbortableWork(Generic[T]):
         while True:
             before = progress()
             try:
-                wait(self._bell, select.POLLIN)
+                wait(self._wakeup, select.POLLIN)
                 break
             except StandstillError:
                 if progress() == before:
@@ -50,11 +50,11 @@ class AbortableWork(Generic[T]):
         except Exception as error:
             self.error = error
         self.done.set()
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
 
 @atexit.register
-def _let_errands_end() -> None:
+def _join_threads() -> None:
     # A thread that comes back from torch while the interpreter shuts down aborts the process.
     deadline = time.monotonic() + _EXIT_GRACE
     for thread in list(_threads):

@@ -20,7 +20,7 @@ from msgspec import Struct
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, Wait, wait_at_most
 from shoal.common.control.messages import Assignment
-from shoal.common.linux import wait_for_bell
+from shoal.common.linux import wait_for_wakeup
 from shoal.common.network import is_loopback
 from shoal.distributed.transport import reaching_a_peer
 from shoal.errors import ShoalError
@@ -49,7 +49,7 @@ class PeerListener:
         self._listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
         self.port: int = self._listener.getsockname()[1]
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self._waiting: dict[tuple[int, int], Connection] = {}
         threading.Thread(target=self._accept, name="shoal-peer_listener", daemon=True).start()
 
@@ -69,8 +69,8 @@ class PeerListener:
         for rank in range(1, size):
             while (generation, rank) not in self._waiting:
                 if self._arrivals.empty():
-                    wait(self._bell, select.POLLIN)
-                    wait_for_bell(self._bell)
+                    wait(self._wakeup, select.POLLIN)
+                    wait_for_wakeup(self._wakeup)
                 else:
                     their_generation, their_rank, connection = self._arrivals.get()
                     self._waiting[their_generation, their_rank] = connection
@@ -91,7 +91,7 @@ class PeerListener:
             sock.close()
             return
         self._arrivals.put((generation, rank, connection))
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
 
 class Group:

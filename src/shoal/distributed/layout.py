@@ -72,7 +72,7 @@ def _slices(places: dict[int, Piece], present: bytes, size: int, chunk: int) -> 
     return slices
 
 
-class Slab:
+class FlatBuffer:
     """On the CPU a slab is shared memory. Only its owner writes to it."""
 
     def __init__(self, size: int, device: torch.device) -> None:

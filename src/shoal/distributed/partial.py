@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shoal.common.linux import SegmentName
 from shoal.distributed import tree
-from shoal.distributed.layout import Layout, Slab
+from shoal.distributed.layout import Layout, FlatBuffer
 from shoal.distributed.tree import Node
 
 Gradients = dict[int, Tensor]
@@ -21,18 +21,18 @@ class Offer(Struct, array_like=True):
     """One per node, and always a first, in which the total ends up."""
 
 
-class Slabs:
-    """Slabs are kept from step to step, and from group to group."""
+class BufferPool:
+    """BufferPool are kept from step to step, and from group to group."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._slabs: list[Slab] = []
+        self._slabs: list[FlatBuffer] = []
 
-    def take(self, count: int, layout: Layout) -> list[Slab]:
+    def take(self, count: int, layout: Layout) -> list[FlatBuffer]:
         if self._slabs and len(self._slabs[0].memory) < layout.size:
             self._slabs = []
         size = len(self._slabs[0].memory) if self._slabs else layout.size
-        self._slabs += [Slab(size, self.device) for _ in range(count - len(self._slabs))]
+        self._slabs += [FlatBuffer(size, self.device) for _ in range(count - len(self._slabs))]
         return self._slabs[:count]
 
     def abandon(self) -> None:
@@ -41,7 +41,7 @@ class Slabs:
 
 
 class PartialSum:
-    def __init__(self, layout: Layout, slabs: Slabs, micro_batches: int, share: range) -> None:
+    def __init__(self, layout: Layout, slabs: BufferPool, micro_batches: int, share: range) -> None:
         self.layout = layout
         self.root = (0, micro_batches)
         self.nodes = tree.cover(self.root, share)

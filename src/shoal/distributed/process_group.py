@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.common import network
 from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Give, SetupError, Take, reaching_a_peer
+from shoal.distributed.transport import Arrival, Send, SetupError, Receive, reaching_a_peer
 
 _TIMEOUT = timedelta(minutes=10)
 """Only frees an abandoned thread. Replicas are together before they swap, and the coordinator
@@ -119,9 +119,9 @@ class ProcessGroupTransport:
         self._store.relay(group, abortable, CONNECT_PATIENCE[device.type])
         self._backend = abortable.result(group.wait)
 
-    def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
+    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
         backend, grouped = self._backend, self._device.type == "cuda"
-        if not gives and not takes:
+        if not sends and not takes:
             return list
         inboxes = [self._inbox(take) for take in takes]
         with reaching_a_peer(RuntimeError):
@@ -131,7 +131,7 @@ class ProcessGroupTransport:
                 backend.recv([inbox.view(torch.uint8)], take.peer, _SWAP_TAG)
                 for take, inbox in zip(takes, inboxes, strict=True)
             ]
-            works += [backend.send([g.values.view(torch.uint8)], g.peer, _SWAP_TAG) for g in gives]
+            works += [backend.send([g.values.view(torch.uint8)], g.peer, _SWAP_TAG) for g in sends]
             if grouped:
                 works = [backend._end_coalescing()]
 
@@ -152,7 +152,7 @@ class ProcessGroupTransport:
             else:
                 AbortableWork(lambda: _hang_up(backend, peers))
 
-    def _inbox(self, take: Take) -> Tensor:
+    def _inbox(self, take: Receive) -> Tensor:
         if take.into is not None:
             return take.into
         size = take.piece.stop - take.piece.start

@@ -19,7 +19,7 @@ from shoal.distributed.layout import Piece
 from shoal.distributed.partial import Offer, PartialSum
 from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.shared_memory import Mappings, SharedMemory
-from shoal.distributed.transport import Arrival, Give, Take, Transport
+from shoal.distributed.transport import Arrival, Send, Receive, Transport
 from shoal.distributed.tree import Node
 from shoal.errors import UsageError
 
@@ -126,15 +126,17 @@ class _Reduction:
             yield node, piece.of(slab.memory)
 
     def _request_parts(self, via: Transport, turn: int) -> tuple[list[Node], Arrival]:
-        nodes, gives, takes = [], [], []
+        nodes, sends, takes = [], [], []
         for peer in sorted(via.peers):
             for piece in self._pieces(peer, turn):
-                gives += [Give(peer, values) for _, values in self._own_parts(piece)]
+                sends += [Send(peer, values) for _, values in self._own_parts(piece)]
             for piece in self._pieces(self._rank, turn):
                 offer = self._offers[peer]
                 nodes += offer.nodes
-                takes += [Take(peer, slab, piece, None) for slab in offer.slabs[: len(offer.nodes)]]
-        return nodes, via.swap(gives, takes)
+                takes += [
+                    Receive(peer, slab, piece, None) for slab in offer.slabs[: len(offer.nodes)]
+                ]
+        return nodes, via.swap(sends, takes)
 
     def _fold(self, turn: int, requests: list[tuple[list[Node], Arrival]]) -> None:
         sums: dict[Node, Tensor] = {}
@@ -155,11 +157,11 @@ class _Reduction:
                 total.mul_(self._scale)
 
     def _swap_totals(self, via: Transport, turn: int) -> Arrival:
-        gives, takes = [], []
+        sends, takes = [], []
         for peer in sorted(via.peers):
-            gives += [Give(peer, piece.of(self._total)) for piece in self._pieces(self._rank, turn)]
+            sends += [Send(peer, piece.of(self._total)) for piece in self._pieces(self._rank, turn)]
             takes += [
-                Take(peer, self._offers[peer].slabs[0], piece, piece.of(self._total))
+                Receive(peer, self._offers[peer].slabs[0], piece, piece.of(self._total))
                 for piece in self._pieces(peer, turn)
             ]
-        return via.swap(gives, takes)
+        return via.swap(sends, takes)

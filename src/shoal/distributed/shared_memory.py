@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.common.linux import Segment, SegmentName, map_segment
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Give, Take, reaching_a_peer
+from shoal.distributed.transport import Arrival, Send, Receive, reaching_a_peer
 
 
 class Mappings:
@@ -46,13 +46,13 @@ class SharedMemory:
         self.links_anyone = any(neighbours)
         self.links_everyone = all(len(found) == group.size - 1 for found in neighbours)
 
-    def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
+    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
         return lambda: list(map(self._read, takes))
 
     def close(self) -> None:
         pass
 
-    def _read(self, take: Take) -> Tensor:
+    def _read(self, take: Receive) -> Tensor:
         assert take.slab is not None
         values = take.piece.of(self._mappings.open(take.slab))
         return values if take.into is None else take.into.copy_(values)

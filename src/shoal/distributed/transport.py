@@ -41,12 +41,12 @@ def reaching_a_peer(failure: type[Exception] = OSError) -> Iterator[None]:
         raise ConnectionError(str(error).partition("\n")[0]) from error
 
 
-class Give(NamedTuple):
+class Send(NamedTuple):
     peer: int
     values: Tensor
 
 
-class Take(NamedTuple):
+class Receive(NamedTuple):
     peer: int
     slab: SegmentName | None
     piece: Piece
@@ -62,7 +62,7 @@ class Transport(Protocol):
     peers: frozenset[int]
     """The ranks that it reaches."""
 
-    def swap(self, gives: list[Give], takes: list[Take]) -> Arrival:
+    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
         """Peers call this in step: their takes and gives mirror these, in the same order."""
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ DEFAULT_GPU = "nvidia.com/gpu"
 _NO_OPERATOR = "no operator has taken it up yet; see `shoal operator --help`"
 
 
-class Standing(Struct, frozen=True):
+class ResourceStatus(Struct, frozen=True):
     """An ElasticJob's status. Each writer has fields of its own, so they never conflict."""
 
     # By the launcher.
@@ -36,7 +36,7 @@ class Standing(Struct, frozen=True):
     """Why no launcher will ever run."""
 
     @classmethod
-    def of(cls, resource: Object) -> "Standing":
+    def of(cls, resource: Object) -> "ResourceStatus":
         return msgspec.convert(resource.get("status", {}), cls, str_keys=True)
 
 
@@ -85,15 +85,15 @@ def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
 
 def status_of(resource: Object) -> JobStatus:
     """The launcher's last word, corrected by what has become of its pod."""
-    name, standing = resource["metadata"]["name"], Standing.of(resource)
-    status = standing.job or JobStatus(name=name, workers=resource["spec"]["workers"])
+    name, resource_status = resource["metadata"]["name"], ResourceStatus.of(resource)
+    status = resource_status.job or JobStatus(name=name, workers=resource["spec"]["workers"])
     status.created_at = seconds(resource["metadata"]["creationTimestamp"])
-    status.namespace, pod = resource["metadata"]["namespace"], standing.launcher
-    if standing.failure:
-        status.end(State.FAILED, 1, standing.failure, status.created_at)
+    status.namespace, pod = resource["metadata"]["namespace"], resource_status.launcher
+    if resource_status.failure:
+        status.end(State.FAILED, 1, resource_status.failure, status.created_at)
     elif pod is None:
         status.message = _NO_OPERATOR
-    elif status.status.is_active and (pod.state != "running" or standing.job is None):
+    elif status.status.is_active and (pod.state != "running" or resource_status.job is None):
         status.message = ": ".join(filter(None, ("its launcher pod is starting", pod.reason)))
         if "PersistentVolumeClaim" in pod.reason and "storage" not in resource["spec"]:
             status.message += "; if its own volume cannot be made, submit it with --storage 0"

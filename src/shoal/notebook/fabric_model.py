@@ -30,7 +30,7 @@ from shoal.kubernetes.client.known_clusters import Cluster
 from shoal.notebook import placing, results, training
 from shoal.notebook.callbacks import CallbackState, Driver, EpochPrinter
 from shoal.notebook.trainee import Trainee
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.state import codec
 
 _MOST = 10**9
@@ -136,7 +136,10 @@ class FabricModel:
         if "SHOAL_WORKER" in os.environ:
             self._train_as_a_replica(schedule)
             return
-        if options.output_dir and not Archive(output.normalize(options.output_dir)).is_empty():
+        if (
+            options.output_dir
+            and not CheckpointStore(output.normalize(options.output_dir)).is_empty()
+        ):
             raise UsageError(
                 f"{options.output_dir} holds another training, which would replace this model and "
                 "its settings; choose another output_dir, or call resume(job_id) to continue that"

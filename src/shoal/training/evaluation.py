@@ -14,7 +14,7 @@ from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
 from shoal.training.data import seeding
 from shoal.training.data.batches import to_device
-from shoal.training.data.loader import Order, Recipe
+from shoal.training.data.loader import LoadRequest, Fetcher
 from shoal.training.data.streams import StreamReader
 from shoal.training.draws import Draws
 from shoal.training.replica.manager import RedoError, ReplicaManager
@@ -26,7 +26,7 @@ _Result = tuple[int, dict[str, float]]
 
 def evaluate(
     manager: ReplicaManager,
-    recipe: Recipe,
+    fetcher: Fetcher,
     measure: Callable[[Any], Mapping[str, Any]],
     batch_size: int,
     seed: int,
@@ -35,20 +35,20 @@ def evaluate(
 ) -> dict[str, float]:
     state = manager.job.state
     models, buffers = list(state.modules.values()), Buffers(state, device)
-    streams = isinstance(recipe.dataset, IterableDataset)
-    what = "a stream" if streams else f"{len(recipe.dataset)} samples"
+    streams = isinstance(fetcher.dataset, IterableDataset)
+    what = "a stream" if streams else f"{len(fetcher.dataset)} samples"
     topic = f"evaluating {what} in batches of {batch_size} at step {manager.job.progress.step}"
     done: dict[int, _Result] = {}
     with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
         buffers.remember()
         while True:
             share = []
-            for index, order in enumerate(_orders(recipe.dataset, batch_size, seed)):
+            for index, order in enumerate(_orders(fetcher.dataset, batch_size, seed)):
                 if index % manager.size != manager.rank:
                     continue
                 if index not in done:
                     with manager.link.progress_page.doing(Activity.LOADING_DATA):
-                        batch = to_device(recipe.load(order), device)
+                        batch = to_device(fetcher.load(order), device)
                     with (
                         manager.link.progress_page.doing(Activity.COMPUTING_A_BATCH),
                         draws.keyed("evaluate", index),
@@ -62,17 +62,19 @@ def evaluate(
                 continue
 
 
-def _orders(dataset: Any, size: int, seed: int) -> Iterator[Order]:
+def _orders(dataset: Any, size: int, seed: int) -> Iterator[LoadRequest]:
     if not isinstance(dataset, IterableDataset):
         for start in range(0, len(dataset), size):
             numbers = range(start, min(start + size, len(dataset)))
-            yield Order((seed, "load to evaluate", start), numbers, None)
+            yield LoadRequest((seed, "load to evaluate", start), numbers, None)
         return
     reader = StreamReader(dataset, size, (seed, "stream to evaluate"), epoch=None, stride=size)
     for start in itertools.count(0, size):
         if not (samples := reader.read()):
             return
-        yield Order((seed, "load to evaluate", start), range(start, start + len(samples)), samples)
+        yield LoadRequest(
+            (seed, "load to evaluate", start), range(start, start + len(samples)), samples
+        )
 
 
 def _as_floats(metrics: Any) -> dict[str, float]:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from shoal.distributed import tree
 from shoal.distributed.layout import Layout
-from shoal.distributed.partial import Gradients, Offer, PartialSum, Slabs, add_into
+from shoal.distributed.partial import Gradients, Offer, PartialSum, BufferPool, add_into
 from shoal.errors import ShoalError, UsageError
 from shoal.training.checks import hooks
 from shoal.training.checks.data_check import DataCheck, Reload
-from shoal.training.checks.guards import Conduct, Guards
+from shoal.training.checks.guards import PassConditions, Guards
 from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state.buffers import NewBuffers
 from shoal.training.tally import PackedTally, Tally
@@ -30,7 +30,7 @@ class _Report(Struct, array_like=True):
     tallies: list[PackedTally]
     buffers: NewBuffers | None
     pace: float
-    conduct: Conduct
+    conditions: PassConditions
     reload: Reload | None
 
 
@@ -52,9 +52,9 @@ class Workspace:
 
     def __init__(self) -> None:
         self._layouts: dict[tuple[int, ...], Layout] = {}
-        self._slabs: Slabs | None = None
+        self._slabs: BufferPool | None = None
 
-    def prepare(self, parameters: list[Tensor]) -> tuple[Layout, Slabs]:
+    def prepare(self, parameters: list[Tensor]) -> tuple[Layout, BufferPool]:
         key = tuple(map(id, parameters))
         if key not in self._layouts:
             devices = {parameter.device for parameter in parameters} or {torch.device("cpu")}
@@ -68,7 +68,7 @@ class Workspace:
                 or self._slabs is None
                 or (self._slabs.device not in devices)
             ):
-                self._layouts, self._slabs = {}, Slabs(devices.pop())
+                self._layouts, self._slabs = {}, BufferPool(devices.pop())
             self._layouts[key] = Layout(parameters)
         assert self._slabs is not None
         return self._layouts[key], self._slabs
@@ -87,7 +87,7 @@ class GradientSum:
         guards: Guards,
         data_check: DataCheck,
         layout: Layout,
-        slabs: Slabs,
+        slabs: BufferPool,
         micro_batches: int,
         samples: int,
     ) -> None:
@@ -141,7 +141,7 @@ class GradientSum:
             tallies,
             self.buffers,
             self.pace,
-            Conduct(draws, self._modes),
+            PassConditions(draws, self._modes),
             self.reload,
         )
         group = manager.group
@@ -182,7 +182,7 @@ class GradientSum:
                 "the replicas disagree on which parameters are frozen; "
                 "change requires_grad alike on all of them, outside the inner loop"
             )
-        self._guards.compare([report.conduct for report in reports])
+        self._guards.compare([report.conditions for report in reports])
         masks = {mask for report in reports for mask in report.present}
         present = bytes(map(max, zip(*masks, strict=True)))
         sums = {

@@ -10,15 +10,15 @@ import torch
 from msgspec.structs import replace
 
 from shoal.common import linux
-from shoal.common.control.messages import Gauge
+from shoal.common.control.messages import ProgressReport
 from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
 from shoal.training.checks.data_check import DataCheck, Reload
 from shoal.training.checks.guards import Guards
 from shoal.training.checks.untracked import Untracked
 from shoal.training.data import batches
-from shoal.training.data.loader import Loader, Order, Recipe
-from shoal.training.data.sources import Cut, Source
+from shoal.training.data.loader import Loader, LoadRequest, Fetcher
+from shoal.training.data.sources import GlobalBatch, Source
 from shoal.training.draws import Draws
 from shoal.training.gradients import GradientSum, Workspace
 from shoal.training.plan import Plan
@@ -45,7 +45,7 @@ class Shared:
 
 class Loop:
     def __init__(
-        self, shared: Shared, plan: Plan, source: Source, recipe: Recipe, draws: Draws
+        self, shared: Shared, plan: Plan, source: Source, fetcher: Fetcher, draws: Draws
     ) -> None:
         manager = self.manager = shared.manager
         self.auditor, self.data_check = shared.auditor, shared.data_check
@@ -61,8 +61,8 @@ class Loop:
         """How many of the probe's values were so from the start."""
         self.pace = 0.0
         self.plan = plan
-        self._workspace, self._source, self._recipe = shared.workspace, source, recipe
-        self._loader = Loader(recipe, plan.num_workers, self.device, manager.link.note)
+        self._workspace, self._source, self._fetcher = shared.workspace, source, fetcher
+        self._loader = Loader(fetcher, plan.num_workers, self.device, manager.link.note)
         self.streams = source.steps_per_epoch is None
         self._probe = Probe()
         self._passes_per_step = 1
@@ -75,11 +75,13 @@ class Loop:
     def describe(self) -> Signature:
         """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
         plan, first = self.plan, self._source.cut(0, 0)
-        digest = self._loader.digest(Order.of(first, plan.batch_size, 0, (self.seed, "probe")))
+        digest = self._loader.digest(
+            LoadRequest.of(first, plan.batch_size, 0, (self.seed, "probe"))
+        )
         shared = ("batch_size", "global_batch_size", "shuffle", "drop_last", "epochs", "max_steps")
         signature = {name: str(getattr(plan, name)) for name in shared}
         if first.samples is None:
-            signature["the dataset's length"] = str(len(self._recipe.dataset))
+            signature["the dataset's length"] = str(len(self._fetcher.dataset))
         return signature | {DATA_DIGEST if digest.is_plain else OBJECTS_DIGEST: digest.value}
 
     def get_ready(self) -> None:
@@ -170,7 +172,7 @@ class Loop:
 
     # What a step asks of its loop.
 
-    def begin_sum(self, cut: Cut) -> GradientSum:
+    def begin_sum(self, cut: GlobalBatch) -> GradientSum:
         layout, slabs = self._workspace.prepare(self._trainable())
         return GradientSum(
             self.manager,
@@ -182,23 +184,25 @@ class Loop:
             len(cut.numbers),
         )
 
-    def order(self, step: int, cut: Cut, index: int, repeat: int) -> Order:
-        return Order.of(cut, self.plan.batch_size, index, (self.seed, "load", step, index), repeat)
+    def order(self, step: int, cut: GlobalBatch, index: int, repeat: int) -> LoadRequest:
+        return LoadRequest.of(
+            cut, self.plan.batch_size, index, (self.seed, "load", step, index), repeat
+        )
 
-    def load(self, order: Order, index: int) -> Any:
+    def load(self, order: LoadRequest, index: int) -> Any:
         batch = self._loader.get(order, self._forecast(order.repeat, index))
         if index == 0 and self.data_check.is_due:
             self.data_check.original = batches.digest(batch).value
         return batches.to_device(batch, self.device)
 
-    def reload(self, order: Order) -> Reload:
+    def reload(self, order: LoadRequest) -> Reload:
         return self.data_check.reload(self._loader, order)
 
     def read_probe(self) -> list[torch.Tensor]:
         buffers = [buffer for buffer in self.buffers.current() if buffer is not None]
         return self._probe.read([*self.state.parameters.values(), *buffers])
 
-    def _forecast(self, repeat: int, index: int) -> Iterator[Order]:
+    def _forecast(self, repeat: int, index: int) -> Iterator[LoadRequest]:
         """What this replica will load after micro-batch `index`, if nothing changes."""
         assert self.step is not None
         progress, after = replace(self.progress), (repeat, index)
@@ -216,7 +220,7 @@ class Loop:
     def _trainable(self) -> list[torch.Tensor]:
         return [p for p in self.state.parameters.values() if p.requires_grad]
 
-    def _micro_batches(self, cut: Cut) -> int:
+    def _micro_batches(self, cut: GlobalBatch) -> int:
         return -(-len(cut.numbers) // self.plan.batch_size)
 
     def _finish_step(self, step: Step) -> None:
@@ -236,7 +240,7 @@ class Loop:
         length = self.plan.length(self._source.steps_per_epoch)
         before, now = progress_page.read(), time.monotonic()
         progress_page.show_progress(
-            Gauge(
+            ProgressReport(
                 step=progress.step,
                 total_steps=None if length is None else progress.first_step + length,
                 loss=step._loss if step else None,

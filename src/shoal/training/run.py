@@ -16,7 +16,7 @@ from shoal.training import early_exit, evaluation
 from shoal.training.checkpoint.saver import Interval
 from shoal.training.checks.untracked import Untracked
 from shoal.training.data import seeding
-from shoal.training.data.loader import Recipe
+from shoal.training.data.loader import Fetcher
 from shoal.training.data.sources import Source, check_dataset, open_source
 from shoal.training.draws import Draws
 from shoal.training.exit_hooks import ExitHooks
@@ -115,7 +115,9 @@ class Run:
         check_dataset(dataset)
 
         def start() -> Iterator[Step]:
-            iterator: Iterator[Step] = self._train(plan, Recipe(dataset, collate_fn), lambda: own())
+            iterator: Iterator[Step] = self._train(
+                plan, Fetcher(dataset, collate_fn), lambda: own()
+            )
             own = weakref.ref(iterator)
             return iterator
 
@@ -137,13 +139,13 @@ class Run:
         check_dataset(dataset)
 
         def measure(draws: Draws) -> dict[str, float]:
-            recipe = Recipe(dataset, collate_fn)
+            fetcher = Fetcher(dataset, collate_fn)
             manager = self._manager
             # The model is in eval mode meanwhile.
             is_savable, manager.is_savable = manager.is_savable, lambda: False
             try:
                 return evaluation.evaluate(
-                    manager, recipe, fn, batch_size, self._seed, self.device, draws
+                    manager, fetcher, fn, batch_size, self._seed, self.device, draws
                 )
             finally:
                 manager.is_savable = is_savable
@@ -198,14 +200,14 @@ class Run:
         return Draws(self._seed, self._job.state, reach.script_variables())
 
     def _train(
-        self, plan: Plan, recipe: Recipe, iterator: Callable[[], Iterator[Step] | None]
+        self, plan: Plan, fetcher: Fetcher, iterator: Callable[[], Iterator[Step] | None]
     ) -> Iterator[Step]:
         if not self._job.state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
         call, exit_hooks = self._begin_call(plan.limits), self._exit_hooks
         _refuse_ddp()
-        source = self._open(plan, recipe.dataset)
-        loop = Loop(self._shared, plan, source, recipe, self._new_draws())
+        source = self._open(plan, fetcher.dataset)
+        loop = Loop(self._shared, plan, source, fetcher, self._new_draws())
         self._manager.micro_batches = plan.global_batch_size // plan.batch_size
         # Looked for now, since that takes a while, and later the whole job would be waiting.
         may_enter = not self._manager.holds_state and call >= self._job.progress.call

@@ -23,7 +23,7 @@ from shoal.common import linux
 from shoal.common.job import output
 from shoal.distributed.reduce_scatter import wants_shared_memory
 from shoal.errors import UsageError
-from shoal.training.checkpoint.archive import Archive
+from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.checkpoint.saver import Interval, Saver
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.plan import check_count
@@ -65,7 +65,7 @@ def join(
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
     _launched = origin.peer_listener is not None
-    saver = Saver(Archive(outputs.location), link.report_saving)
+    saver = Saver(CheckpointStore(outputs.location), link.report_saving)
     job = JobState(TrackedState(device), _platform(device), link.note)
     checkpoints = CheckpointManager(job, saver, outputs, link, on_edit)
     manager = ReplicaManager(link, job, checkpoints, origin.peer_listener)

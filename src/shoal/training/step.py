@@ -11,7 +11,7 @@ from torch import Tensor
 from shoal.common.control.progress_page import Activity
 from shoal.errors import UsageError
 from shoal.training.checks import hooks
-from shoal.training.data.sources import Cut
+from shoal.training.data.sources import GlobalBatch
 from shoal.training.gradients import GradientSum
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.marks import count_non_finite, same_bits
@@ -35,7 +35,7 @@ class Step:
     epoch: int
     ends_epoch: bool
 
-    def __init__(self, loop: "Loop", cut: Cut, *, is_finite: bool) -> None:
+    def __init__(self, loop: "Loop", cut: GlobalBatch, *, is_finite: bool) -> None:
         self.index, self.epoch = loop.progress.step, loop.progress.epoch
         self.ends_epoch = cut.ends_epoch
         self._loop, self._cut = loop, cut
@@ -139,7 +139,7 @@ class Step:
         for index in total.share:
             manager.check_group(total.began_at)
             order = loop.order(self.index, self._cut, index, self._passes)
-            progress_page.show_site(self.index, index, order.numbers)
+            progress_page.show_micro_batch(self.index, index, order.numbers)
             self._size = len(order.numbers)
             progress_page.show_activity(Activity.LOADING_DATA)
             batch = loop.load(order, index)
@@ -155,10 +155,10 @@ class Step:
         total.stop_the_clock()
         if loop.data_check.is_due and (manager.rank == 0 or loop.progress.exact):
             order = loop.order(self.index, self._cut, 0, self._passes)
-            progress_page.show_site(self.index, 0, order.numbers)
+            progress_page.show_micro_batch(self.index, 0, order.numbers)
             progress_page.show_activity(Activity.LOADING_DATA)
             total.reload = loop.reload(order)
-        progress_page.clear_site()
+        progress_page.clear_micro_batch()
         progress_page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         after = loop.state.fingerprint()
         if after != before:

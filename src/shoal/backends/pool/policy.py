@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Slot = tuple[str, str]
 """A host, and a device or core of it."""
-Seat = tuple[Slot, ...]
+SlotGroup = tuple[Slot, ...]
 """The slots of one worker, all on one host."""
 
 
@@ -28,23 +28,23 @@ class Claim(Struct, frozen=True, kw_only=True):
     """Workers that such a job has been granted, and that nobody can take from it."""
     micro_batches: int = 0
     """Per step, if known."""
-    seats: tuple[Seat, ...] = ()
+    groups: tuple[SlotGroup, ...] = field(default=(), name="seats")
     """What it holds now."""
 
 
-def divide(claims: Sequence[Claim]) -> dict[str, list[Seat]]:
-    """The seats that each job should come to hold, those that it holds already first."""
+def divide(claims: Sequence[Claim]) -> dict[str, list[SlotGroup]]:
+    """The slot groups that each job should come to hold, those that it holds already first."""
     queue = sorted(claims, key=lambda claim: (-claim.priority, claim.arrival, claim.job))
     first = _Division(queue)
     first.grant_minimums()
     first.share_the_rest()
-    # Handing out seats one by one may move a worker for nothing, so they are dealt again.
+    # Handing out groups one by one may move a worker for nothing, so they are dealt again.
     second = _Division(queue)
-    sizes = {job: len(seats) for job, seats in first.seats.items()}
+    sizes = {job: len(groups) for job, groups in first.groups.items()}
     for claim in queue:
         second.keep(claim, sizes[claim.job])
     fits = all(second.grow(claim, sizes[claim.job]) for claim in queue)
-    return second.seats if fits else first.seats
+    return second.groups if fits else first.groups
 
 
 def useful_sizes(claim: Claim) -> Iterator[int]:
@@ -61,9 +61,9 @@ def useful_sizes(claim: Claim) -> Iterator[int]:
 class _Division:
     def __init__(self, queue: list[Claim]) -> None:
         self._queue = queue
-        self.seats: dict[str, list[Seat]] = {claim.job: [] for claim in queue}
+        self.groups: dict[str, list[SlotGroup]] = {claim.job: [] for claim in queue}
         self._given: set[Slot] = set()
-        self._held = {slot for claim in queue for seat in claim.seats for slot in seat}
+        self._held = {slot for claim in queue for group in claim.groups for slot in group}
 
     def grant_minimums(self) -> None:
         for claim in self._queue:
@@ -73,57 +73,57 @@ class _Division:
         awaited: set[Slot] = set()
         for claim in self._queue:
             # Behind a job that waits, none begins: a stream of small ones would starve it.
-            is_behind = not claim.seats and not awaited.isdisjoint(claim.room)
-            is_possible = len(_seats_in(claim.room, claim.width)) >= claim.least
+            is_behind = not claim.groups and not awaited.isdisjoint(claim.room)
+            is_possible = len(_groups_in(claim.room, claim.width)) >= claim.least
             if is_possible and not is_behind and not self.grow(claim, claim.least):
                 awaited.update(claim.room)
 
     def share_the_rest(self) -> None:
         """The job with the fewest slots grows next."""
         growing = {
-            c.job: (c, useful_sizes(c)) for c in self._queue if len(self.seats[c.job]) >= c.least
+            c.job: (c, useful_sizes(c)) for c in self._queue if len(self.groups[c.job]) >= c.least
         }
         while growing:
             claim, sizes = min(
-                growing.values(), key=lambda g: len(self.seats[g[0].job]) * g[0].width
+                growing.values(), key=lambda g: len(self.groups[g[0].job]) * g[0].width
             )
             if len(growing) == 1:  # In one go, or a thousand workers would take seconds.
-                room = len(self.seats[claim.job]) + len(self._candidates(claim))
+                room = len(self.groups[claim.job]) + len(self._candidates(claim))
                 self.grow(claim, max((size for size in sizes if size <= room), default=0))
                 return
             if (size := next(sizes, None)) is None or not self.grow(claim, size):
                 del growing[claim.job]
 
     def keep(self, claim: Claim, size: int) -> None:
-        self._give(claim, self._own(claim)[: max(size - len(self.seats[claim.job]), 0)])
+        self._give(claim, self._own(claim)[: max(size - len(self.groups[claim.job]), 0)])
 
     def grow(self, claim: Claim, size: int, *, in_part: bool = False) -> bool:
-        if (missing := size - len(self.seats[claim.job])) <= 0:
+        if (missing := size - len(self.groups[claim.job])) <= 0:
             return True
         found = self._candidates(claim)[:missing]
         if in_part or len(found) == missing:
             self._give(claim, found)
         return len(found) == missing
 
-    def _candidates(self, claim: Claim) -> list[Seat]:
+    def _candidates(self, claim: Claim) -> list[SlotGroup]:
         """Its own, then idle ones, then those that another job would have to give up."""
-        seats = self._own(claim)
+        groups = self._own(claim)
         for may_take in (False, True):
-            used = self._given.union(*seats)
+            used = self._given.union(*groups)
             slots = [s for s in claim.room if s not in used and (may_take or s not in self._held)]
-            seats += _seats_in(slots[::-1] if may_take else slots, claim.width)
-        return seats
+            groups += _groups_in(slots[::-1] if may_take else slots, claim.width)
+        return groups
 
-    def _own(self, claim: Claim) -> list[Seat]:
+    def _own(self, claim: Claim) -> list[SlotGroup]:
         room = set(claim.room)
-        return [s for s in claim.seats if room.issuperset(s) and self._given.isdisjoint(s)]
+        return [s for s in claim.groups if room.issuperset(s) and self._given.isdisjoint(s)]
 
-    def _give(self, claim: Claim, seats: list[Seat]) -> None:
-        self.seats[claim.job] += seats
-        self._given.update(*seats)
+    def _give(self, claim: Claim, groups: list[SlotGroup]) -> None:
+        self.groups[claim.job] += groups
+        self._given.update(*groups)
 
 
-def _seats_in(slots: Sequence[Slot], width: int) -> list[Seat]:
+def _groups_in(slots: Sequence[Slot], width: int) -> list[SlotGroup]:
     by_host = defaultdict(list)
     for slot in slots:
         by_host[slot[0]].append(slot)

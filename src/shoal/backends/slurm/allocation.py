@@ -89,7 +89,7 @@ class AllocationBackend(HostsBackend):
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
         where = f"this job runs on the nodes of Slurm job {spec.allocation}, and ends with it"
-        cure = "" if spec.habits.tool else "; `submit --on slurm` would queue its own"
+        cure = "" if spec.conventions.tool else "; `submit --on slurm` would queue its own"
         return [*super().notes(spec), where + cure]
 
     @classmethod

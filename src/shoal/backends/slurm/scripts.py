@@ -48,8 +48,8 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
         "--export=ALL",
     ]
     setup = slurm.setup.strip()
-    seats = [f"{worker.index}:{worker.attempt}" for worker in workers]
-    agent = remote_command("shoal.controlplane.agent.batch", str(folder.path), *seats)
+    identities = [f"{worker.index}:{worker.attempt}" for worker in workers]
+    agent = remote_command("shoal.controlplane.agent.batch", str(folder.path), *identities)
     lines = [
         "#!/bin/bash",
         *filter(None, map(_directive, options)),

@@ -48,7 +48,7 @@ class AgentConfig(Message, frozen=True):
     """Of the coordinator, for a host that does not see the job's folder."""
     host: str = ""
     """The address that the user chose for this worker."""
-    seat: int | None = None
+    local_index: int | None = None
     """Its number among the job's workers on its host, where the backend knows them."""
 
 
@@ -129,7 +129,7 @@ class Failure(Struct, frozen=True):
     """It is this worker's trouble alone."""
 
 
-class Standing(Message, frozen=True):
+class ReplicaStatus(Message, frozen=True):
     phase: Phase = Phase.STARTING
     pid: int = 0
     port: int = 0
@@ -164,7 +164,7 @@ class Standing(Message, frozen=True):
     """The generation whose order to stop it has met by writing a Horovod program's commit."""
 
 
-class Site(Struct, frozen=True):
+class MicroBatchId(Struct, frozen=True):
     """A micro-batch."""
 
     step: int
@@ -174,7 +174,7 @@ class Site(Struct, frozen=True):
     size: int
 
 
-class Gauge(Struct, frozen=True):
+class ProgressReport(Struct, frozen=True):
     """A replica's progress, read from its progress page."""
 
     step: int = 0
@@ -189,7 +189,7 @@ class Gauge(Struct, frozen=True):
     steps_done: int = 0
     seconds_in_steps: float = 0.0
     """Both are this replica's own. Passes that a failure broke off do not count."""
-    site: Site | None = None
+    micro_batch: MicroBatchId | None = None
     waits: bool = False
     activity: str = ""
     """In words, where the step timeout applies to it."""
@@ -215,9 +215,9 @@ class Traits(Struct, frozen=True, omit_defaults=True):
 
 class ReplicaReport(Struct, frozen=True):
     launch: int = 0
-    standing: Standing | None = None
+    replica_status: ReplicaStatus | None = None
     """None until the program calls `shoal.join`."""
-    gauge: Gauge = Gauge()
+    progress_report: ProgressReport = ProgressReport()
     exit: Exit | None = None
     traits: Traits = Traits()
 
@@ -241,7 +241,7 @@ class Findings(Struct, frozen=True):
     faults: tuple[Fault, ...]
 
 
-class Reach(Struct, frozen=True):
+class Endpoint(Struct, frozen=True):
     """Where a worker's peers find it."""
 
     host: str = ""
@@ -261,7 +261,7 @@ class WorkerReport(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaReport, ...]
     wants_to_leave: bool = False
-    reach: Reach = Reach()
+    reach: Endpoint = Endpoint()
     findings: Findings | None = None
     is_warming: bool = False
     """It is still importing torch, and a gang that took it in now would wait for that."""
@@ -395,13 +395,13 @@ class Welcome(Message, frozen=True):
     """Of the job's folder that the coordinator writes to."""
 
 
-class Pulse(Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     """Shows that the coordinator lives. Workers that enrolled themselves get its status too."""
 
     status: JobStatus | None = None
 
 
-class Farewell(Message, frozen=True):
+class Shutdown(Message, frozen=True):
     """The agent is to end, and its replicas with it."""
 
     reason: str = ""
@@ -413,7 +413,7 @@ class Farewell(Message, frozen=True):
 
 
 FromAgent = WorkerReport | Output | FromReplica
-ToAgent = Welcome | Orders | Pulse | Note | Farewell
+ToAgent = Welcome | Orders | Heartbeat | Note | Shutdown
 
 
 # From a client to the coordinator, which answers with a `Reply`.
@@ -461,7 +461,7 @@ class Resume(Message, frozen=True):
     pass
 
 
-class Summon(Message, frozen=True):
+class GetSpec(Message, frozen=True):
     """From a worker's pod. The answer is the spec of what it is to run, or None if too late."""
 
     attempt: int

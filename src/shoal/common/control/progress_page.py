@@ -12,17 +12,17 @@ import struct
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from shoal.common.control.messages import Gauge, Site
+from shoal.common.control.messages import ProgressReport, MicroBatchId
 
 _NAMED_SAMPLES = 64
 _PROGRESS = struct.Struct("qqdqddqd")
 _ROUNDS = struct.Struct("q")
-_PULSE = struct.Struct("qq")
-_SITE = struct.Struct("qqq")
+_HEARTBEAT = struct.Struct("qq")
+_MICRO_BATCH = struct.Struct("qqq")
 _ROUNDS_AT = _PROGRESS.size
-_PULSE_AT = _ROUNDS_AT + _ROUNDS.size
-_SITE_AT = _PULSE_AT + _PULSE.size
-_SAMPLES_AT = _SITE_AT + _SITE.size
+_HEARTBEAT_AT = _ROUNDS_AT + _ROUNDS.size
+_MICRO_BATCH_AT = _HEARTBEAT_AT + _HEARTBEAT.size
+_SAMPLES_AT = _MICRO_BATCH_AT + _MICRO_BATCH.size
 SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
 
 
@@ -48,49 +48,57 @@ class ProgressPage:
 
     def show_activity(self, activity: Activity) -> None:
         """Each call counts as progress."""
-        _PULSE.pack_into(self._memory, _PULSE_AT, activity, self.pulse()[1] + 1)
+        _HEARTBEAT.pack_into(self._memory, _HEARTBEAT_AT, activity, self.heartbeat()[1] + 1)
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
-        before = self.pulse()[0]
+        before = self.heartbeat()[0]
         self.show_activity(activity)
         try:
             yield
         finally:
             self.show_activity(before)
 
-    def pulse(self) -> tuple[Activity, int]:
-        activity, count = _PULSE.unpack_from(self._memory, _PULSE_AT)
+    def heartbeat(self) -> tuple[Activity, int]:
+        activity, count = _HEARTBEAT.unpack_from(self._memory, _HEARTBEAT_AT)
         return Activity(activity), count
 
-    def show_progress(self, gauge: Gauge) -> None:
-        loss = math.nan if gauge.loss is None else gauge.loss
-        head = (gauge.step, gauge.total_steps or 0, loss)
-        work = (gauge.samples, gauge.clock, gauge.pace, gauge.steps_done, gauge.seconds_in_steps)
+    def show_progress(self, progress_report: ProgressReport) -> None:
+        loss = math.nan if progress_report.loss is None else progress_report.loss
+        head = (progress_report.step, progress_report.total_steps or 0, loss)
+        work = (
+            progress_report.samples,
+            progress_report.clock,
+            progress_report.pace,
+            progress_report.steps_done,
+            progress_report.seconds_in_steps,
+        )
         _PROGRESS.pack_into(self._memory, 0, *head, *work)
 
     def show_rounds(self, rounds: int) -> None:
         _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
 
-    def show_site(self, step: int, index: int, samples: Sequence[int]) -> None:
+    def show_micro_batch(self, step: int, index: int, samples: Sequence[int]) -> None:
         named = samples[:_NAMED_SAMPLES]
         struct.pack_into(f"{len(named)}q", self._memory, _SAMPLES_AT, *named)
-        _SITE.pack_into(self._memory, _SITE_AT, step, index, len(samples))
+        _MICRO_BATCH.pack_into(self._memory, _MICRO_BATCH_AT, step, index, len(samples))
 
-    def clear_site(self) -> None:
-        _SITE.pack_into(self._memory, _SITE_AT, 0, 0, 0)
+    def clear_micro_batch(self) -> None:
+        _MICRO_BATCH.pack_into(self._memory, _MICRO_BATCH_AT, 0, 0, 0)
 
-    def read(self, *, with_site: bool = False) -> Gauge:
+    def read(self, *, with_micro_batch: bool = False) -> ProgressReport:
         step, total, loss, samples, clock, pace, done, seconds = _PROGRESS.unpack_from(self._memory)
         (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
         known_loss = loss if samples and math.isfinite(loss) else None
-        site = self._site() if with_site else None
-        activity = self.pulse()[0]
+        micro_batch = self._micro_batch() if with_micro_batch else None
+        activity = self.heartbeat()[0]
         waits = activity is Activity.WAITING
         work = samples, clock, pace, done, seconds
-        return Gauge(step, total or None, rounds, known_loss, *work, site, waits, activity.words)
+        return ProgressReport(
+            step, total or None, rounds, known_loss, *work, micro_batch, waits, activity.words
+        )
 
-    def _site(self) -> Site | None:
-        step, index, size = _SITE.unpack_from(self._memory, _SITE_AT)
+    def _micro_batch(self) -> MicroBatchId | None:
+        step, index, size = _MICRO_BATCH.unpack_from(self._memory, _MICRO_BATCH_AT)
         samples = struct.unpack_from(f"{min(size, _NAMED_SAMPLES)}q", self._memory, _SAMPLES_AT)
-        return Site(step, index, samples, size) if size else None
+        return MicroBatchId(step, index, samples, size) if size else None

@@ -72,7 +72,7 @@ def _start_daemon(
     return bool(answer.stdout)
 
 
-class Succession:
+class Failover:
     """Starts a coordinator in place of one that is gone."""
 
     def __init__(self, folder: JobFolder, lease: Lease, timeout: float) -> None:

@@ -77,7 +77,7 @@ class Pods(Struct, frozen=True, omit_defaults=True):
     """Local files and folders that travel with the job, by their place in its working folder."""
 
 
-class Habits(Struct, frozen=True, omit_defaults=True):
+class Conventions(Struct, frozen=True, omit_defaults=True):
     """Where a job follows the launcher that Shoal stands in for."""
 
     tool: str = ""
@@ -128,7 +128,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     """The Slurm job whose nodes are `hosts`."""
     is_etjob: bool = False
     """The command runs once, and starts programs on the job's workers through horovodrun."""
-    habits: Habits = Habits()
+    conventions: Conventions = field(default=Conventions(), name="habits")
     is_pooled: bool = True
     """On `local` and `ssh`, whether it shares slots with the user's other jobs."""
     is_dynamic: bool = False

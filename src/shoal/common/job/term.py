@@ -1,6 +1,6 @@
 """A coordinator's hold on its job: where it listens, and what a successor must know."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.common.job.status import State
 from shoal.common.network import Address
@@ -27,7 +27,7 @@ class WorkerRecord(Struct, frozen=True, omit_defaults=True):
     """The scheduler's id for it."""
     is_preemptible: bool = False
     is_expiring: bool = False
-    seat: int | None = None
+    local_index: int | None = field(default=None, name="seat")
     """Its number among the job's workers on its node."""
     slots: tuple[tuple[str, str], ...] = ()
     """Those that it takes in the pool, each a host and a name."""

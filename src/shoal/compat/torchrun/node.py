@@ -48,14 +48,14 @@ def run_node(arguments: Sequence[str]) -> int:
     discovery = RendezvousDiscovery(config, is_host=job.is_host, say=_say)
     while True:
         discovery.config = replace(discovery.config, attempt=1 + secrets.randbits(62))
-        farewell = asyncio.run(Agent(discovery, TorchrunLaunchStyle(options, discovery)).run())
-        if not farewell.may_return:
+        shutdown = asyncio.run(Agent(discovery, TorchrunLaunchStyle(options, discovery)).run())
+        if not shutdown.may_return:
             break
-        _say(f"this node {farewell.reason}, and joins afresh")
-    if farewell.status is None:
-        discovery.reflect(farewell)
-    _say(farewell.status.epitaph() if farewell.status else f"this node {farewell.reason}")
-    return farewell.exit_code
+        _say(f"this node {shutdown.reason}, and joins afresh")
+    if shutdown.status is None:
+        discovery.reflect(shutdown)
+    _say(shutdown.status.epitaph() if shutdown.status else f"this node {shutdown.reason}")
+    return shutdown.exit_code
 
 
 def _say(text: str) -> None:

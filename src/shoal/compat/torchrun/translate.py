@@ -12,7 +12,7 @@ from shoal.backends import gpus
 from shoal.common import network
 from shoal.common.job import output
 from shoal.common.job.command import suggest_name
-from shoal.common.job.spec import MAX_PROCS, Etcd, Habits, JobSpec, Rendezvous
+from shoal.common.job.spec import MAX_PROCS, Etcd, Conventions, JobSpec, Rendezvous
 from shoal.common.network import Address
 from shoal.compat.program import Program
 from shoal.compat.torchrun.flags import IDLE_FLAGS
@@ -101,7 +101,7 @@ def as_a_program(options: argparse.Namespace) -> Program:
     is_whole_job = (most == 1 and not options.standalone) or not each
     return Program(
         _command(options),
-        Habits(tool="torchrun"),
+        Conventions(tool="torchrun"),
         size=None if is_whole_job else least * each,
         bounds=(0, None) if is_whole_job else (least * each, most * each),
         per_host=per_node,

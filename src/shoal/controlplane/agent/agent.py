@@ -13,7 +13,7 @@ from pathlib import Path
 from shoal.common.control.messages import (
     HEARTBEAT,
     SIGNALLED,
-    Farewell,
+    Shutdown,
     FromReplica,
     Hello,
     Note,
@@ -30,7 +30,7 @@ from shoal.common.job import log, output, processes, saved
 from shoal.common.spawn.client import Spawner
 from shoal.common.spawn.protocol import Ready
 from shoal.controlplane.agent.discovery import Discovery
-from shoal.controlplane.agent.environment import Surroundings
+from shoal.controlplane.agent.environment import ReplicaEnvironment
 from shoal.controlplane.agent.launch_style import LaunchStyle
 from shoal.controlplane.agent.probes import Prober
 from shoal.controlplane.agent.process import ReplicaProcess
@@ -63,7 +63,7 @@ class Agent:
         self._shares_output = True
         self._looking = asyncio.Lock()
 
-    async def run(self) -> Farewell:
+    async def run(self) -> Shutdown:
         """Returns why the worker ended, once nothing of it is left."""
         for number in self._launch_style.stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
@@ -103,7 +103,7 @@ class Agent:
             (spec.min_workers, spec.max_workers),
         )
 
-    async def _obey(self) -> Farewell:
+    async def _obey(self) -> Shutdown:
         while True:
             message = await self._uplink.receive()
             if isinstance(message, Orders):
@@ -111,14 +111,14 @@ class Agent:
                 self._carry_out(message)
                 continue
             self._discovery.on_message(message)
-            if isinstance(message, Farewell):
+            if isinstance(message, Shutdown):
                 return message
             if isinstance(message, Welcome) and self._uplink.stream:
                 self._index, self._orders = message.index, -1
                 self._prober.on_welcome(self._uplink.stream)
                 self._uplink.send(self._report())
 
-    async def _keep_watch(self) -> Farewell:
+    async def _keep_watch(self) -> Shutdown:
         """Returns if the worker is told to stop, and has no coordinator to arrange that with."""
         orphaned_after = ORPHANED_AFTER * self._config.spec.liveness_timeout
         while True:
@@ -130,12 +130,12 @@ class Agent:
                 process.tell_orphaned(absent_for > orphaned_after)
             if self._signals and not self._uplink.is_open:
                 if not self._replicas or absent_for > orphaned_after + self._launch_style.grace:
-                    return Farewell(SIGNALLED, EXIT_DEPARTED)
+                    return Shutdown(SIGNALLED, EXIT_DEPARTED)
             elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
                 # A worker with a frozen replica is as good as frozen, and should be treated so.
                 self._uplink.send(self._report())
             if self._signals.count(signal.SIGINT) > 1:  # Only a person repeats this one.
-                return Farewell("was interrupted", 128 + signal.SIGINT)
+                return Shutdown("was interrupted", 128 + signal.SIGINT)
 
     def _report(self) -> WorkerReport:
         self._reports += 1
@@ -188,17 +188,19 @@ class Agent:
             return process
         if order.placement.is_host_final:
             self._prober.keep(order.placement.host)
-        surroundings = Surroundings(
+        replica_environment = ReplicaEnvironment(
             config, self._index, self._address, self._discovery.default_output
         )
-        env = surroundings.environment(slot, order, process.progress_page.name, process.page.name)
+        env = replica_environment.environment(
+            slot, order, process.progress_page.name, process.page.name
+        )
         process.start(self._launch_style.prepare(config.spec, slot, order.placement, env), env)
         return process
 
     async def _forward(self, slot: int, message: Output | FromReplica) -> None:
         rank = self._replicas[slot].rank
         if isinstance(message, Output):
-            if style := self._config.spec.habits.line_prefix:
+            if style := self._config.spec.conventions.line_prefix:
                 text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")
                 message = Output(message.stream, text)
             self._launch_style.show(slot, rank, message)
@@ -206,7 +208,7 @@ class Agent:
             self._launch_style.show(slot, rank, Output("err", f"shoal: {message.text}"))
         await self._uplink.forward(message)
 
-    async def _watch_spawner(self) -> Farewell:
+    async def _watch_spawner(self) -> Shutdown:
         """Returns if the spawner dies, which takes the replicas with it."""
         readable = asyncio.Event()
         loop = asyncio.get_running_loop()
@@ -218,7 +220,7 @@ class Agent:
             try:
                 news = self._spawner.receive()
             except OSError:
-                return Farewell("lost the process that starts its replicas")
+                return Shutdown("lost the process that starts its replicas")
             if isinstance(news, Ready):
                 self._is_warming = False
                 self._changed.set()
@@ -228,7 +230,7 @@ class Agent:
                 if process.launch == news.key:
                     await process.on_ended(news.code)
 
-    async def _watch_output(self) -> Farewell:
+    async def _watch_output(self) -> Shutdown:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
             if any(process.may_save for process in self._replicas.values()):

@@ -25,8 +25,8 @@ from shoal.errors import ShoalError
 _TIME_TO_RETIRE = 60.0
 
 
-def main(path: str, *seats: str) -> None:
-    index, attempt = map(int, seats[int(os.environ["SLURM_PROCID"])].split(":"))
+def main(path: str, *identities: str) -> None:
+    index, attempt = map(int, identities[int(os.environ["SLURM_PROCID"])].split(":"))
     record = JobFolder(Path(path)).read_record()
     spec = record.spec
     check_command(spec.command, spec.working_dir, os.environ)
@@ -34,7 +34,7 @@ def main(path: str, *seats: str) -> None:
     discovery = FolderDiscovery(
         with_own_devices(AgentConfig(spec, path, record.token, index, attempt, positions))
     )
-    farewell = asyncio.run(Agent(discovery).run())
+    shutdown = asyncio.run(Agent(discovery).run())
     for number in LaunchStyle.stop_signals:
         signal.signal(number, signal.SIG_IGN)
     # The coordinator ends with this allocation, so it gets time to queue what comes after it.
@@ -42,8 +42,8 @@ def main(path: str, *seats: str) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             coordinator.send_signal(RETIRE_SIGNAL)
         processes.wait_until_gone([coordinator], _TIME_TO_RETIRE)
-    if farewell.reason:
-        print(f"shoal: worker-{index} {farewell.reason}", file=sys.stderr)
+    if shutdown.reason:
+        print(f"shoal: worker-{index} {shutdown.reason}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from shoal.common.control.messages import AgentConfig, Farewell, Note, Pulse, Welcome
-from shoal.common.job.launch import Succession
+from shoal.common.control.messages import AgentConfig, Shutdown, Note, Heartbeat, Welcome
+from shoal.common.job.launch import Failover
 from shoal.common.job.lease import FolderLease
 from shoal.common.job.store import JobFolder, fingerprint, home
 from shoal.common.job.term import Process
@@ -20,13 +20,13 @@ class Discovery(Protocol):
     @property
     def default_output(self) -> Path: ...
 
-    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+    def look(self, absent_for: float) -> tuple[Address, ...] | Shutdown:
         """Addresses to try now. It may block, and start a coordinator if there is none."""
 
-    def on_failure(self, address: Address, error: OSError) -> Farewell | None:
-        """Returns a farewell if trying again is pointless."""
+    def on_failure(self, address: Address, error: OSError) -> Shutdown | None:
+        """Returns a shutdown if trying again is pointless."""
 
-    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None: ...
+    def on_message(self, message: Welcome | Heartbeat | Note | Shutdown) -> None: ...
 
 
 class FolderDiscovery:
@@ -36,7 +36,7 @@ class FolderDiscovery:
         self.config = config
         self._folder = JobFolder(Path(config.folder))
         self._sees_the_folder = self._is_this_job()
-        self._succession = Succession(
+        self._failover = Failover(
             self._folder, FolderLease(self._folder), config.spec.liveness_timeout
         )
 
@@ -59,31 +59,31 @@ class FolderDiscovery:
             draft.write(data)
         return Path(draft.name).replace(self.default_output.with_suffix(".payload"))
 
-    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+    def look(self, absent_for: float) -> tuple[Address, ...] | Shutdown:
         if not self._sees_the_folder:
             if absent_for > self.config.spec.step_timeout:
-                return Farewell("has been without a coordinator for too long")
+                return Shutdown("has been without a coordinator for too long")
             return self.config.addresses
         with contextlib.suppress(OSError):
             term = self._folder.read_term()
             if term is None or term.ended or not self._is_this_job():
-                return Farewell("has outlived its job")
-            if self._succession.is_hopeless:
-                return Farewell("cannot start a coordinator")
-            self._succession.consider(term)
+                return Shutdown("has outlived its job")
+            if self._failover.is_hopeless:
+                return Shutdown("cannot start a coordinator")
+            self._failover.consider(term)
             return term.addresses
         return ()
 
-    def on_failure(self, address: Address, error: OSError) -> Farewell | None:
+    def on_failure(self, address: Address, error: OSError) -> Shutdown | None:
         return None
 
-    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
+    def on_message(self, message: Welcome | Heartbeat | Note | Shutdown) -> None:
         if isinstance(message, Welcome):
-            self._succession.on_contact()
+            self._failover.on_contact()
 
     def own_coordinator(self) -> Process | None:
         """The one that this agent started."""
-        number = self._succession.last_started
+        number = self._failover.last_started
         term = None if number is None else self._folder.read_term(number)
         return term.holder if term and term.hosts else None
 

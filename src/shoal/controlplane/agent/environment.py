@@ -28,7 +28,7 @@ _RANK_PREFIXES = {"horovodrun": "HOROVOD", "ddlrun": "OMPI_COMM_WORLD"}
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ReplicaEnvironment:
     config: AgentConfig
     index: int
     agent: str
@@ -77,7 +77,7 @@ class Surroundings:
             "PWD": spec.working_dir,
             **aliases.replica_path(os.environ),
         }
-        if config.devices is not None and spec.habits.gpu_view != "host":
+        if config.devices is not None and spec.conventions.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices
             env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         return (
@@ -91,19 +91,19 @@ class Surroundings:
     def _is_alone(self) -> bool:
         """A program picks its GPU by its local rank. So to it, a replica that sees only its own is
         a node by itself."""
-        return bool(self.config.devices) and self.config.spec.habits.gpu_view == "replica"
+        return bool(self.config.devices) and self.config.spec.conventions.gpu_view == "replica"
 
     def _locality(self, slot: int) -> tuple[str, int]:
         """The replica's node, and its local rank there."""
         config = self.config
         if self._is_alone:
             return f"{self.index}:{slot}", 0
-        if config.devices or config.seat is None:
+        if config.devices or config.local_index is None:
             return f"{self.index}:", slot
-        return socket.gethostname(), config.seat * config.spec.replicas_per_worker + slot
+        return socket.gethostname(), config.local_index * config.spec.replicas_per_worker + slot
 
     def _as_the_tool(self, local_rank: int, placement: Placement) -> dict[str, str]:
-        tool = self.config.spec.habits.tool
+        tool = self.config.spec.conventions.tool
         if tool not in _RANK_PREFIXES:
             return {}
         values: dict[str, object] = {
@@ -127,7 +127,7 @@ class Surroundings:
         config, spec = self.config, self.config.spec
         if placement.master is None:
             return []
-        if config.devices or config.seat is None:
+        if config.devices or config.local_index is None:
             return [spec.replicas_per_worker] * placement.nodes
         if not spec.spans_hosts:
             return [placement.world_size]

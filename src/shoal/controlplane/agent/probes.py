@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shoal.common import network
 from shoal.common.control import wire
-from shoal.common.control.messages import AgentConfig, Fault, Findings, Obstacle, Probe, Reach
+from shoal.common.control.messages import AgentConfig, Fault, Findings, Obstacle, Probe, Endpoint
 from shoal.common.control.stream import Stream
 from shoal.common.network import Address
 
@@ -33,7 +33,7 @@ class Prober:
         self._listening_at = ""
         self._probing: tuple[int, asyncio.Task[None]] | None = None
         self._server: asyncio.Server | None = None
-        self.reach = Reach()
+        self.reach = Endpoint()
         self.findings: Findings | None = None
 
     async def open(self, host: str) -> None:
@@ -59,7 +59,7 @@ class Prober:
     def on_welcome(self, stream: Stream) -> None:
         host = self._chosen or (stream.local_host if stream.crosses_hosts else "")
         prober = self._port.getsockname()[1] if self._port else 0
-        self.reach = Reach(host, prober, self._master.getsockname()[1], self._flaw)
+        self.reach = Endpoint(host, prober, self._master.getsockname()[1], self._flaw)
         self.carry_out(None)  # Another coordinator numbers its probes anew.
 
     def carry_out(self, probe: Probe | None) -> None:

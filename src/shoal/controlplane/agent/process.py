@@ -20,7 +20,7 @@ from shoal.common.control.messages import (
     Output,
     Phase,
     ReplicaReport,
-    Standing,
+    ReplicaStatus,
     Traits,
 )
 from shoal.common.control.stream import Stream
@@ -60,7 +60,7 @@ class ReplicaProcess:
         self._oom_kills = count_oom_kills()
         self._on_change = on_change
         self._forward = forward
-        self._standing: Standing | None = None
+        self._replica_status: ReplicaStatus | None = None
         self._exit: Exit | None = None
         self._assignment: Assignment | None = None
         self._link: Stream | None = None
@@ -70,15 +70,15 @@ class ReplicaProcess:
 
     @property
     def rank(self) -> int:
-        latest = self._standing.rank if self._standing else None
+        latest = self._replica_status.rank if self._replica_status else None
         return self._first_rank if latest is None else latest
 
     @property
     def may_save(self) -> bool:
         """Or be about to load what another has saved."""
-        if self._standing is None or self._exit:
+        if self._replica_status is None or self._exit:
             return False
-        return self._standing.rank == 0 or self._standing.phase is not Phase.TRAINING
+        return self._replica_status.rank == 0 or self._replica_status.phase is not Phase.TRAINING
 
     def start(self, command: tuple[str, ...], env: dict[str, str]) -> None:
         pipes = [os.pipe(), os.pipe()]
@@ -92,32 +92,34 @@ class ReplicaProcess:
         self._exit = Exit(-signal.SIGTERM)
 
     def report(self) -> ReplicaReport:
-        gauge = progress_page.ProgressPage(self.progress_page.memory).read(
-            with_site=self._exit is not None
+        progress_report = progress_page.ProgressPage(self.progress_page.memory).read(
+            with_micro_batch=self._exit is not None
         )
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
             self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
-        return ReplicaReport(self.launch, self._standing, gauge, self._exit, self._traits)
+        return ReplicaReport(
+            self.launch, self._replica_status, progress_report, self._exit, self._traits
+        )
 
     def is_frozen(self) -> bool:
-        if self._standing is None or self._exit is not None or self._stopping:
+        if self._replica_status is None or self._exit is not None or self._stopping:
             return False
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._standing.pid).status() == psutil.STATUS_STOPPED
+            return psutil.Process(self._replica_status.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def check_progress(self) -> None:
-        if self._standing is None or self._exit or self._stuck or self.is_frozen():
+        if self._replica_status is None or self._exit or self._stuck or self.is_frozen():
             return
-        loop, pulse = (
+        loop, heartbeat = (
             asyncio.get_running_loop(),
-            progress_page.ProgressPage(self.progress_page.memory).pulse(),
+            progress_page.ProgressPage(self.progress_page.memory).heartbeat(),
         )
-        if self._watchdog.is_stuck(pulse, loop.time()):
-            self._stuck = pulse[0].words
+        if self._watchdog.is_stuck(heartbeat, loop.time()):
+            self._stuck = heartbeat[0].words
             self._last_lines.clear()
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._standing.pid, STACK_SIGNAL)
+                os.kill(self._replica_status.pid, STACK_SIGNAL)
             loop.call_later(_TIME_TO_PRINT, self.kill)
 
     def assign(self, assignment: Assignment | None) -> None:
@@ -147,7 +149,7 @@ class ReplicaProcess:
             link.send(self._assignment)
         self._readers.append(asyncio.create_task(self._listen(link)))
         await self._readers[-1]
-        if self._standing and self._standing.phase is Phase.GONE:
+        if self._replica_status and self._replica_status.phase is Phase.GONE:
             # It has said and saved all that it will; a stray thread must not hold up the job.
             asyncio.get_running_loop().call_later(_TIME_TO_EXIT, self.kill)
 
@@ -164,11 +166,11 @@ class ReplicaProcess:
     async def _listen(self, link: Stream) -> None:
         try:
             while True:
-                message = await link.receive(Standing | FromReplica)
-                if not isinstance(message, Standing):
+                message = await link.receive(ReplicaStatus | FromReplica)
+                if not isinstance(message, ReplicaStatus):
                     await self._forward(message)
                 else:
-                    self._standing = message
+                    self._replica_status = message
                     self._on_change()
         except OSError:
             return

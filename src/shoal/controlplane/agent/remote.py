@@ -24,9 +24,9 @@ from shoal.common.control.messages import (
     ARRIVED,
     AgentConfig,
     Dispatch,
-    Farewell,
+    Shutdown,
     Note,
-    Pulse,
+    Heartbeat,
     Welcome,
 )
 from shoal.common.job import payload, processes
@@ -51,10 +51,10 @@ class _AwaitedDiscovery(FolderDiscovery):
         self.pipe: int | None = pipe
         self._failures: dict[Address, str] = {}
 
-    def look(self, absent_for: float) -> tuple[Address, ...] | Farewell:
+    def look(self, absent_for: float) -> tuple[Address, ...] | Shutdown:
         if self.pipe is not None and absent_for > _TIME_TO_REACH and self._failures:
             tried = ", ".join(f"{format_address(at)} ({why})" for at, why in self._failures.items())
-            return Farewell(
+            return Shutdown(
                 f"cannot reach the coordinator at {tried}; a firewall or NAT is probably in the "
                 "way. Allow TCP to that host, or submit the job from one of the workers' hosts"
             )
@@ -63,7 +63,7 @@ class _AwaitedDiscovery(FolderDiscovery):
     def on_failure(self, address: Address, error: OSError) -> None:
         self._failures[address] = explain(error)
 
-    def on_message(self, message: Welcome | Pulse | Note | Farewell) -> None:
+    def on_message(self, message: Welcome | Heartbeat | Note | Shutdown) -> None:
         super().on_message(message)
         if isinstance(message, Welcome) and self.pipe is not None:
             os.write(self.pipe, ARRIVED)
@@ -112,9 +112,9 @@ def fetch(dispatch: Dispatch) -> None:
 def _serve(config: AgentConfig, arrivals: int, complaints: int) -> None:
     _let_go_of_streams(JobFolder(Path(config.folder)).daemon_log)
     discovery = _AwaitedDiscovery(config, arrivals)
-    farewell = asyncio.run(Agent(discovery).run())
+    shutdown = asyncio.run(Agent(discovery).run())
     if discovery.pipe is not None:
-        os.write(complaints, farewell.reason.encode())
+        os.write(complaints, shutdown.reason.encode())
 
 
 def with_own_devices(config: AgentConfig) -> AgentConfig:

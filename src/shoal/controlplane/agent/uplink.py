@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from shoal.common.control.messages import (
-    Farewell,
+    Shutdown,
     FromAgent,
     Hello,
     Metrics,
@@ -50,7 +50,7 @@ class Uplink:
     async def receive(self) -> ToAgent:
         while True:
             if self.stream is None:
-                if isinstance(found := await self._find(), Farewell):
+                if isinstance(found := await self._find(), Shutdown):
                     return found
                 self.stream = found
                 found.send(self._hello())
@@ -98,12 +98,12 @@ class Uplink:
         for entry in self._metrics:
             stream.send(entry)
 
-    async def _find(self) -> Stream | Farewell:
+    async def _find(self) -> Stream | Shutdown:
         calls: dict[Address, asyncio.Task[Stream]] = {}
         try:
             while True:
                 addresses = await asyncio.to_thread(self._discovery.look, self.absent_for)
-                if isinstance(addresses, Farewell):
+                if isinstance(addresses, Shutdown):
                     return addresses
                 for turn, address in enumerate(addresses):
                     if address not in calls:
@@ -116,8 +116,8 @@ class Uplink:
                     try:
                         return calls.pop(address).result()
                     except OSError as error:
-                        if farewell := self._discovery.on_failure(address, error):
-                            return farewell
+                        if shutdown := self._discovery.on_failure(address, error):
+                            return shutdown
                 await asyncio.sleep(_RETRY)
         finally:
             for call in calls.values():

@@ -18,7 +18,7 @@ from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.server import Coordinator
 
 
-async def preside(folder: JobFolder, lease_holder: LeaseHolder) -> None:
+async def coordinate(folder: JobFolder, lease_holder: LeaseHolder) -> None:
     record = folder.read_record()
     backend = backend_for(record.spec)(
         folder, record, lease_holder.term.addresses, lease_holder.term.workers
@@ -38,7 +38,7 @@ def main(path: str, previous: str, listener: str | None = None) -> None:
         return
     report_ready()
     standby.engage(folder)
-    asyncio.run(preside(folder, lease_holder))
+    asyncio.run(coordinate(folder, lease_holder))
 
 
 main(*sys.argv[1:])

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from shoal.backends.base import Backend
 from shoal.common.control.messages import (
     PROTOCOL,
-    Farewell,
+    Shutdown,
     FromAgent,
     Hello,
     Metrics,
     Note,
     Output,
-    Pulse,
+    Heartbeat,
     Rewind,
     ToAgent,
     Welcome,
@@ -26,7 +26,7 @@ from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.core import Membership
 from shoal.controlplane.membership.roster import Worker
 
-_SEAT_POLL = 0.25
+_OPENING_POLL = 0.25
 _MOST_UNSENT = 1 << 16
 
 
@@ -51,14 +51,14 @@ class AgentConnections:
         self._lines: dict[int, _Line] = {}
         self._spares: set[Stream] = set()
         self._all_hung_up = asyncio.Event()
-        self._farewell: Farewell | None = None
+        self._shutdown: Shutdown | None = None
 
     def send(self, index: int, message: ToAgent) -> None:
         worker, line = self._core.workers.get(index), self._lines.get(index)
         if worker and line and line.hello.attempt == worker.attempt:
             line.stream.send(message)
 
-    def broadcast(self, message: Pulse | Note) -> None:
+    def broadcast(self, message: Heartbeat | Note) -> None:
         for stream in self._streams():
             if stream.unsent < _MOST_UNSENT:  # A frozen agent reads nothing.
                 stream.send(message)
@@ -68,16 +68,16 @@ class AgentConnections:
         if (line := self._lines.get(index)) and line.hello.attempt == attempt:
             self._lines.pop(index).stream.close()
 
-    async def take_leave(self, farewell: Farewell, timeout: float) -> None:
-        self._farewell = farewell
+    async def take_leave(self, shutdown: Shutdown, timeout: float) -> None:
+        self._shutdown = shutdown
         for stream in self._streams():
-            stream.send(farewell)
+            stream.send(shutdown)
         if self._lines:
             self._all_hung_up.clear()
             await wait_for_event(self._all_hung_up, timeout)
 
     async def serve(self, stream: Stream, hello: Hello) -> None:
-        worker = await self._seat(stream, hello)
+        worker = await self._enrol(stream, hello)
         if worker is None:
             return
         index, old = worker.index, self._lines.get(worker.index)
@@ -102,23 +102,23 @@ class AgentConnections:
             if not self._lines:
                 self._all_hung_up.set()
 
-    async def _seat(self, stream: Stream, hello: Hello) -> Worker | None:
+    async def _enrol(self, stream: Stream, hello: Hello) -> Worker | None:
         """A spare waits here until there is room for it."""
         if hello.protocol != PROTOCOL:
-            stream.send(Farewell("has another version of Shoal than the job's coordinator"))
+            stream.send(Shutdown("has another version of Shoal than the job's coordinator"))
             return None
         try:
             while not stream.is_over:
-                answer = self._farewell or self._core.on_hello(hello, self._clock())
+                answer = self._shutdown or self._core.on_hello(hello, self._clock())
                 if isinstance(answer, Worker):
                     return answer
-                if isinstance(answer, Farewell):
+                if isinstance(answer, Shutdown):
                     stream.send(answer)
                     return None
                 if stream not in self._spares:
                     self._spares.add(stream)
                     stream.send(Note(f"waiting for a place, since {answer}"))
-                await asyncio.sleep(_SEAT_POLL)
+                await asyncio.sleep(_OPENING_POLL)
         finally:
             self._spares.discard(stream)
         return None

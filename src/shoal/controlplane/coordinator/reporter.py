@@ -36,7 +36,7 @@ class Reporter:
             leader := group.members[0]
         ).worker.attempt in records:
             status.leader_node = records[leader.worker.attempt].node
-            status.leader_shares_output = leader.standing.shares_output
+            status.leader_shares_output = leader.replica_status.shares_output
             if not status.leader_shares_output and (node := status.leader_node):
                 status.unshared_leaders = [*dict.fromkeys((node, *status.unshared_leaders))]
         status.instances = [
@@ -60,8 +60,8 @@ class Reporter:
             status.total_steps = progress.total_steps
         goodput.pass_time(now)
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
-            furthest = max(trained, key=lambda replica: replica.report.gauge.step)
-            goodput.observe(furthest, furthest.report.gauge)
+            furthest = max(trained, key=lambda replica: replica.report.progress_report.step)
+            goodput.observe(furthest, furthest.report.progress_report)
         status.goodput, status.active_seconds = goodput.share, goodput.active_seconds
 
     def _instance(

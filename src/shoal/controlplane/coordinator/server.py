@@ -24,11 +24,11 @@ from shoal.common.control.messages import (
     RETIRE_SIGNAL,
     SIGNALLED,
     Abort,
-    Farewell,
+    Shutdown,
     GetStatus,
     Hello,
     Note,
-    Pulse,
+    Heartbeat,
     Reply,
     Request,
     Scale,
@@ -58,7 +58,7 @@ from shoal.errors import ShoalError, UsageError
 
 _TICK = 0.1
 _SAVE_EVERY = 1.0
-_PULSES_PER_TIMEOUT = 4
+_HEARTBEATS_PER_TIMEOUT = 4
 _LONGEST_TICK = 0.5
 _TIME_TO_LEAVE = 3.0
 _DUTY_CYCLE = 0.25
@@ -113,13 +113,13 @@ class Coordinator:
         server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
         async with asyncio.TaskGroup() as group:
             duties = [
-                group.create_task(duty) for duty in (self._lease_holder.keep(), self._pulse())
+                group.create_task(duty) for duty in (self._lease_holder.keep(), self._heartbeat())
             ]
-            await self._end(await self._preside(), server)
+            await self._end(await self._run_until_finished(), server)
             for duty in duties:
                 duty.cancel()
 
-    async def _preside(self) -> Finish:
+    async def _run_until_finished(self) -> Finish:
         core = self._core
         polled_at = saved_at = -_SAVE_EVERY
         remembered = self._lease_holder.term.saved
@@ -169,7 +169,7 @@ class Coordinator:
         status = self._status_writer.status
         self._reporter.conclude(self._clock())
         if self._spec.spans_hosts and not self._spec.rendezvous:
-            await self._agents.take_leave(Farewell(), _TIME_TO_LEAVE)
+            await self._agents.take_leave(Shutdown(), _TIME_TO_LEAVE)
         await self._backend.close()
         await asyncio.to_thread(self._status_writer.metrics_relay.close)
         if launcher := self._lease_holder.term.launcher:
@@ -184,8 +184,8 @@ class Coordinator:
             self._decided.notify_all()
         await asyncio.gather(*filter(None, self._resizes), return_exceptions=True)
         if self._spec.rendezvous:
-            farewell = Farewell(exit_code=finish.exit_code, status=status)
-            await self._agents.take_leave(farewell, _TIME_TO_LEAVE)
+            shutdown = Shutdown(exit_code=finish.exit_code, status=status)
+            await self._agents.take_leave(shutdown, _TIME_TO_LEAVE)
 
     async def _wait_for_the_lease(self) -> None:
         has_complained = False
@@ -198,12 +198,12 @@ class Coordinator:
             await asyncio.sleep(_TICK)
         self._lease_holder.trouble = ""
 
-    async def _pulse(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            await asyncio.sleep(min(self._spec.liveness_timeout / _PULSES_PER_TIMEOUT, 1.0))
+            await asyncio.sleep(min(self._spec.liveness_timeout / _HEARTBEATS_PER_TIMEOUT, 1.0))
             if self._lease_holder.is_held:
                 brief = replace(self._status_writer.status, instances=[], events=[])
-                self._agents.broadcast(Pulse(brief if self._spec.rendezvous else None))
+                self._agents.broadcast(Heartbeat(brief if self._spec.rendezvous else None))
 
     def _clock(self) -> float:
         """Time that this process was running: its own freeze is nobody else's silence."""
@@ -240,7 +240,7 @@ class Coordinator:
             self._core.generations.formed,
         )
         size = len(workers.lasting) if workers.has_had_any else wanted
-        micro_batches = group.members[0].standing.micro_batches if group else 0
+        micro_batches = group.members[0].replica_status.micro_batches if group else 0
         self._core.gangs.wanted, kept = wanted, self._core.kept_size
         self._backend.on_demand(Demand(wanted, kept or size, micro_batches, bool(kept)))
 

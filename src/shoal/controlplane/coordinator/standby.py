@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from shoal.common.job.launch import Succession, module_command
+from shoal.common.job.launch import Failover, module_command
 from shoal.common.job.lease import FolderLease
 from shoal.common.job.store import JobFolder
 from shoal.errors import ShoalError
@@ -29,10 +29,10 @@ def engage(folder: JobFolder) -> None:
 
 def main(folder: JobFolder) -> None:
     first, timeout = folder.last_term_number(), folder.read_record().spec.liveness_timeout
-    succession = Succession(folder, FolderLease(folder), timeout)
+    failover = Failover(folder, FolderLease(folder), timeout)
     sys.stdin.buffer.read()
     while (term := folder.read_term()) and term.number == first and not term.ended:
-        succession.consider(term)
+        failover.consider(term)
         time.sleep(_POLL)
 
 

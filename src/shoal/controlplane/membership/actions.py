@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.common.control.messages import Farewell, Orders
+from shoal.common.control.messages import Shutdown, Orders
 from shoal.common.job.status import Change, State
 
 
@@ -23,7 +23,7 @@ class KillWorker:
 @dataclass(frozen=True)
 class SendOrders:
     index: int
-    orders: Orders | Farewell
+    orders: Orders | Shutdown
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ class Admissions:
         """When a refused worker is tried next, and after how long a wait."""
 
     def probe_for(self, worker: Worker) -> Probe | None:
-        errand = self._inquiry.get(worker)
-        return errand.probe if errand and errand.attempt == worker.attempt else None
+        inquiry = self._inquiry.get(worker)
+        return inquiry.probe if inquiry and inquiry.attempt == worker.attempt else None
 
     def advance(
         self, workers: list[Worker], now: float, doubted: list[Worker] | None = None
@@ -120,25 +120,25 @@ class Admissions:
 
     def _conclude(self) -> dict[Worker, str]:
         """Those that fell silent meanwhile prove nothing, about themselves or about others."""
-        errands = {w: e for w, e in self._inquiry.items() if _is_still_there(w, e.attempt)}
+        inquiries = {w: e for w, e in self._inquiry.items() if _is_still_there(w, e.attempt)}
         breaches = []
-        for worker, errand in errands.items():
-            if not errand.targets:
+        for worker, inquiry in inquiries.items():
+            if not inquiry.targets:
                 continue
-            if worker.findings is None or worker.findings.probe != errand.probe.number:
+            if worker.findings is None or worker.findings.probe != inquiry.probe.number:
                 return {}
             for fault in worker.findings.faults:
-                if (found := errand.targets.get(fault.target)) and _is_still_there(*found):
+                if (found := inquiry.targets.get(fault.target)) and _is_still_there(*found):
                     breaches.append(_Breach(worker, found[0], fault))
         self._inquiry = {}
         refusals: dict[Worker, str] = {}
         while breaches:  # The fewest go, and among equals the latest to come.
             counts = Counter(w for b in breaches for w in (b.prober, b.target))
-            culprit = max(reversed(errands), key=counts.__getitem__)
+            culprit = max(reversed(inquiries), key=counts.__getitem__)
             reason = next(b for b in breaches if culprit in (b.prober, b.target)).explain()
-            refusals |= {worker: reason for worker in errands if worker.host == culprit.host}
+            refusals |= {worker: reason for worker in inquiries if worker.host == culprit.host}
             breaches = [b for b in breaches if refusals.keys().isdisjoint((b.prober, b.target))]
-        for worker in errands.keys() - refusals.keys():
+        for worker in inquiries.keys() - refusals.keys():
             worker.admitted, worker.refusal = True, ""
         return refusals
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from shoal.common.control.messages import (
     SIGNALLED,
-    Farewell,
+    Shutdown,
     Hello,
     Mode,
     Orders,
@@ -20,14 +20,14 @@ from shoal.common.network import LOOPBACK
 from shoal.common.units import plural
 from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
 from shoal.controlplane.membership.admissions import Admissions, Standstill
-from shoal.controlplane.membership.enrolment import find_seat
+from shoal.controlplane.membership.enrolment import find_opening
 from shoal.controlplane.membership.event_log import EventLog
 from shoal.controlplane.membership.exit_policy import ExitPolicy
 from shoal.controlplane.membership.failures import Death
 from shoal.controlplane.membership.gangs import Gangs
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import (
-    FOUNDING_GRACE,
+    START_GRACE,
     LOST,
     REMOVED,
     Contact,
@@ -139,7 +139,7 @@ class Membership:
     def _is_own_host_final(self) -> bool:
         return any(worker.admitted and worker.reach.host for worker in self.workers.values())
 
-    def on_hello(self, hello: Hello, now: float) -> Worker | Farewell | str:
+    def on_hello(self, hello: Hello, now: float) -> Worker | Shutdown | str:
         """The worker that the agent is; or why it must go; or what it has to wait for."""
         worker = self.find(hello.index, hello.attempt)
         if worker is None and self.spec.rendezvous:
@@ -148,7 +148,7 @@ class Membership:
                 return found
             worker = found
         if worker is None:
-            return Farewell("was given up for dead")
+            return Shutdown("was given up for dead")
         worker.node, worker.orders = hello.node, None
         return worker
 
@@ -241,22 +241,24 @@ class Membership:
         self._actions = []
         return [*actions, exit_policy.outcome] if exit_policy.outcome else actions
 
-    def _enrol(self, hello: Hello, now: float) -> Worker | Farewell | str:
+    def _enrol(self, hello: Hello, now: float) -> Worker | Shutdown | str:
         if hello.job == self.spec.name:
-            return Farewell("was given up for dead", may_return=True)
+            return Shutdown("was given up for dead", may_return=True)
         if hello.sizes != (sizes := (self.spec.min_workers, self.spec.max_workers)):
             theirs, ours = (f"{least}:{most}" for least, most in (hello.sizes, sizes))
-            return Farewell(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
+            return Shutdown(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
         most = self.kept_size or self.spec.max_workers
         # The index that it had elsewhere is no claim to one here.
-        seat = find_seat(self.workers, -1 if hello.job else hello.index, most)
-        if isinstance(seat, str):
-            return seat
-        if old := seat.taken_from:
+        opening = find_opening(self.workers, -1 if hello.job else hello.index, most)
+        if isinstance(opening, str):
+            return opening
+        if old := opening.taken_from:
             old.leaving = LOST
             self.on_agent_gone(old.index, old.attempt, now)
             del self.workers[old.index]
-        worker = self.workers.add(Worker(seat.index, hello.attempt, Contact.EXPECTED, heard_at=now))
+        worker = self.workers.add(
+            Worker(opening.index, hello.attempt, Contact.EXPECTED, heard_at=now)
+        )
         if hello.job:  # It has outlived a coordinator, and all record of that one.
             self._inherited.add(worker)
         return worker
@@ -268,33 +270,42 @@ class Membership:
                 worker.replicas[slot] = Replica(worker, slot, said.launch, Placement(), now, 0)
                 worker.admitted |= said.exit is None
                 self._serial = max(self._serial, said.launch)
-                self.generations.follow_on_from(said.standing.generation if said.standing else 0)
+                self.generations.follow_on_from(
+                    said.replica_status.generation if said.replica_status else 0
+                )
         self.gangs.enrol(worker)
 
     def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
         before, replica.report = replica.report, said
-        standing = replica.standing
-        self.exit_policy.uses_shoal |= said.standing is not None
-        self.exit_policy.has_checkpoints &= standing.has_checkpoints
-        self.exit_policy.cannot_save = self.exit_policy.cannot_save or standing.cannot_save
+        replica_status = replica.replica_status
+        self.exit_policy.uses_shoal |= said.replica_status is not None
+        self.exit_policy.has_checkpoints &= replica_status.has_checkpoints
+        self.exit_policy.cannot_save = self.exit_policy.cannot_save or replica_status.cannot_save
         if self.exit_policy.uses_shoal:
             self.gangs.kept = None
         elif said.traits.refusal:
             self.exit_policy.fail(said.traits.refusal)
         elif self.gangs.observe(said.traits):
             self._fix_the_size(said.traits.framework)
-        if standing.wants_to_leave and not self._is_unwanted(replica):
+        if replica_status.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
-            if said.standing != before.standing and standing.phase is Phase.TRAINING:
+            if (
+                said.replica_status != before.replica_status
+                and replica_status.phase is Phase.TRAINING
+            ):
                 replica.wave = self.exit_policy.failures.wave
                 replica.joined_at = replica.joined_at or now
             if self.exit_policy.on_progress(replica):
                 self.generations.stalls = 0
-            self.event_log.on_gauge(replica)
+            self.event_log.on_progress_report(replica)
         if said.exit:
             self.exit_policy.on_exit(replica, now, unwanted=self._is_unwanted(replica))
-        return (said.launch, said.standing, said.exit) != (before.launch, before.standing, None)
+        return (said.launch, said.replica_status, said.exit) != (
+            before.launch,
+            before.replica_status,
+            None,
+        )
 
     def _fix_the_size(self, framework: str) -> None:
         lasting, size = self.workers.lasting, self.kept_size
@@ -321,7 +332,7 @@ class Membership:
     def _admit(self, now: float) -> None:
         doubted = None
         if group := self.generations.current:
-            gauges = [member.report.gauge for member in group.members]
+            gauges = [member.report.progress_report for member in group.members]
             position, all_wait = [g.rounds for g in gauges], all(g.waits for g in gauges)
             if self._standstill.is_suspicious(position, all_wait=all_wait, now=now):
                 doubted = list(dict.fromkeys(member.worker for member in group.members))
@@ -336,12 +347,12 @@ class Membership:
 
     def _refuse_those_without_a_gpu(self) -> None:
         """Under torchrun nobody says that a job is for GPUs, but its other replicas show it."""
-        joined = [r for r in self.workers.replicas if r.standing.pid and not r.ended]
-        if not any(replica.standing.is_on_a_gpu for replica in joined):
+        joined = [r for r in self.workers.replicas if r.replica_status.pid and not r.ended]
+        if not any(replica.replica_status.is_on_a_gpu for replica in joined):
             return
         for replica in joined:
             worker = replica.worker
-            if not (replica.standing.is_on_a_gpu or replica.has_trained or worker.leaving):
+            if not (replica.replica_status.is_on_a_gpu or replica.has_trained or worker.leaving):
                 worker.refusal = (
                     f"the job trains on GPUs, and torch finds none on {worker.node}; check "
                     "`nvidia-smi` and the build of torch there"
@@ -385,7 +396,7 @@ class Membership:
     def _check_prospects(self, now: float) -> None:
         spec, staying = self.spec, self.workers.staying
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
-            troubles = (replica.standing.trouble for replica in self.workers.replicas)
+            troubles = (replica.replica_status.trouble for replica in self.workers.replicas)
             self.exit_policy.fail(
                 f"the replicas cannot work together: {next(filter(None, troubles), '')}"
             )
@@ -412,7 +423,7 @@ class Membership:
             self.event_log.say(f"not suspending, which would lose work: {self.unsaved.cause}")
 
     def _limit_the_wait(self, now: float) -> None:
-        if (limit := self.spec.habits.wait_limit) is None:
+        if (limit := self.spec.conventions.wait_limit) is None:
             return
         present, needed = sum(w.is_present for w in self.workers.staying), self.gangs.quorum
         if present >= needed:
@@ -507,13 +518,13 @@ class Membership:
         """Without a shared output folder, only some hosts have the job's furthest checkpoint."""
         saved, replicas = self.saved, self.workers.replicas
         ready = [r.worker for r in replicas if r.is_ready and r.worker.is_present]
-        is_founding = ready and not (
+        is_starting = ready and not (
             self.exit_policy.suspending or any(r.holds_state for r in replicas)
         )
-        if not (saved and is_founding) or any(worker.saved >= saved.position for worker in ready):
+        if not (saved and is_starting) or any(worker.saved >= saved.position for worker in ready):
             self._search.reset()
             return
-        has_waited = self._search.has_lasted(FOUNDING_GRACE, now)
+        has_waited = self._search.has_lasted(START_GRACE, now)
         if any(w.node == saved.node or (saved.is_shared and w.shares_output) for w in ready):
             if has_waited:  # It was removed, and is not merely slow to show.
                 best = max(ready, key=lambda worker: worker.saved)
@@ -556,7 +567,8 @@ class Membership:
         members = [r for r in group.members if not r.ended] if group and is_due else []
         # Shoal sees a Horovod program's commits, which may be many steps apart.
         if not (
-            exit_policy.has_checkpoints or any(member.report.gauge.waits for member in members)
+            exit_policy.has_checkpoints
+            or any(member.report.progress_report.waits for member in members)
         ):
             members = []
         self.event_log.say(self.stall.observe(exit_policy.progress.step, members, now))
@@ -569,9 +581,9 @@ class Membership:
                     orders = replace(orders, serial=self._next_serial())
                 self._actions.append(SendOrders(worker.index, orders))
 
-    def _orders(self, worker: Worker) -> Orders | Farewell:
+    def _orders(self, worker: Worker) -> Orders | Shutdown:
         if worker.leaving and not worker.is_running:
-            return Farewell(worker.leaving, 1 if worker.refusal else EXIT_DEPARTED)
+            return Shutdown(worker.leaving, 1 if worker.refusal else EXIT_DEPARTED)
         replicas = (self._order(worker.replicas.get(slot)) for slot in range(worker.slots))
         return Orders(0, tuple(replicas), self._admissions.probe_for(worker), worker.host)
 

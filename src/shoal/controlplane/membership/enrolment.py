@@ -7,23 +7,23 @@ from shoal.controlplane.membership.roster import Contact, Roster, Worker
 
 
 @dataclass(frozen=True)
-class Seat:
+class Opening:
     index: int
     taken_from: Worker | None = None
     """One that has fallen silent, most likely the newcomer's own host before it went down."""
 
 
-def find_seat(workers: Roster, wish: int, max_workers: int) -> Seat | str:
-    """`wish` is an index, or -1 for any. Without a seat, returns what to wait for."""
+def find_opening(workers: Roster, wish: int, max_workers: int) -> Opening | str:
+    """`wish` is an index, or -1 for any. Without an opening, returns what to wait for."""
     if holder := workers.get(wish):
         if _can_be_spared(holder):
-            return Seat(wish, holder)
+            return Opening(wish, holder)
         return f"node rank {wish} is taken, by {holder.node or holder.name}"
     if len(workers.staying) < max_workers:
         free = next(index for index in itertools.count() if index not in workers)
-        return Seat(free if wish < 0 else wish)
+        return Opening(free if wish < 0 else wish)
     if spare := next(filter(_can_be_spared, workers.staying), None):
-        return Seat(spare.index, spare)
+        return Opening(spare.index, spare)
     return f"the job has its maximum of {max_workers}"
 
 

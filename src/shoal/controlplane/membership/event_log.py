@@ -25,9 +25,13 @@ class EventLog:
         if message:
             self._entries.append(Announce(message, pause, change))
 
-    def on_gauge(self, replica: Replica) -> None:
-        if self._group and replica is self._group.members[0] and replica.report.gauge.samples:
-            self.say(self.throughput.observe(replica.report.gauge))
+    def on_progress_report(self, replica: Replica) -> None:
+        if (
+            self._group
+            and replica is self._group.members[0]
+            and replica.report.progress_report.samples
+        ):
+            self.say(self.throughput.observe(replica.report.progress_report))
 
     def on_death(self, death: Death, replaced_in: float | None) -> None:
         message = f"{death.worker} {death.cause}"
@@ -50,7 +54,7 @@ class EventLog:
 
     def on_formation(self, group: Generation) -> None:
         before, self._group = self._group, group
-        size, leader = len(group.members), group.members[0].standing
+        size, leader = len(group.members), group.members[0].replica_status
         self.throughput.restart(size, leader.step)
         if group.mode is Mode.STOP:
             leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
@@ -62,7 +66,7 @@ class EventLog:
         where = f"{plural(size, 'replica')} from step {leader.step}"
         stayed = [member for member in group.members if before and member in before.ranks]
         if before and stayed:
-            pause = max(member.standing.pause for member in stayed)
+            pause = max(member.replica_status.pause for member in stayed)
             changes = "; ".join(self._changes(before, group))
             gone = [member for member in before.members if member not in group.ranks]
             change: Change = (

@@ -1,6 +1,6 @@
 """What the end of a process means, and when it is the end of the job."""
 
-from shoal.common.control.messages import Gauge, LoopAtExit, Phase
+from shoal.common.control.messages import ProgressReport, LoopAtExit, Phase
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership.actions import Finish
@@ -17,7 +17,7 @@ class ExitPolicy:
     def __init__(self, spec: JobSpec, workers: Roster, event_log: EventLog) -> None:
         self._spec, self._workers, self._event_log = spec, workers, event_log
         self.failures = Failures()
-        self.progress = Gauge()
+        self.progress = ProgressReport()
         """Where the job stands, which after a return to a checkpoint is behind `_furthest`."""
         self._generation = self._furthest = self._saved_in = 0
         self.outcome: Finish | None = None
@@ -47,25 +47,34 @@ class ExitPolicy:
     def on_progress(self, replica: Replica) -> bool:
         """Returns whether the job has got further than ever; steps that are redone do not count."""
         self.has_trained = True
-        gauge, standing = replica.report.gauge, replica.standing
-        self._saved_in = max(self._saved_in, standing.saved_in)
-        is_new = gauge.step > self._furthest
+        progress_report, replica_status = replica.report.progress_report, replica.replica_status
+        self._saved_in = max(self._saved_in, replica_status.saved_in)
+        is_new = progress_report.step > self._furthest
         if is_new:
-            self._furthest = gauge.step
+            self._furthest = progress_report.step
             self.failures.forget()
-        if gauge.step < standing.step:  # It has joined, and its loop has yet to begin.
-            gauge = Gauge(standing.step)
-        if (standing.generation, gauge.step) >= (self._generation, self.progress.step):
-            self._generation = standing.generation
-            if gauge.samples or gauge.step != self.progress.step or not self.progress.samples:
-                self.progress = gauge  # A newcomer knows the step, but not its loss.
+        if (
+            progress_report.step < replica_status.step
+        ):  # It has joined, and its loop has yet to begin.
+            progress_report = ProgressReport(replica_status.step)
+        if (replica_status.generation, progress_report.step) >= (
+            self._generation,
+            self.progress.step,
+        ):
+            self._generation = replica_status.generation
+            if (
+                progress_report.samples
+                or progress_report.step != self.progress.step
+                or not self.progress.samples
+            ):
+                self.progress = progress_report  # A newcomer knows the step, but not its loss.
         return is_new
 
     def on_exit(self, replica: Replica, now: float, *, unwanted: bool) -> None:
         replica.ended = True
-        worker, standing, end = replica.worker, replica.standing, replica.report.exit
+        worker, replica_status, end = replica.worker, replica.replica_status, replica.report.exit
         assert end is not None
-        failure = standing.failure
+        failure = replica_status.failure
         if failure and failure.fatal:
             if (replica.has_trained and not failure.is_local) or not self._state_survives():
                 self.fail(failure.message, failure.traceback)
@@ -73,15 +82,18 @@ class ExitPolicy:
                 worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
                 if replica.has_trained:  # The others may have regrouped before this was known.
                     self._event_log.say(f"{worker.name} {worker.leaving}")
-        elif standing.obsolete or (standing.phase is Phase.GONE and not failure):
+        elif replica_status.obsolete or (replica_status.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
-        elif fault := _misjudged_loop(standing.loop_at_exit, end.code):
+        elif fault := _misjudged_loop(replica_status.loop_at_exit, end.code):
             self.fail(fault)
         elif end.code == 0 and replica.has_trained and not failure:
             replica.finished = True
-            self._concluded |= standing.rank == 0
+            self._concluded |= replica_status.rank == 0
             first = self._first_to_finish
-            if first is None or replica.report.gauge.rounds < first.report.gauge.rounds:
+            if (
+                first is None
+                or replica.report.progress_report.rounds < first.report.progress_report.rounds
+            ):
                 self._first_to_finish = replica
         elif unwanted and not replica.has_trained:
             pass  # It was told to stop, or lost its gang.
@@ -90,21 +102,23 @@ class ExitPolicy:
         else:
             is_one_of_a_gang = worker.slots > 1 and not self.uses_shoal
             name = worker.name + f" (rank {replica.placement.rank})" * is_one_of_a_gang
-            death = Death(name, end, failure, replica.report.gauge.site)
+            death = Death(name, end, failure, replica.report.progress_report.micro_batch)
             self.on_death(worker, [replica], death, now)
 
     def on_death(self, worker: Worker, victims: list[Replica], death: Death, now: float) -> None:
         if any(r.joined_at is not None and now - r.joined_at > HEALTHY_STRETCH for r in victims):
             worker.crashes = 0
         worker.crashes, worker.last_death = worker.crashes + 1, death.cause
-        delay = back_off(worker.crashes, self._spec.habits.cool_down)
+        delay = back_off(worker.crashes, self._spec.conventions.cool_down)
         worker.start_after = now + delay
         if not self._concluded and self._is_a_setback(worker, victims):
             wave = max((victim.wave for victim in victims), default=self.failures.wave)
             self.failures.record(death, wave)
             self.outcome = self.outcome or self.failures.verdict(
                 self._spec.restarts_allowed(uses_shoal=self.uses_shoal),
-                "--reset-limit" if self._spec.habits.tool == "horovodrun" else "--max-restarts",
+                "--reset-limit"
+                if self._spec.conventions.tool == "horovodrun"
+                else "--max-restarts",
                 state_survives=any(r.has_trained and not r.ended for r in self._workers.replicas),
             )
         replaced = not (self.outcome or worker.leaving or self.is_winding_up)
@@ -121,7 +135,7 @@ class ExitPolicy:
         if self._concluded or (all_finished and not self.has_trained):
             # One that was removed a moment ago may still be running its `finally` blocks.
             if not any(
-                r.is_running and r.worker.is_connected and r.standing.phase is Phase.GONE
+                r.is_running and r.worker.is_connected and r.replica_status.phase is Phase.GONE
                 for r in replicas
             ):
                 self.outcome = Finish(State.SUCCEEDED, 0)
@@ -152,9 +166,9 @@ class ExitPolicy:
     def _check_agreement(self, replicas: list[Replica]) -> None:
         if (done := self._first_to_finish) is None:
             return
-        rounds = done.report.gauge.rounds
+        rounds = done.report.progress_report.rounds
         for other in (r for r in replicas if r.has_trained and (r.holds_state or r.finished)):
-            if other.standing.round >= rounds or other.report.gauge.rounds > rounds:
+            if other.replica_status.round >= rounds or other.report.progress_report.rounds > rounds:
                 self.fail(
                     f"the replicas disagree: {done.worker.name} finished the script while "
                     f"{other.worker.name} went on training or evaluating. Every replica "
@@ -174,7 +188,10 @@ class ExitPolicy:
         if not victims:
             return not self._spec.rendezvous and len(others) < self.needed
         sound = [
-            r for w in others for r in w.replicas.values() if r.report.standing and not r.ended
+            r
+            for w in others
+            for r in w.replicas.values()
+            if r.report.replica_status and not r.ended
         ]
         return count_workers(sound) < self._spec.min_workers
 

@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 from dataclasses import dataclass
 
-from shoal.common.control.messages import Exit, Failure, Site
+from shoal.common.control.messages import Exit, Failure, MicroBatchId
 from shoal.common.job.status import State
 from shoal.common.units import plural
 from shoal.controlplane.membership.actions import Finish
@@ -24,7 +24,7 @@ class Death:
     exit: Exit | None = None
     """None if the agent died."""
     failure: Failure | None = None
-    site: Site | None = None
+    micro_batch: MicroBatchId | None = None
     explanation: str = ""
     """What is known of an agent's end."""
 
@@ -67,10 +67,10 @@ class Failures:
             self._recoveries += 1
 
     @property
-    def suspect(self) -> Site | None:
+    def suspect(self) -> MicroBatchId | None:
         """A micro-batch that has killed twice."""
-        sites = Counter(death.site for death in self._deaths if death.site)
-        return next((site for site, deaths in sites.items() if deaths >= 2), None)
+        sites = Counter(death.micro_batch for death in self._deaths if death.micro_batch)
+        return next((micro_batch for micro_batch, deaths in sites.items() if deaths >= 2), None)
 
     def verdict(self, max_restarts: int, flag: str, *, state_survives: bool) -> Finish | None:
         if self._recoveries > max_restarts:
@@ -88,11 +88,11 @@ class Failures:
             return Finish(State.FAILED, 1, reason)
         first = next((death for death in self._deaths if death.failure), self._deaths[0])
         message = f"{reason}: {first.worker} {first.cause}"
-        if site := self.suspect:
-            more = site.size - len(site.samples)
+        if micro_batch := self.suspect:
+            more = micro_batch.size - len(micro_batch.samples)
             message += (
-                f"\nmicro-batch {site.index} of step {site.step} ended each replica that took it; "
-                f"check samples {', '.join(map(str, site.samples))}"
+                f"\nmicro-batch {micro_batch.index} of step {micro_batch.step} ended each replica that took it; "
+                f"check samples {', '.join(map(str, micro_batch.samples))}"
                 + (f" and {more} more" if more else "")
             )
         code = first.exit.code if first.exit else 1

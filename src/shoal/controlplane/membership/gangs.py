@@ -11,7 +11,7 @@ start as they come.
 from shoal.common.control.messages import Traits
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.term import KeptSize
-from shoal.controlplane.membership.roster import FOUNDING_GRACE, Contact, Patience, Replica, Worker
+from shoal.controlplane.membership.roster import START_GRACE, Contact, Patience, Replica, Worker
 
 _OVERDUE = 60.0
 
@@ -19,7 +19,7 @@ _OVERDUE = 60.0
 class Gangs:
     def __init__(self, spec: JobSpec) -> None:
         self._min_workers, self._max_workers = spec.min_workers, spec.max_workers
-        self._workers_to_start = spec.habits.workers_to_start
+        self._workers_to_start = spec.conventions.workers_to_start
         self._last_call = spec.rendezvous.last_call if spec.rendezvous else 0.0
         self._spec = spec
         self.wanted = 0
@@ -129,7 +129,7 @@ class Gangs:
         if has_room and not self._patience.has_lasted(self._last_call, now):
             return False
         return not any(_is_coming(w, now) for w in staying) or self._patience.has_lasted(
-            FOUNDING_GRACE, now
+            START_GRACE, now
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shoal.common.control.messages import Assignment, Mode, Phase
-from shoal.controlplane.membership.roster import FOUNDING_GRACE, Patience, Replica, count_workers
+from shoal.controlplane.membership.roster import START_GRACE, Patience, Replica, count_workers
 
 REPORT_GRACE = 0.25
 """Agents report apart, so what one says of a broken group may come before what explains it."""
@@ -41,12 +41,15 @@ class Generation:
     def may_have_unknown_holders(self) -> bool:
         """Some have met, so a newcomer that is yet to report may have got the state there."""
         return any(self._says(m, Phase.TRAINING, Phase.STALLED) for m in self.members) and any(
-            m.is_ready and m.worker.is_present and m.standing.generation < self.number
+            m.is_ready and m.worker.is_present and m.replica_status.generation < self.number
             for m in self.members
         )
 
     def _says(self, member: Replica, *phases: Phase) -> bool:
-        return member.standing.generation == self.number and member.standing.phase in phases
+        return (
+            member.replica_status.generation == self.number
+            and member.replica_status.phase in phases
+        )
 
 
 class Generations:
@@ -92,7 +95,9 @@ class Generations:
         self._void = tuple(past.number for past in self._occupied if past.has_lost_a_member())
         if self.formed is None and (self._void or self._has_unknown_past or not all_known):
             # Who was in an earlier coordinator's groups is not known, so any loss voids them.
-            numbers = {replica.standing.generation for replica in replicas if replica.holds_state}
+            numbers = {
+                replica.replica_status.generation for replica in replicas if replica.holds_state
+            }
             self._void += tuple(sorted(n for n in numbers if n <= self._first_number))
         current = self.current
         lost = current is not None and current.number in self._void
@@ -133,7 +138,7 @@ class Generations:
             generation=self.current.number,
             rank=rank,
             size=len(self.current.members),
-            hub=(leader.worker.host, leader.standing.port),
+            hub=(leader.worker.host, leader.replica_status.port),
             mode=self.current.mode,
             dismissed=rank is None and replica.worker.leaving is not None,
             void=self._void,
@@ -159,14 +164,14 @@ class Generations:
         self, replicas: list[Replica], now: float, saved: tuple[int, int] | None
     ) -> list[Replica]:
         """A group with no state, which starts afresh or from its leader's furthest checkpoint."""
-        if any(not r.ended and r.standing.phase is Phase.GONE for r in replicas):
+        if any(not r.ended and r.replica_status.phase is Phase.GONE for r in replicas):
             return []  # It may still be writing the checkpoint to start from.
         staying = [r for r in replicas if not r.worker.leaving]
         ready = [r for r in staying if r.is_ready and r.worker.is_present]
         if count_workers(ready) < self._min_workers:
             self._patience.reset()
             return []
-        if len(ready) < len(staying) and not self._patience.has_lasted(FOUNDING_GRACE, now):
+        if len(ready) < len(staying) and not self._patience.has_lasted(START_GRACE, now):
             return []
         if saved is None:
             return ready
@@ -177,4 +182,4 @@ class Generations:
         """Members keep their order, so the leader changes only when it goes."""
         if self.current and holder in self.current.ranks:
             return False, 0, self.current.ranks[holder]
-        return True, -holder.standing.generation, holder.standing.rank or 0
+        return True, -holder.replica_status.generation, holder.replica_status.rank or 0

@@ -1,6 +1,6 @@
 """The share of a job's time that went into steps which were kept."""
 
-from shoal.common.control.messages import Gauge
+from shoal.common.control.messages import ProgressReport
 
 
 class Goodput:
@@ -8,7 +8,7 @@ class Goodput:
         """From where an earlier coordinator left off."""
         self.active_seconds = self._earlier = active_seconds
         self._kept, self._step = (share or 0.0) * active_seconds, step
-        self._last: tuple[object, Gauge] = (None, Gauge())
+        self._last: tuple[object, ProgressReport] = (None, ProgressReport())
 
     @property
     def share(self) -> float | None:
@@ -17,15 +17,17 @@ class Goodput:
     def pass_time(self, now: float) -> None:
         self.active_seconds = self._earlier + now
 
-    def observe(self, replica: object, gauge: Gauge) -> None:
+    def observe(self, replica: object, progress_report: ProgressReport) -> None:
         """Take a reading of the replica that is furthest. One that is behind earlier readings
         has resumed from a checkpoint; the steps that it lost count as of average length."""
-        before = self._last[1] if replica is self._last[0] else Gauge()
-        if not (steps := gauge.steps_done - before.steps_done):
+        before = self._last[1] if replica is self._last[0] else ProgressReport()
+        if not (steps := progress_report.steps_done - before.steps_done):
             return
-        first = gauge.step - steps
-        if gauge.step < self._step:
+        first = progress_report.step - steps
+        if progress_report.step < self._step:
             self._kept, self._step = self._kept * first / self._step, first
-        seconds_per_step = (gauge.seconds_in_steps - before.seconds_in_steps) / steps
-        self._kept += seconds_per_step * (gauge.step - (self._step if self._kept else first))
-        self._step, self._last = gauge.step, (replica, gauge)
+        seconds_per_step = (progress_report.seconds_in_steps - before.seconds_in_steps) / steps
+        self._kept += seconds_per_step * (
+            progress_report.step - (self._step if self._kept else first)
+        )
+        self._step, self._last = progress_report.step, (replica, progress_report)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from shoal.common.control.messages import (
-    Farewell,
+    Shutdown,
     Findings,
     Orders,
     Phase,
     Placement,
-    Reach,
+    Endpoint,
     ReplicaReport,
-    Standing,
+    ReplicaStatus,
 )
 
-FOUNDING_GRACE = 10.0
+START_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
 
 LOST = "was lost"
@@ -23,7 +23,7 @@ LOST = "was lost"
 REMOVED = "was removed"
 """A worker's reason for leaving, where the job was made smaller."""
 
-_NO_STANDING = Standing()
+_NO_STANDING = ReplicaStatus()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
 
@@ -69,8 +69,8 @@ class Replica:
     """It ran the script to its end."""
 
     @property
-    def standing(self) -> Standing:
-        return self.report.standing or _NO_STANDING
+    def replica_status(self) -> ReplicaStatus:
+        return self.report.replica_status or _NO_STANDING
 
     @property
     def is_running(self) -> bool:
@@ -78,15 +78,15 @@ class Replica:
 
     @property
     def has_trained(self) -> bool:
-        return self.standing.rank is not None
+        return self.replica_status.rank is not None
 
     @property
     def holds_state(self) -> bool:
-        return not self.ended and self.standing.phase in (Phase.TRAINING, Phase.STALLED)
+        return not self.ended and self.replica_status.phase in (Phase.TRAINING, Phase.STALLED)
 
     @property
     def is_ready(self) -> bool:
-        return not self.ended and self.standing.phase is Phase.READY
+        return not self.ended and self.replica_status.phase is Phase.READY
 
 
 class Contact(Enum):
@@ -104,10 +104,10 @@ class Worker:
     replicas: dict[int, Replica] = field(default_factory=dict)
     heard_at: float = 0.0
     serial: int = -1
-    orders: Orders | Farewell | None = None
+    orders: Orders | Shutdown | None = None
     node: str = ""
     slots: int = 1
-    reach: Reach = field(default_factory=Reach)
+    reach: Endpoint = field(default_factory=Endpoint)
     host: str = ""
     """The address that its peers are given."""
     findings: Findings | None = None

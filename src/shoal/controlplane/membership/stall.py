@@ -48,11 +48,11 @@ class Stall:
 
 
 def _what_keeps(replica: Replica) -> str:
-    gauge = replica.report.gauge
+    progress_report = replica.report.progress_report
     if replica.worker.contact is Contact.SILENT:
         return "silent"
-    if gauge.waits:
+    if progress_report.waits:
         return ""
-    if not replica.standing.has_checkpoints:
+    if not replica.replica_status.has_checkpoints:
         return "outside any collective"
-    return gauge.activity or _UNTIMED
+    return progress_report.activity or _UNTIMED

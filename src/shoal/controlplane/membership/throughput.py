@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from shoal.common.control.messages import Gauge
+from shoal.common.control.messages import ProgressReport
 from shoal.common.units import plural
 
 _WINDOW = 10.0
@@ -17,8 +17,8 @@ class Throughput:
         self.current: float | None = None
         self._size = 0
         self._since_step = 0
-        self._first: Gauge | None = None
-        self._recent: deque[Gauge] = deque()
+        self._first: ProgressReport | None = None
+        self._recent: deque[ProgressReport] = deque()
         self._warned: set[int] = set()
 
     def restart(self, size: int, step: int) -> None:
@@ -26,22 +26,27 @@ class Throughput:
         self._first = self.current = None
         self._recent.clear()
 
-    def observe(self, gauge: Gauge) -> str | None:
+    def observe(self, progress_report: ProgressReport) -> str | None:
         """Take a reading of the leader's. Returns a warning, once per size that does not pay."""
         # A group's first step holds the pause and the newcomers' warming up.
-        if gauge.step <= self._since_step or (self._recent and not self._is_news(gauge)):
+        if progress_report.step <= self._since_step or (
+            self._recent and not self._is_news(progress_report)
+        ):
             return None
-        self._first = self._first or gauge
-        self._recent.append(gauge)
-        while len(self._recent) > 2 and gauge.clock - self._recent[1].clock > _WINDOW:
+        self._first = self._first or progress_report
+        self._recent.append(progress_report)
+        while len(self._recent) > 2 and progress_report.clock - self._recent[1].clock > _WINDOW:
             self._recent.popleft()
-        if gauge is self._first:
+        if progress_report is self._first:
             return None
-        self.current = _rate(self._recent[0], gauge)
-        seconds, steps = gauge.clock - self._first.clock, gauge.step - self._first.step
+        self.current = _rate(self._recent[0], progress_report)
+        seconds, steps = (
+            progress_report.clock - self._first.clock,
+            progress_report.step - self._first.step,
+        )
         if seconds < _ENOUGH_SECONDS or steps < _ENOUGH_STEPS:
             return None
-        rate = self.by_size[self._size] = _rate(self._first, gauge)
+        rate = self.by_size[self._size] = _rate(self._first, progress_report)
         smaller = [(other, size) for size, other in self.by_size.items() if size < self._size]
         best_rate, best_size = max(smaller, default=(0.0, 0))
         if rate >= best_rate * _NOISE or self._size in self._warned:
@@ -52,8 +57,11 @@ class Throughput:
             f"{best_rate:.0f} samples/s); consider scaling in"
         )
 
-    def _is_news(self, gauge: Gauge) -> bool:
-        return gauge.clock > self._recent[-1].clock and gauge.step > self._recent[-1].step
+    def _is_news(self, progress_report: ProgressReport) -> bool:
+        return (
+            progress_report.clock > self._recent[-1].clock
+            and progress_report.step > self._recent[-1].step
+        )
 
 
 def useless_size_warning(size: int, micro_batches: int) -> str | None:
@@ -68,5 +76,5 @@ def useless_size_warning(size: int, micro_batches: int) -> str | None:
     )
 
 
-def _rate(start: Gauge, end: Gauge) -> float:
+def _rate(start: ProgressReport, end: ProgressReport) -> float:
     return (end.samples - start.samples) / (end.clock - start.clock)

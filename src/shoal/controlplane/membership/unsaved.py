@@ -12,8 +12,10 @@ class Unsaved:
         """A replica that is to stop cannot."""
 
     def observe(self, replicas: list[Replica], step: int, now: float) -> None:
-        troubled = [r.standing for r in replicas if r.holds_state and r.standing.save_trouble]
-        self.is_blocked = any(standing.waits_to_save for standing in troubled)
+        troubled = [
+            r.replica_status for r in replicas if r.holds_state and r.replica_status.save_trouble
+        ]
+        self.is_blocked = any(replica_status.waits_to_save for replica_status in troubled)
         if not troubled:
             self._since, self.cause, self.message = None, "", ""
             return

@@ -8,11 +8,11 @@ from torch import Tensor
 from shoal.distributed import tree
 from shoal.distributed.group import Group
 from shoal.distributed.layout import Layout, Piece
-from shoal.distributed.partial import Offer, PartialSum, Slabs
+from shoal.distributed.partial import Offer, PartialSum, BufferPool
 from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.reduce_scatter import Communicator
 from shoal.distributed.shared_memory import Mappings
-from shoal.distributed.transport import Give, Take
+from shoal.distributed.transport import Send, Take
 from shoal.horovod.collectives.protocol import Kind, Op, Request
 
 _CPU = torch.device("cpu")
@@ -37,13 +37,13 @@ class Algorithms:
         self._group, self._host, self._rank = group, host, group.rank
         others = frozenset(range(group.size)) - {group.rank}
         self._wire = ProcessGroupTransport(group, others, _CPU, host) if others else None
-        self._meshes: dict[torch.device, tuple[Communicator, Slabs]] = {}
+        self._communicators: dict[torch.device, tuple[Communicator, BufferPool]] = {}
 
     def close(self) -> None:
         self._group.close()
         for transport in (
             self._wire,
-            *(communicator for communicator, _ in list(self._meshes.values())),
+            *(communicator for communicator, _ in list(self._communicators.values())),
         ):
             if transport:
                 transport.close()
@@ -78,12 +78,12 @@ class Algorithms:
 
     def _sum_over_all(self, tensors: list[Tensor]) -> list[Tensor]:
         group, device = self._group, tensors[0].device
-        if device not in self._meshes:
-            self._meshes[device] = (
+        if device not in self._communicators:
+            self._communicators[device] = (
                 Communicator(group, device, self._host, Mappings()),
-                Slabs(device),
+                BufferPool(device),
             )
-        communicator, slabs = self._meshes[device]
+        communicator, slabs = self._communicators[device]
         # Row-major, since ranks need not keep a tensor in the same memory format.
         layout = Layout([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors])
         partial = PartialSum(layout, slabs, group.size, range(group.rank, group.rank + 1))
@@ -150,14 +150,14 @@ class Algorithms:
 
     def _swap(self, outbound: Transfers, inbound: Transfers) -> None:
         assert self._wire is not None
-        gives = [Give(rank, _bytes(tensor)) for rank, tensor in outbound if tensor.numel()]
+        sends = [Send(rank, _bytes(tensor)) for rank, tensor in outbound if tensor.numel()]
         takes = [
-            Take(rank, None, Piece(0, tensor.nbytes, torch.uint8), _bytes(tensor))
+            Receive(rank, None, Piece(0, tensor.nbytes, torch.uint8), _bytes(tensor))
             for rank, tensor in inbound
             if tensor.numel()
         ]
         try:
-            self._wire.swap(gives, takes)()
+            self._wire.swap(sends, takes)()
         except RuntimeError as error:
             raise ConnectionError(str(error).partition("\n")[0]) from error
 

@@ -245,7 +245,7 @@ class _Alarm:
     """Ends every wait of an engine's threads."""
 
     def __init__(self) -> None:
-        self._bell = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
+        self._wakeup = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self._once = threading.Lock()
 
     @property
@@ -255,14 +255,14 @@ class _Alarm:
     def ring(self) -> bool:
         """True for the first to ring."""
         is_first = self._once.acquire(blocking=False)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
         return is_first
 
     def wait(self, fd: int, event: int) -> None:
         poller = select.poll()
         poller.register(fd, event)
-        poller.register(self._bell, select.POLLIN)
-        if self._bell in dict(poller.poll()):
+        poller.register(self._wakeup, select.POLLIN)
+        if self._wakeup in dict(poller.poll()):
             raise ConnectionAbortedError("the group was given up")
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
 
-from shoal.common.control.messages import Assignment, Gauge, Mode, Phase
+from shoal.common.control.messages import Assignment, ProgressReport, Mode, Phase
 from shoal.common.control.progress_page import Activity
 from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.horovod.collectives.engine import GroupEngine
@@ -58,7 +58,7 @@ class ElasticSession:
         self._world, self._link = world, AgentLink(world.config)
         self._file = CommitFile(world.config.output_dir, world.config.token)
         self._generation = self._commits = self._resets = 0
-        self._holds_state = self._is_in_step = self._is_seated = False
+        self._holds_state = self._is_in_step = self._is_member = False
         self._pid, self._excepthook = os.getpid(), sys.excepthook
         self._link.on_assignment = self._check
         self._link.progress_page.show_rounds(
@@ -89,13 +89,13 @@ class ElasticSession:
         self._link.publish(cannot_save=why_unsavable(state))
         while True:
             try:
-                if self._is_seated:
+                if self._is_member:
                     state.sync()
                 else:
                     self._regroup(state, began_at)
                 result = work()
             except HostsUpdatedInterrupt:
-                began_at, self._is_seated, self._is_in_step = time.monotonic(), False, True
+                began_at, self._is_member, self._is_in_step = time.monotonic(), False, True
                 state.save()
                 self._world.engine.close()
             except Exception as error:
@@ -115,7 +115,7 @@ class ElasticSession:
 
     def on_commit(self) -> None:
         self._commits += 1
-        self._link.progress_page.show_progress(Gauge(step=self._commits))
+        self._link.progress_page.show_progress(ProgressReport(step=self._commits))
 
     def check_for_a_change(self) -> None:
         """Collective, so that all stop at the same commit."""
@@ -153,7 +153,7 @@ class ElasticSession:
             )
             self._check_reset_limit()
             if assignment.mode is Mode.TRAIN:
-                self._is_seated = True
+                self._is_member = True
                 return
             self._world.engine.close()
             self._link.wait_for(self._is_newer)
@@ -187,7 +187,7 @@ class ElasticSession:
     def _form(self, state: Recoverable) -> tuple[Assignment, int]:
         """Returns the new assignment, and the generation in which this rank last had the state."""
         link = self._link
-        earlier = link.standing.generation if self._holds_state else 0
+        earlier = link.replica_status.generation if self._holds_state else 0
         if not self._holds_state:
             link.publish(phase=Phase.READY)
         while True:
@@ -220,7 +220,7 @@ class ElasticSession:
             self._world.engine.abandon("another rank was lost")
 
     def _give_up(self, trouble: str) -> None:
-        self._is_seated = self._is_in_step = False
+        self._is_member = self._is_in_step = False
         self._world.engine.abandon(trouble)
         self._world.engine.has_lost_a_call = False
         phase = Phase.STALLED if self._holds_state else Phase.READY

@@ -27,7 +27,7 @@ _STALL_WARNING = 60.0
 _STALL_LIMIT = 1200.0
 
 
-class Seat(NamedTuple):
+class Location(NamedTuple):
     node: str
     """Ranks of one node number their GPUs alike."""
     local_rank: int
@@ -44,14 +44,19 @@ class Ranks:
     is_homogeneous: bool = True
 
     @classmethod
-    def among(cls, seats: list[Seat], rank: int) -> "Ranks":
-        own, nodes = seats[rank], [seat.node for seat in seats]
-        across = [other for other, seat in enumerate(seats) if seat.local_rank == own.local_rank]
+    def among(cls, locations: list[Location], rank: int) -> "Ranks":
+        own, nodes = locations[rank], [location.node for location in locations]
+        across = [
+            other
+            for other, location in enumerate(locations)
+            if location.local_rank == own.local_rank
+        ]
         local = own.local_rank, nodes.count(own.node)
         is_even = (
-            len(set(nodes)) * local[1] == len(seats) and len(set(map(nodes.count, set(nodes)))) == 1
+            len(set(nodes)) * local[1] == len(locations)
+            and len(set(map(nodes.count, set(nodes)))) == 1
         )
-        return cls(rank, len(seats), *local, across.index(rank), len(across), is_even)
+        return cls(rank, len(locations), *local, across.index(rank), len(across), is_even)
 
 
 class World:
@@ -64,13 +69,13 @@ class World:
         self.peer_listener: PeerListener | None = None
         self._hub: Address | None = None
         self._starts = 0
-        self._seat = Seat(socket.gethostname(), 0)
+        self._location = Location(socket.gethostname(), 0)
         rank, size, local_size = 0, 1, 1
         # Taken out of the environment, so that a process that the script starts is not a rank.
         if text := os.environ.pop(REPLICA_VARIABLE, None):
             config = self.config = msgspec.json.decode(text, type=ReplicaConfig)
             rank, size, self._hub = config.rank, config.world_size, config.master
-            self._seat = Seat(config.node, config.local_rank)
+            self._location = Location(config.node, config.local_rank)
             port = config.master[1] if config.master and rank == 0 else 0
             self.peer_listener = PeerListener(config.listen_host, config.token, port)
             local_size = config.local_rank + 1
@@ -82,8 +87,8 @@ class World:
                 meeting.hub,
                 meeting.peer_listener,
             )
-            self._seat = Seat(self._seat.node, place.local_rank)
-        self.ranks = Ranks(rank, size, self._seat.local_rank, local_size)
+            self._location = Location(self._location.node, place.local_rank)
+        self.ranks = Ranks(rank, size, self._location.local_rank, local_size)
         """Only a forecast, while this process is a newcomer to an elastic job."""
         self._patience = self._read_patience()
         linux.keep_freed_memory()
@@ -126,12 +131,12 @@ class World:
                 for link in stars[-1]:
                     on_failure.callback(link.close)
             group = Group(assignment.rank, assignment.size, stars[0], wait)
-            seats = group.share(self._seat, Seat)
+            locations = group.share(self._location, Location)
             self.engine = Engine()
             if group.size > 1:
                 host = assignment.host or group.local_host
                 self.engine = GroupEngine(group, stars[1], host, self._patience)
-            self.ranks = Ranks.among(seats, group.rank)
+            self.ranks = Ranks.among(locations, group.rank)
             on_failure.pop_all()
 
     def _read_patience(self) -> Patience:

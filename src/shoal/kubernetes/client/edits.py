@@ -2,7 +2,7 @@
 
 from shoal.errors import UsageError
 from shoal.kubernetes import work
-from shoal.kubernetes.elastic_job import Standing
+from shoal.kubernetes.elastic_job import ResourceStatus
 from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.names import Object
 
@@ -16,7 +16,7 @@ _READ_AT_THE_START = {
 
 def check(old: Object, new: Object, had: dict[str, str], has: dict[str, str]) -> None:
     """`had` and `has` are the job's variables, wherever they are kept."""
-    name, status = old["metadata"]["name"], Standing.of(old).job
+    name, status = old["metadata"]["name"], ResourceStatus.of(old).job
     before, after = (options_of(job["metadata"], job["spec"]) for job in (old, new))
     variables = had.keys() | has.keys()
     edited = [f"env {key}" for key in sorted(variables) if had.get(key) != has.get(key)]

@@ -18,7 +18,7 @@ from shoal.errors import ShoalError
 from shoal.kubernetes import names
 from shoal.kubernetes.api import ApiError
 from shoal.kubernetes.client.resource import ResourceJob
-from shoal.kubernetes.elastic_job import Standing, status_of
+from shoal.kubernetes.elastic_job import ResourceStatus, status_of
 from shoal.kubernetes.fileserver.connection import LauncherConnection
 from shoal.kubernetes.fileserver.protocol import OUTPUT
 
@@ -46,7 +46,7 @@ class ElasticJob(ResourceJob):
 
     def resume(self, workers: int | None = None) -> None:
         self._require_resumable()
-        if failure := Standing.of(self._resource()).failure:
+        if failure := ResourceStatus.of(self._resource()).failure:
             raise ShoalError(f"job {self.name} never started ({failure}); delete it, and submit it")
         self._change(suspend=False, workers=self._size(workers or 0, relative=not workers))
         self._ask(Resume())
@@ -85,9 +85,9 @@ class ElasticJob(ResourceJob):
         return file
 
     def _has_begun(self) -> bool:
-        if Standing.of(self._first_seen).job is None:
+        if ResourceStatus.of(self._first_seen).job is None:
             self._first_seen = self._resource()
-        return Standing.of(self._first_seen).job is not None
+        return ResourceStatus.of(self._first_seen).job is not None
 
     def _size(self, count: int, *, relative: bool) -> int:
         spec = self._resource()["spec"]
@@ -122,7 +122,7 @@ class ElasticJob(ResourceJob):
         except (ApiError, OSError) as error:
             if "403" in str(error):
                 raise ShoalError("Kubernetes does not let you forward to pods' ports") from error
-            pod = Standing.of(self._resource()).launcher
+            pod = ResourceStatus.of(self._resource()).launcher
             reason = (pod and pod.reason) or "it is being replaced"
             raise ConnectionError(f"cannot reach the launcher of {self.name}: {reason}") from error
         return connection

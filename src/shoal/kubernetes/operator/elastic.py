@@ -7,7 +7,7 @@ from shoal.common.job.status import JobStatus, State
 from shoal.common.job.term import WorkerRecord
 from shoal.errors import ShoalError
 from shoal.kubernetes import names, storage
-from shoal.kubernetes.elastic_job import Standing, status_of
+from shoal.kubernetes.elastic_job import ResourceStatus, status_of
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import elastic_objects as objects
 from shoal.kubernetes.operator.owned_objects import OwnedObjects, with_condition
@@ -22,15 +22,20 @@ _EVENT_LIFE = 1800.0
 
 def reconcile(owned_objects: OwnedObjects, now: float) -> None:
     job, pods = owned_objects.job, owned_objects.owned(names.POD)
-    standing, launcher = Standing.of(job), pods.pop(f"{owned_objects.name}-launcher", None)
-    failure = standing.failure or (_why_hopeless(launcher) if launcher and not standing.job else "")
+    resource_status, launcher = (
+        ResourceStatus.of(job),
+        pods.pop(f"{owned_objects.name}-launcher", None),
+    )
+    failure = resource_status.failure or (
+        _why_hopeless(launcher) if launcher and not resource_status.job else ""
+    )
     if failure:
-        report = standing.launcher
+        report = resource_status.launcher
         if launcher:
             owned_objects.remove(launcher)
     else:
         report = _keep_launcher(owned_objects, launcher, now)
-    reports = _keep_workers(owned_objects, standing, pods, now)
+    reports = _keep_workers(owned_objects, resource_status, pods, now)
     own = msgspec.to_builtins({"launcher": report, "pods": reports, "failure": failure})
     status = status_of(job | {"status": job.get("status", {}) | own})
     owned_objects.set_status(
@@ -89,16 +94,19 @@ def _why_hopeless(launcher: Object) -> str:
 
 
 def _keep_workers(
-    owned_objects: OwnedObjects, standing: Standing, pods: dict[str, Object], now: float
+    owned_objects: OwnedObjects,
+    resource_status: ResourceStatus,
+    pods: dict[str, Object],
+    now: float,
 ) -> list[PodReport]:
-    wanted = standing.roster[: 2 * owned_objects.job["spec"]["maxWorkers"]]
+    wanted = resource_status.roster[: 2 * owned_objects.job["spec"]["maxWorkers"]]
     attempts = {worker.attempt for worker in wanted}
     reports = {report.attempt: report for report in map(report_on, pods.values())}
     for attempt, report in reports.items():
         if attempt not in attempts:  # The job has let it go, or given it up for dead.
             owned_objects.remove(pods[report.name], gracePeriodSeconds=_GRACE_OF_THE_DISMISSED)
             owned_objects.free_the_name(pods[report.name], now)
-    earlier = {r.attempt: r for r in standing.pods if r.attempt in attempts and r.node}
+    earlier = {r.attempt: r for r in resource_status.pods if r.attempt in attempts and r.node}
     gone = earlier | owned_objects.memory.last_seen
     reports = {
         attempt: replace(report, state="ended") for attempt, report in gone.items()

@@ -28,7 +28,7 @@ from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.actions import Finish
 from shoal.errors import EXIT_DEPARTED, ShoalError, UsageError
 from shoal.kubernetes import names, pod_options, storage
-from shoal.kubernetes.elastic_job import Standing
+from shoal.kubernetes.elastic_job import ResourceStatus
 from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.fileserver.protocol import OUTPUT
 from shoal.kubernetes.names import Object
@@ -44,12 +44,12 @@ _LOST = "the log and any files in the launcher were lost with its last pod"
 def set_up(status_sync: StatusSync) -> FolderJob:
     unpack_files()
     resource, trouble = status_sync.resource, _choose_a_home(status_sync.resource)
-    standing, spec = Standing.of(resource), _spec_of(resource)
+    resource_status, spec = ResourceStatus.of(resource), _spec_of(resource)
     # A job that has begun is not refused: that would lose what it has.
-    if standing.job is None and trouble and storage.is_needed(resource):
+    if resource_status.job is None and trouble and storage.is_needed(resource):
         raise UsageError(trouble)
-    _mark_the_output(spec, must=standing.job is None)
-    if standing.job is None and "launcherTemplate" not in resource["spec"]:
+    _mark_the_output(spec, must=resource_status.job is None)
+    if resource_status.job is None and "launcherTemplate" not in resource["spec"]:
         check_command(spec.command, spec.working_dir, os.environ)  # Before a GPU is waited for.
     folder = JobFolder.named(spec.name)
     record = JobRecord(FORMAT, spec, os.environ[TOKEN_VARIABLE], dict(os.environb))
@@ -57,13 +57,15 @@ def set_up(status_sync: StatusSync) -> FolderJob:
         with contextlib.suppress(OSError):  # On a full volume, the old one will do.
             folder.write_record(record)
         return FolderJob(folder)
-    roster = tuple(standing.roster)
-    term = Term(standing.term, spec.name, workers=roster, kept=standing.kept, ended=not roster)
-    folder.create(record, standing.job or JobStatus.first(spec, ""), term)
+    roster = tuple(resource_status.roster)
+    term = Term(
+        resource_status.term, spec.name, workers=roster, kept=resource_status.kept, ended=not roster
+    )
+    folder.create(record, resource_status.job or JobStatus.first(spec, ""), term)
     status_writer = StatusWriter(folder)
-    if standing.job is None and trouble:
+    if resource_status.job is None and trouble:
         status_writer.announce(f"warning: {_NO_VOLUME}")
-    elif standing.job:
+    elif resource_status.job:
         status_writer.announce(f"warning: {_LOST}")
         status = status_writer.status
         if "outputDir" not in resource["spec"] and not status.status.is_active:
@@ -81,7 +83,7 @@ def begin(job: FolderJob, resource: Object) -> None:
     folder, wanted = job.folder, resource["spec"]
     record, last = folder.read_record(), folder.read_term()
     assert last is not None
-    number = max(last.number, Standing.of(resource).term) + _TERMS_PER_LAUNCHER
+    number = max(last.number, ResourceStatus.of(resource).term) + _TERMS_PER_LAUNCHER
     workers = () if last.ended or record.spec.is_etjob else last.workers
     kept = None if record.spec.is_etjob else last.kept  # That was the size of one of its programs.
     term = replace(
@@ -118,7 +120,7 @@ def capacity(resource: Object) -> int | None:
 def _spec_of(resource: Object) -> JobSpec:
     metadata = resource["metadata"]
     options = replace(options_of(metadata, resource["spec"]), on="kubernetes")
-    if begun := Standing.of(resource).job:  # Its output was accepted, by whichever release.
+    if begun := ResourceStatus.of(resource).job:  # Its output was accepted, by whichever release.
         spec = _resolve(replace(options, output_dir=None))
         spec = replace(spec, output_dir=begun.output_dir)
     else:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from shoal.client.folder_job import FolderJob
 from shoal.common.job import processes
-from shoal.common.job.launch import Succession
+from shoal.common.job.launch import Failover
 from shoal.common.job.lease import FolderLease
 from shoal.errors import ShoalError
 from shoal.kubernetes.api import Api
@@ -40,11 +40,11 @@ def run(name: str) -> None:
     status_sync.follow(job)
     for duty in (status_sync.publish, desired_state.carry_out):
         threading.Thread(target=_repeat, args=(duty,), daemon=True).start()
-    succession = Succession(job.folder, FolderLease(job.folder), spec.liveness_timeout)
+    failover = Failover(job.folder, FolderLease(job.folder), spec.liveness_timeout)
     while not is_stopped.is_set():
         _reap_orphans()
         with contextlib.suppress(ShoalError, OSError):
-            _keep_a_coordinator(job, succession)
+            _keep_a_coordinator(job, failover)
         for line in lines.read():
             print(line.show())
         time.sleep(_TICK)
@@ -55,19 +55,16 @@ def run(name: str) -> None:
     os._exit(0)
 
 
-def _keep_a_coordinator(job: FolderJob, succession: Succession) -> None:
+def _keep_a_coordinator(job: FolderJob, failover: Failover) -> None:
     if (term := job.folder.read_term()) is None or term.ended:
         return
-    if (
-        term.number == succession.last_started
-        and term.beat > succession.first_beat + _HEALTHY_BEATS
-    ):
-        succession.on_contact()
-    if not succession.is_hopeless:
-        succession.consider(term)
+    if term.number == failover.last_started and term.beat > failover.first_beat + _HEALTHY_BEATS:
+        failover.on_contact()
+    if not failover.is_hopeless:
+        failover.consider(term)
     elif term.holder and not processes.find(term.holder):
         job.abort(f"its coordinator keeps dying; see {job.folder.daemon_log} in the launcher pod")
-        succession.on_contact()  # For when it is resumed.
+        failover.on_contact()  # For when it is resumed.
 
 
 def _repeat(duty: Callable[[], None]) -> None:

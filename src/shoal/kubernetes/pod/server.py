@@ -8,7 +8,7 @@ import threading
 from shoal.client.folder_job import FolderJob
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.common.control.messages import Abort, Reply, Resume, Scale, Summon
+from shoal.common.control.messages import Abort, Reply, Resume, Scale, GetSpec
 from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses
@@ -18,7 +18,7 @@ from shoal.kubernetes.fileserver.server import FileServer
 from shoal.kubernetes.names import FILESERVER_PORT
 from shoal.kubernetes.pod.desired_state import DesiredState
 
-_Request = FileRequest | Summon | Scale | Resume | Abort
+_Request = FileRequest | GetSpec | Scale | Resume | Abort
 
 
 def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) -> None:
@@ -26,7 +26,7 @@ def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) 
     token = job.folder.read_record().token
 
     def answer(request: _Request) -> object:
-        if isinstance(request, Summon):
+        if isinstance(request, GetSpec):
             return _spec_for(job.folder, request.attempt)
         if not isinstance(request, Scale | Resume | Abort):
             return file_server.answer(request)

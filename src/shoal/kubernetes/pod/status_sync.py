@@ -12,7 +12,7 @@ from shoal.client.folder_job import FolderJob
 from shoal.errors import ShoalError
 from shoal.kubernetes import names
 from shoal.kubernetes.api import Api, ApiError
-from shoal.kubernetes.elastic_job import Standing
+from shoal.kubernetes.elastic_job import ResourceStatus
 from shoal.kubernetes.informer import Informer
 from shoal.kubernetes.names import Object
 from shoal.kubernetes.pods import REPORTS_FILE
@@ -75,10 +75,10 @@ class StatusSync:
             return error.code == 404 or (is_seen_to_go and self._watch.is_filled.is_set())
 
     def _take(self, resource: Object) -> None:
-        standing = Standing.of(resource)
+        resource_status = ResourceStatus.of(resource)
         is_the_same = resource["metadata"]["uid"] == self.resource["metadata"]["uid"]
-        if not is_the_same or standing.incumbent != self._pod:
+        if not is_the_same or resource_status.incumbent != self._pod:
             os._exit(0)  # This pod's node was given up for lost, and another launcher has begun.
         self.resource = resource
         with contextlib.suppress(OSError, ShoalError):
-            self._job.folder.write(REPORTS_FILE, standing.pods)
+            self._job.folder.write(REPORTS_FILE, resource_status.pods)

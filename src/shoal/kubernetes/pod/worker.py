@@ -6,7 +6,7 @@ import signal
 import sys
 
 from shoal.backends.gpus import visible_gpus
-from shoal.common.control.messages import AgentConfig, Summon
+from shoal.common.control.messages import AgentConfig, GetSpec
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.job import output
 from shoal.common.job.command import check_command
@@ -25,7 +25,7 @@ def run(launcher: str, index: int, attempt: int) -> None:
     unpack_files()
     try:
         spec: JobSpec | None = call_at(launcher, FILESERVER_PORT).call(
-            Summon(attempt), JobSpec | None
+            GetSpec(attempt), JobSpec | None
         )
     except OSError as error:
         cure = "a NetworkPolicy must let a job's pods reach each other"

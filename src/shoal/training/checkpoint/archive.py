@@ -45,7 +45,7 @@ class _Contents(Struct):
     checksums: dict[str, str]
 
 
-class Archive:
+class CheckpointStore:
     def __init__(self, output_dir: str) -> None:
         self.location = f"{output_dir}/{layout.FOLDER}"
         self.files, root = output.open_filesystem(output_dir)

@@ -7,13 +7,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shoal.common.checkpoint_format import layout
 from shoal.errors import ShoalError
-from shoal.training.checkpoint.archive import KEPT, Archive
+from shoal.training.checkpoint.archive import KEPT, CheckpointStore
 from shoal.training.checkpoint.retries import retrying
 
 _GIB = 1 << 30
 
 
-def check_output(archive: Archive, size: int) -> None:
+def check_output(archive: CheckpointStore, size: int) -> None:
     """`size` is that of a checkpoint."""
     files, path = archive.files, f"{archive.root}/{layout.PROBE}-{secrets.token_hex(3)}"
 

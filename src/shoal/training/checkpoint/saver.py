@@ -9,7 +9,7 @@ from shoal.common.checkpoint_format.layout import Position
 from shoal.common.units import parse_duration
 from shoal.errors import UsageError
 from shoal.training.checkpoint import retries
-from shoal.training.checkpoint.archive import Archive, Checkpoint
+from shoal.training.checkpoint.archive import CheckpointStore, Checkpoint
 from shoal.training.state.snapshot import Outline, Snapshot
 
 _LONGEST_PAUSE = 60.0
@@ -34,7 +34,7 @@ class Interval:
 
 
 class Saver:
-    def __init__(self, archive: Archive, report: Callable[[str], None]) -> None:
+    def __init__(self, archive: CheckpointStore, report: Callable[[str], None]) -> None:
         """`report` is told the new `trouble` whenever that begins or ends."""
         self.archive = archive
         self.saved: Position | None = (0, 0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from shoal.errors import ShoalError
-from shoal.training.data.loader import Loader, Order
+from shoal.training.data.loader import Loader, LoadRequest
 
 _TIME_SHARE = 1 / 300
 
@@ -28,7 +28,7 @@ class DataCheck:
         """The leader's digest."""
         self._next_at = 0.0
 
-    def reload(self, loader: Loader, order: Order) -> Reload:
+    def reload(self, loader: Loader, order: LoadRequest) -> Reload:
         began_at = time.monotonic()
         # With other draws first, in case a transform writes into the stored samples.
         digest = loader.digest(order, after=dataclasses.replace(order, key=(*order.key, "again")))

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from shoal.errors import ShoalError
 
 
-class Conduct(Struct, array_like=True):
+class PassConditions(Struct, array_like=True):
     """How a replica came to a pass, which must not depend on its rank."""
 
     draws: dict[str, int]
@@ -39,10 +39,10 @@ class Guards:
             if not used.isdisjoint(parameters)
         }
 
-    def compare(self, conducts: list[Conduct]) -> None:
+    def compare(self, all_conditions: list[PassConditions]) -> None:
         drawn: dict[str, int] = {}
-        for conduct in conducts:  # One that has drawn nothing has used no wrong value.
-            for name, state in conduct.draws.items():
+        for conditions in all_conditions:  # One that has drawn nothing has used no wrong value.
+            for name, state in conditions.draws.items():
                 if drawn.setdefault(name, state) != state:
                     raise ShoalError(
                         f"the replicas drew different amounts from the generator of {name} before "
@@ -50,8 +50,8 @@ class Guards:
                         "in a step"
                     )
         seen: dict[str, bytes] = {}
-        for conduct in conducts:
-            for name, flags in conduct.modes.items():
+        for conditions in all_conditions:
+            for name, flags in conditions.modes.items():
                 if seen.setdefault(name, flags) != flags:
                     raise ShoalError(
                         f"{name} is in eval mode on some replicas and in training mode on others; "

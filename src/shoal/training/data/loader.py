@@ -1,4 +1,4 @@
-"""Loading micro-batches. Each is a pure function of its order, so any process may do it."""
+"""Loading micro-batches. Each is a pure function of its request, so any process may do it."""
 
 import contextlib
 import fcntl
@@ -21,13 +21,13 @@ from shoal.common import linux
 from shoal.training.data import batches, seeding
 from shoal.training.data.batches import Digest, map_tensors
 from shoal.training.data.generators import Generators
-from shoal.training.data.sources import Cut
+from shoal.training.data.sources import GlobalBatch
 
 _PREFETCH_PER_WORKER = 2
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadRequest:
     key: tuple[int | str, ...]
     """Seeds the random draws made in loading."""
     numbers: Sequence[int]
@@ -37,100 +37,102 @@ class Order:
 
     @classmethod
     def of(
-        cls, cut: Cut, size: int, index: int, key: tuple[int | str, ...], repeat: int = 0
-    ) -> "Order":
+        cls, batch: GlobalBatch, size: int, index: int, key: tuple[int | str, ...], repeat: int = 0
+    ) -> "LoadRequest":
         part = slice(index * size, (index + 1) * size)
-        return cls(key, cut.numbers[part], cut.samples and cut.samples[part], repeat)
+        return cls(key, batch.numbers[part], batch.samples and batch.samples[part], repeat)
 
 
-class Recipe:
+class Fetcher:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self._collate = dataset, collate
         self._generators = Generators()
         self._is_new = True
 
-    def load(self, order: Order) -> Any:
+    def load(self, request: LoadRequest) -> Any:
         generators, roots = self._generators, {"data": (self.dataset, self._collate)}
         if self._is_new:
             generators.search(roots)
         while True:  # Whichever load first shows that a generator advances is done again.
             known = len(generators), len(generators.advancing)
-            batch = self._load(order, generators)
+            batch = self._load(request, generators)
             if self._is_new:  # Some are made on first use.
                 self._is_new = False
                 generators.search(roots)
             if (len(generators), len(generators.advancing)) == known:
                 return batch
 
-    def digest(self, order: Order, after: Order | None) -> Digest:
+    def digest(self, request: LoadRequest, after: LoadRequest | None) -> Digest:
         if after:
             self.load(after)
-        found = batches.digest(self.load(order))
+        found = batches.digest(self.load(request))
         return found._replace(is_plain=False) if self._generators.advancing else found
 
-    def _load(self, order: Order, generators: Generators) -> Any:
+    def _load(self, request: LoadRequest, generators: Generators) -> Any:
         threads = torch.get_num_threads()
         if threads > 1:  # As in a loader process, since the number of threads changes the bits.
             torch.set_num_threads(1)
         try:
             with generators.preserved():
-                seeding.reseed(*order.key)
-                generators.reseed(*order.key, only=generators.advancing)
-                return (self._collate or default_collate)(self._fetch(order))
+                seeding.reseed(*request.key)
+                generators.reseed(*request.key, only=generators.advancing)
+                return (self._collate or default_collate)(self._fetch(request))
         finally:
             if threads > 1:
                 torch.set_num_threads(threads)
 
-    def _fetch(self, order: Order) -> list[Any]:
-        if order.samples is not None:
+    def _fetch(self, request: LoadRequest) -> list[Any]:
+        if request.samples is not None:
             # They may be loaded again.
             return (
-                list(map(batches.private_copy, order.samples)) if self._collate else order.samples
+                list(map(batches.private_copy, request.samples))
+                if self._collate
+                else request.samples
             )
         if fetch_many := getattr(self.dataset, "__getitems__", None):
-            samples: list[Any] = fetch_many(list(order.numbers))
+            samples: list[Any] = fetch_many(list(request.numbers))
             return samples
-        return [self.dataset[number] for number in order.numbers]
+        return [self.dataset[number] for number in request.numbers]
 
 
 class Loader:
     def __init__(
-        self, recipe: Recipe, workers: int, device: torch.device, warn: Callable[[str], None]
+        self, fetcher: Fetcher, workers: int, device: torch.device, warn: Callable[[str], None]
     ) -> None:
-        self._recipe, self._workers, self._device, self._warn = recipe, workers, device, warn
+        self._fetcher, self._workers, self._device, self._warn = fetcher, workers, device, warn
         self._pool: ProcessPoolExecutor | None = None
         self._pending: dict[object, Future[Any]] = {}
         self._warned = False
 
-    def get(self, order: Order, upcoming: Iterable[Order]) -> Any:
+    def get(self, request: LoadRequest, upcoming: Iterable[LoadRequest]) -> Any:
         """`upcoming` is a forecast. A wrong one, after a resize say, costs only time."""
         if not self._workers:
-            return self._recipe.load(order)
+            return self._fetcher.load(request)
         try:
             self._prefetch(
-                [order, *itertools.islice(upcoming, self._workers * _PREFETCH_PER_WORKER)]
+                [request, *itertools.islice(upcoming, self._workers * _PREFETCH_PER_WORKER)]
             )
-            return self._pending.pop((order.key, order.repeat)).result()
+            return self._pending.pop((request.key, request.repeat)).result()
         except Exception as error:
             # If the samples are at fault, they fail here too, with a traceback worth reading.
             self.close()
-            batch = self._recipe.load(order)
+            batch = self._fetcher.load(request)
             if not self._warned:
                 self._warned = True
                 self._warn(f"warning: a loader process failed, and was replaced: {error!r}")
             return batch
 
-    def digest(self, order: Order, after: Order | None = None) -> Digest:
+    def digest(self, request: LoadRequest, after: LoadRequest | None = None) -> Digest:
         """Loads afresh. With loader processes it does so in a new one, so that what a dataset
         opens on first use is not inherited by the others."""
         if self._workers:
             pool = self._start(1)
             try:
                 with contextlib.suppress(Exception):  # As in `get`.
-                    return pool.submit(_digest, order, after).result()
+                    return pool.submit(_digest, request, after).result()
             finally:
                 _stop(pool)
-        return self._recipe.digest(order, after)
+        return self._fetcher.digest(request, after)
 
     def close(self) -> None:
         if self._pool:
@@ -139,18 +141,18 @@ class Loader:
 
     def _start(self, workers: int) -> ProcessPoolExecutor:
         context = multiprocessing.get_context("fork")  # Datasets need not be picklable.
-        return ProcessPoolExecutor(workers, context, _become_loader, (self._recipe, os.getpid()))
+        return ProcessPoolExecutor(workers, context, _become_loader, (self._fetcher, os.getpid()))
 
-    def _prefetch(self, orders: list[Order]) -> None:
+    def _prefetch(self, requests: list[LoadRequest]) -> None:
         if self._pool is None:
             self._pool = self._start(self._workers)
         known, self._pending = self._pending, {}
-        for order in orders:
-            name = (order.key, order.repeat)
-            self._pending[name] = known.get(name) or self._submit(self._pool, order)
+        for request in requests:
+            name = (request.key, request.repeat)
+            self._pending[name] = known.get(name) or self._submit(self._pool, request)
 
-    def _submit(self, pool: ProcessPoolExecutor, order: Order) -> Future[Any]:
-        loading = pool.submit(_load, order)
+    def _submit(self, pool: ProcessPoolExecutor, request: LoadRequest) -> Future[Any]:
+        loading = pool.submit(_load, request)
         if self._device.type != "cuda":
             return loading
         pinned: Future[Any] = Future()
@@ -174,12 +176,12 @@ def _stop(pool: ProcessPoolExecutor) -> None:
     pool.shutdown(wait=False)
 
 
-_recipe: Recipe
+_fetcher: Fetcher
 
 
-def _become_loader(recipe: Recipe, parent: int) -> None:
-    global _recipe
-    _recipe = recipe
+def _become_loader(fetcher: Fetcher, parent: int) -> None:
+    global _fetcher
+    _fetcher = fetcher
     linux.die_with_parent(parent)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)  # The replica needs its data to finish its step.
@@ -202,9 +204,9 @@ def _unshare_offsets() -> None:
                 os.close(own)
 
 
-def _digest(order: Order, after: Order | None) -> Digest:
-    return _recipe.digest(order, after)
+def _digest(request: LoadRequest, after: LoadRequest | None) -> Digest:
+    return _fetcher.digest(request, after)
 
 
-def _load(order: Order) -> Any:
-    return _recipe.load(order)
+def _load(request: LoadRequest) -> Any:
+    return _fetcher.load(request)

@@ -16,7 +16,7 @@ _SHUFFLED_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
-class Cut:
+class GlobalBatch:
     """A global batch, not yet loaded."""
 
     numbers: Sequence[int]
@@ -29,10 +29,10 @@ class Cut:
 class Source(Protocol):
     steps_per_epoch: int | None
 
-    def cut(self, epoch: int, offset: int) -> Cut: ...
+    def batch_at(self, epoch: int, offset: int) -> GlobalBatch: ...
 
     def peek(self, epoch: int, offset: int) -> Cut | None:
-        """A later cut, if it can be had without moving on from the present one."""
+        """A later batch, if it can be had without moving on from the present one."""
 
 
 def check_dataset(dataset: Any) -> None:
@@ -77,12 +77,12 @@ class _Indexed:
         self._block_size = size * max(_SHUFFLED_AT_ONCE // size, 1)
         self._block = functools.lru_cache(maxsize=4)(self._make_block)
 
-    def cut(self, epoch: int, offset: int) -> Cut:
+    def batch_at(self, epoch: int, offset: int) -> GlobalBatch:
         number, start = divmod(offset * self._size, self._block_size)
         indices = self._block(epoch, number)[start : start + self._size]
-        return Cut(indices, None, offset == self._steps - 1)
+        return GlobalBatch(indices, None, offset == self._steps - 1)
 
-    peek = cut
+    peek = batch_at
 
     def _make_block(self, epoch: int, number: int) -> list[int]:
         start = number * self._block_size
@@ -105,7 +105,7 @@ class _Stream:
         self._next: list[Any] = []
         self._opening: batches.Digest | None = None
 
-    def cut(self, epoch: int, offset: int) -> Cut:
+    def batch_at(self, epoch: int, offset: int) -> GlobalBatch:
         if epoch != self._epoch or offset < self._offset:
             self._rewind(epoch)
         while self._offset < offset:
@@ -116,16 +116,16 @@ class _Stream:
                 f"the stream ended before step {offset} of epoch {epoch}, which the job has "
                 "reached; an IterableDataset must yield the same samples on every replica"
             )
-        return self._cut(offset, self._current, ends_epoch=not self._next)
+        return self._batch(offset, self._current, ends_epoch=not self._next)
 
     def peek(self, epoch: int, offset: int) -> Cut | None:
         if (epoch, offset) == (self._epoch, self._offset + 1) and self._next:
-            return self._cut(offset, self._next, ends_epoch=False)
+            return self._batch(offset, self._next, ends_epoch=False)
         return None
 
-    def _cut(self, offset: int, samples: list[Any], *, ends_epoch: bool) -> Cut:
+    def _batch(self, offset: int, samples: list[Any], *, ends_epoch: bool) -> GlobalBatch:
         start = offset * self._size
-        return Cut(range(start, start + len(samples)), samples, ends_epoch)
+        return GlobalBatch(range(start, start + len(samples)), samples, ends_epoch)
 
     def _rewind(self, epoch: int) -> None:
         self._epoch, self._offset = epoch, 0

@@ -22,9 +22,9 @@ from shoal.common.control.messages import (
     Orphaned,
     Phase,
     ReplicaConfig,
-    Standing,
+    ReplicaStatus,
 )
-from shoal.common.linux import map_segment, wait_for_bell
+from shoal.common.linux import map_segment, wait_for_wakeup
 from shoal.common.network import Address
 from shoal.distributed.rendezvous.static import Place
 from shoal.distributed.transport import StandstillError
@@ -46,7 +46,7 @@ class Link:
 
     def __init__(self) -> None:
         self.assignment: Assignment | None = Assignment(1, 0, 1, ("", 0))
-        self.standing = Standing()
+        self.replica_status = ReplicaStatus()
         self.is_orphaned = False
         self.progress_page = progress_page.ProgressPage(bytearray(progress_page.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
@@ -57,14 +57,14 @@ class Link:
         self._news = os.eventfd(0, os.EFD_CLOEXEC)
 
     def publish(self, **changes: Any) -> None:
-        self.standing = replace(self.standing, **changes)
+        self.replica_status = replace(self.replica_status, **changes)
 
     def note(self, text: str) -> None:
         print(f"shoal: {text}", file=sys.stderr)
 
     def report_saving(self, trouble: str, *, is_blocked: bool = False) -> None:
         """`trouble` is empty once checkpoints are written again."""
-        if bool(trouble) != bool(self.standing.save_trouble):
+        if bool(trouble) != bool(self.replica_status.save_trouble):
             self.note(trouble or "checkpoints are being written again")
         self.publish(save_trouble=trouble, waits_to_save=is_blocked)
 
@@ -87,7 +87,7 @@ class Link:
                 if_orphaned()
                 if_orphaned = None
             else:
-                wait_for_bell(self._news)
+                wait_for_wakeup(self._news)
         return assignment
 
     def pause(self, seconds: float, unless: Callable[[Assignment], bool]) -> bool:
@@ -98,7 +98,7 @@ class Link:
                 wait_at_most(max(deadline - time.monotonic(), 0))(self._news, select.POLLIN)
             except TimeoutError:
                 return False
-            wait_for_bell(self._news)
+            wait_for_wakeup(self._news)
         return True
 
     @contextlib.contextmanager
@@ -133,7 +133,7 @@ class Link:
                 if is_lost:
                     raise ConnectionAbortedError("a member was lost")
                 if ready:
-                    wait_for_bell(self._news)
+                    wait_for_wakeup(self._news)
                 elif give_up_after <= secure_after:
                     raise StandstillError(f"{self._work} made no progress for {give_up_after:g} s")
                 else:  # The peer may only be slow, so the group stays.
@@ -163,14 +163,14 @@ class FixedLink(Link):
     def wait_for(
         self, wanted: Callable[[Assignment], bool], if_orphaned: Callable[[], None] | None = None
     ) -> Assignment:
-        if self.standing.trouble:
+        if self.replica_status.trouble:
             if if_orphaned:
                 if_orphaned()
             raise ShoalError(
-                f"another rank was lost ({self.standing.trouble}), and under {self._launcher} the "
+                f"another rank was lost ({self.replica_status.trouble}), and under {self._launcher} the "
                 "job cannot go on without it; under Shoal's own launchers it would"
             )
-        if self.standing.phase is Phase.TRAINING:  # Some rank has had a signal.
+        if self.replica_status.phase is Phase.TRAINING:  # Some rank has had a signal.
             self.ask_to_leave()
         return super().wait_for(wanted)
 
@@ -178,7 +178,7 @@ class FixedLink(Link):
         in_training = super().wait_unless(is_moot)
 
         def wait(fd: int, event: int) -> None:
-            (self._wait_to_begin if self.standing.rank is None else in_training)(fd, event)
+            (self._wait_to_begin if self.replica_status.rank is None else in_training)(fd, event)
 
         return wait
 
@@ -211,7 +211,7 @@ class AgentLink(Link):
     def publish(self, **changes: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
             super().publish(wants_to_leave=self._wants_to_leave, **changes)
-            self._agent.send(self.standing)
+            self._agent.send(self.replica_status)
 
     def note(self, text: str) -> None:
         self.pass_on(Note(text))
@@ -237,7 +237,7 @@ class AgentLink(Link):
         with contextlib.suppress(OSError, ValueError):
             while True:
                 if self._signalled in dict(poller.poll()):
-                    wait_for_bell(self._signalled)
+                    wait_for_wakeup(self._signalled)
                     self.publish()
                 else:
                     self._receive(self._agent.receive(Assignment | Orphaned))

@@ -200,10 +200,10 @@ class ReplicaManager:
         self.checkpoints.saver.flush()
         raise SystemExit(EXIT_DEPARTED)
 
-    def resign(self, **standing: Any) -> None:
+    def resign(self, **replica_status: Any) -> None:
         """Let the others carry on at once; this process may take a while to end."""
         self.departed = True
-        self.link.publish(phase=Phase.GONE, **standing)
+        self.link.publish(phase=Phase.GONE, **replica_status)
         self.disconnect()
 
     def disconnect(self) -> None:
@@ -222,7 +222,7 @@ class ReplicaManager:
         return self.link.assignment is not None and self._is_newer(self.link.assignment)
 
     def _recover(self, error: ConnectionError, began_at: float, *, prepared: bool) -> None:
-        self.link.progress_page.clear_site()
+        self.link.progress_page.clear_micro_batch()
         self._give_up(str(error))
         self._regroup(began_at, prepared=prepared, between_steps=False)
 
