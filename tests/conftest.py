@@ -1,13 +1,25 @@
 import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from shoal.backends.local import TEMPLATE_VARIABLE
 from shoal.client.folder_job import FolderJob
 from shoal.common.job.store import JobFolder
-from shoal.common.spawn.client import Template
+from shoal.common.spawn import client
+from tests import template as shared_template
 from tests.harness import PROGRAMS, Lab, wait_until
+
+
+def as_shared_template(_module, *arguments):
+    return [sys.executable, "-P", shared_template.__file__, *arguments]
+
+
+@pytest.fixture
+def whole_exits(monkeypatch):
+    monkeypatch.setenv(shared_template.WHOLE_EXITS, "1")
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +28,8 @@ def template():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONUNBUFFERED", "1")
         patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
-        shared = Template.start(())
+        with mock.patch.object(client, "module_command", as_shared_template):
+            shared = client.Template.start(())
         yield shared
     shared.stop()
 

@@ -107,6 +107,10 @@ class Trial:
         by_step = {entry["step"]: entry["size"] for entry in self.trace("step")}
         return [size for size, _ in itertools.groupby(size for _, size in sorted(by_step.items()))]
 
+    def transports(self):
+        """Those that really brought gradients."""
+        return {name for entry in self.trace("step") for name in entry["transports"]}
+
     def pids(self, worker):
         return {entry["pid"] for entry in self.trace("start", worker=worker)}
 
@@ -150,3 +154,7 @@ class Lab:
 
 ON_GPU = os.environ.get("SHOAL_TEST_GPU") == "1"
 """Runs the jobs with --gpus 1. CUDA_VISIBLE_DEVICES must then name five devices."""
+
+
+def transport_for(env):
+    return "nccl" if ON_GPU else env.get("SHOAL_TRANSPORT", "shm")

@@ -21,6 +21,8 @@ from shoal.common.job.status import State
 from tests.acts import gate, kill
 from tests.harness import EXAMPLES, python, shoal, wait_until
 
+pytestmark = pytest.mark.usefixtures("whole_exits")
+
 ENDLESS = python("classifier.py", "--epochs", 1_000_000)
 
 

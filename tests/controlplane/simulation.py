@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from shoal.common.control.messages import (
     Assignment,
     Exit,
-    Shutdown,
-    ProgressReport,
     Mode,
     Orders,
     Phase,
+    ProgressReport,
     ReplicaReport,
     ReplicaStatus,
+    Shutdown,
     WorkerReport,
 )
 from shoal.common.job.term import Process as AgentProcess

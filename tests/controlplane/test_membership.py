@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.common.control.messages import Exit, ProgressReport, Phase, Placement
+from shoal.common.control.messages import Exit, Phase, Placement, ProgressReport
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership import summary

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from shoal.distributed import tree
-from shoal.distributed.layout import Layout
-from shoal.distributed.partial import PartialSum, BufferPool
+from shoal.distributed.layout import BufferPool, Layout
+from shoal.distributed.plan import Plan, make_plan
+from shoal.distributed.reducer import Reducer
 from shoal.distributed.shares import Balancer, split
+
+CPU = torch.device("cpu")
 
 
 def naive(values):
@@ -26,33 +29,48 @@ def random_shares(chance, count):
 def test_partial_sums_fold_to_the_naive_sum(count):
     chance = random.Random(count)
     torch.manual_seed(count)
-    leaves = [torch.randn(50) * 10.0 ** chance.randint(-3, 3) for _ in range(count)]
-    layout, sums = Layout([leaves[0]]), {}
-    for share in random_shares(chance, count):
-        partial = PartialSum(layout, BufferPool(torch.device("cpu")), count, share)
-        for index in share:
-            partial.add(index, {0: leaves[index].clone()})
-        assert len(partial.nodes) <= 2 * count.bit_length()
-        for node, slab in zip(partial.nodes, partial.slabs, strict=False):
-            sums[node] = slab.views(layout)[0]
-    assert torch.equal(tree.fold((0, count), sums, torch.add), naive(leaves))
+    types = torch.float32, torch.float64  # A bucket each.
+    leaves = [
+        [torch.randn(50, dtype=dtype) * 10.0 ** chance.randint(-3, 3) for dtype in types]
+        for _ in range(count)
+    ]
+    root, shares = (0, count), random_shares(chance, count)
+    plan = Plan(root, shares, [tree.cover(root, share) for share in shares])
+    layout, sums = Layout(leaves[0], CPU), [{}, {}]
+    for rank, share in enumerate(shares):
+        reducer = Reducer(plan, rank, layout, BufferPool(CPU))
+        turns, waiting = [0, 1] * len(share), [iter(share), iter(share)]
+        chance.shuffle(turns)  # Either bucket may run ahead.
+        for bucket in turns:
+            leaf = next(waiting[bucket])
+            reducer.add(leaf, bucket, {bucket: leaves[leaf][bucket].clone()})
+        assert len(reducer.nodes) <= 2 * count.bit_length()
+        for node, buffer in zip(reducer.nodes, reducer.buffers, strict=False):
+            sums[0][node], sums[1][node] = buffer.views(layout)
+    for of_one, values in zip(sums, zip(*leaves, strict=True), strict=True):
+        assert torch.equal(tree.fold(root, of_one, torch.add), naive(values))
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_slices_cover_the_present_gradients_once(seed):
+def test_slices_cover_the_present_gradients_once(seed, monkeypatch):
+    monkeypatch.setattr("shoal.distributed.layout._CPU_BUCKET", 1000)
     chance = random.Random(seed)
     types = [torch.float32, torch.bfloat16, torch.float64]
-    layout = Layout(
-        [torch.empty(chance.randrange(300), dtype=chance.choice(types)) for _ in range(9)]
-    )
+    parameters = [torch.empty(chance.randrange(300), dtype=chance.choice(types)) for _ in range(9)]
+    layout, plan = Layout(parameters, CPU), make_plan(8, (1.0,) * chance.randint(1, 7))
     present = bytes([1, *(chance.random() < 0.7 for _ in range(8))])
-    slices = layout.slices(present, chance.randint(1, 7), 256)
+    pieces = [
+        (*span, bucket.dtype)
+        for bucket in layout.buckets
+        for span in itertools.chain(*plan.slices(bucket.spans_of(present), 256))
+    ]
 
     def contents(pieces):
-        return sorted((at, str(p.dtype)) for p in pieces for at in range(p.start, p.stop))
+        return sorted(
+            (at, str(dtype)) for start, stop, dtype in pieces for at in range(start, stop)
+        )
 
-    wanted = contents(layout.place(index) for index in range(9) if present[index])
-    assert contents(itertools.chain(*slices)) == wanted
+    assert contents(pieces) == contents(layout.place(i) for i in range(9) if present[i])
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 import yaml
-from shoal.kubernetes.elastic_options import options_of
 
 from shoal.client.request.resolve import resolve
 from shoal.common.job.term import WorkerRecord
@@ -12,6 +11,7 @@ from shoal.distributed.rendezvous.stores import PodStore
 from shoal.errors import UsageError
 from shoal.kubernetes import bundle
 from shoal.kubernetes.client import edits
+from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.operator import elastic_objects
 from shoal.kubernetes.pods import report_on
 from tests.harness import shoal

@@ -17,13 +17,18 @@ import torch
 import shoal
 from shoal.client.folder_job import FolderJob
 from shoal.distributed.group import Group
-from shoal.distributed.reduce_scatter import _Reduction
+from shoal.distributed.process_group import ProcessGroupTransport
+from shoal.distributed.reduce_scatter import ReduceScatter
+from shoal.distributed.shared_memory import SharedMemory
+from shoal.distributed.topic import Passing
 
 ACTS = json.loads(os.environ.get("ACTS", "[]"))
 SCRATCH = Path(os.environ.get("SCRATCH", "."))
 WORKER = int(os.environ.get("SHOAL_WORKER", "0").rpartition("-")[2])
 run = None
 current_step = -1
+transports = set()
+"""Those that have brought gradients since the last step."""
 if os.environ.get("SHOAL_TEST_GPU"):  # NCCL lets ranks share a GPU if it takes them for hosts.
     os.environ["NCCL_HOSTID"] = str(os.getpid())
 
@@ -49,8 +54,10 @@ def steps(*arguments, **options):
             step=step.index,
             epoch=step.epoch,
             loss=step.loss,
+            transports=sorted(transports),
             ids=step.totals["ids"].tolist() if "ids" in step.totals else None,
         )
+        transports.clear()
         point("stepped")
 
 
@@ -159,17 +166,17 @@ def _hook(owner, method, name):
     setattr(owner, method, hooked)
 
 
-def _commit_unevenly(attempt, barrier):
+def _commit_unevenly(run_round, barrier):
     """Adds the point "commit": rank 0 has let rank 1 finish the round, and nobody else."""
     voting = False
 
-    def hooked_attempt(self, topic, report, decide, kinds, finish=None, *rest):
+    def hooked_round(self, topic, report, decide, kinds, finish=None, *rest):
         def finish_and_vote(verdict):
             nonlocal voting
             finish(verdict)
-            voting = "over step" in topic
+            voting = isinstance(topic, Passing)
 
-        return attempt(self, topic, report, decide, kinds, finish and finish_and_vote, *rest)
+        return run_round(self, topic, report, decide, kinds, finish and finish_and_vote, *rest)
 
     def hooked_barrier(self):
         nonlocal voting
@@ -185,7 +192,7 @@ def _commit_unevenly(attempt, barrier):
                 point("commit")
         return None
 
-    return hooked_attempt, hooked_barrier
+    return hooked_round, hooked_barrier
 
 
 def _send_half(hand_out):
@@ -202,15 +209,26 @@ def _send_half(hand_out):
     return hooked
 
 
+def _note_use(transport):
+    swap = transport.swap
+
+    def noted(self, sends, receives):
+        if receives:
+            transports.add(self.name)
+        return swap(self, sends, receives)
+
+    transport.swap = noted
+
+
 def install_hooks(points):
     from shoal.training.checkpoint import tensor_file
     from shoal.training.replica.manager import ReplicaManager
 
     if "exchange" in points:
-        _hook(_Reduction, "_swap_totals", "exchange")
+        _hook(ReduceScatter, "_gather", "exchange")
     if "commit" in points:
-        ReplicaManager.attempt, Group.barrier = _commit_unevenly(
-            ReplicaManager.attempt, Group.barrier
+        ReplicaManager.run_round, Group.barrier = _commit_unevenly(
+            ReplicaManager.run_round, Group.barrier
         )
     if points & {"donating", "donated"}:
         Group.hand_out = _send_half(Group.hand_out)
@@ -220,4 +238,6 @@ def install_hooks(points):
         _hook(tensor_file, "_blocks", "saving")
 
 
+_note_use(SharedMemory)
+_note_use(ProcessGroupTransport)
 install_hooks({act["at"] for act in ACTS})

@@ -21,10 +21,12 @@ from shoal.common.control.messages import Placement, ReplicaReport
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
 from shoal.errors import EXIT_DEPARTED
-from shoal.training import early_exit, gradients, run, step
+from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.checks import data_check
+from shoal.training.core import attempt, driver, passes
+from shoal.training.core.calls import Calls
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica import audit, manager
 from shoal.training.replica.checkpoint_manager import CheckpointManager
@@ -117,7 +119,7 @@ class Process:
         writer.interval = saver.Interval(steps=self.world.checkpoint_every)
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
         replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)
-        handle = run.Run(replica, outputs, ExitHooks(replica, outputs), CPU, 0, (0, 1))
+        handle = run.Run(Calls(replica, 0, CPU), outputs, ExitHooks(replica, outputs), (0, 1))
         try:
             self.world.on_finish(train(handle, self._check_step), is_leader=handle.is_leader)
         except SystemExit as leaving:
@@ -248,7 +250,7 @@ def simulating():
         return world.trace, world.messages
 
     with contextlib.ExitStack() as patches:
-        for module in (gradients, step, audit, manager, data_check, saver):
+        for module in (attempt, passes, driver, audit, manager, data_check, saver):
             patches.enter_context(mock.patch.object(module, "time", clock))
         for owner, name, stand_in in (
             (saver.Saver, "_start", lambda _, work: work()),

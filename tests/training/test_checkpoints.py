@@ -17,8 +17,8 @@ import torch
 
 from shoal.common.checkpoint_format import layout
 from shoal.common.job.status import State
-from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.checkpoint.saver import Saver
+from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link

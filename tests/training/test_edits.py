@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
 
 SET_UP = """
 from torch.optim.lr_scheduler import *

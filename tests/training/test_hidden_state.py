@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
 
 SET_UP = """
 run = shoal.join()

@@ -5,7 +5,9 @@ import contextlib
 import pytest
 
 from shoal import ShoalError
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
+
+pytestmark = pytest.mark.usefixtures("whole_exits")
 
 SET_UP = """
 import contextlib, sys, tqdm

@@ -1,6 +1,7 @@
 """The loop's contract on one replica, in this process."""
 
 import copy
+import logging
 import math
 import tracemalloc
 from unittest import mock
@@ -12,6 +13,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+from shoal.training.core.driver import Driver
+from shoal.training.core.loop_spec import LoopSpec
+from shoal.training.data.loader import Fetcher
 
 SIZES = {"batch_size": 4, "global_batch_size": 12}
 
@@ -241,3 +245,45 @@ def test_a_communicator_that_is_replaced_is_closed(run, monkeypatch):
         manager.communicator(torch.device(name)) for name in ("cpu", "cpu", "meta")
     )
     assert (first is same, first.close.call_count, second.close.call_count) == (True, 1, 0)
+
+
+def test_the_driver_trains_as_the_generators_do(rejoining):
+    def start():
+        run, model = shoal.join(), nn.Sequential(nn.Linear(1, 9), nn.Dropout(), nn.Linear(9, 1))
+        optimizer = torch.optim.Adam(model.to(run.device).parameters())
+        run.track(model=model, optimizer=optimizer)
+        return run, model, optimizer, torch.randn(29, 1)
+
+    run, expected, optimizer, data = start()
+    for step in run.steps(data, epochs=2, **SIZES):
+        for batch in step:
+            step.backward(expected(batch).square().mean())
+        optimizer.step()
+
+    run, model, optimizer, data = start()
+    driver, ends = (
+        Driver(run._calls, LoopSpec(4, 12, 2, None, True, False, 0), Fetcher(data, None)),
+        [],
+    )
+    assert driver.enter()
+    while driver.begin_step():
+        driver.begin_pass()
+        while micro_batch := driver.next_micro_batch():
+            driver.backward(model(micro_batch.data).square().mean())
+        ends.append(driver.commit().ends_epoch)
+        optimizer.step()
+        driver.end_step()
+    driver.end()
+    assert ends == [False, False, True] * 2
+    assert all(map(torch.equal, model.parameters(), expected.parameters()))
+    assert len(list(run.output_dir.glob("checkpoints/step-00000006-call-0-*"))) == 1
+
+
+def test_a_profile_and_the_log_show_the_parts_of_a_step(run, model, data, caplog):
+    with caplog.at_level(logging.DEBUG, "shoal"), torch.profiler.profile() as profile:
+        for step in run.steps(data, max_steps=2, **SIZES):
+            for inputs, _ in step:
+                step.backward(model(inputs).mean())
+    counts = {e.key: e.count for e in profile.key_averages() if e.key.startswith("shoal.")}
+    assert counts == {"shoal.load": 6, "shoal.compute": 6, "shoal.exchange": 2, "shoal.commit": 2}
+    assert "in pass 1 over step 1" in caplog.text

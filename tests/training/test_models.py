@@ -3,7 +3,7 @@
 import pytest
 
 from tests.acts import kill, scale
-from tests.harness import python
+from tests.harness import python, transport_for
 
 DISTURBANCES = [scale(1, 3), kill(9, 0), scale(16, 2)]
 
@@ -53,8 +53,9 @@ def check_kind(lab, calm, kind):
 @pytest.mark.parametrize("kind", ["unused_parameters", "mixed_dtypes", "gan"])
 def test_over_gloo(lab, calm, kind):
     command = python("zoo.py", kind)
-    trial = lab.start(command, DISTURBANCES, workers=2, env={"SHOAL_TRANSPORT": "gloo"})
+    trial = lab.start(command, DISTURBANCES, workers=2, env=(env := {"SHOAL_TRANSPORT": "gloo"}))
     assert trial.result() == calm(command)["hash"]
+    assert trial.transports() == {transport_for(env)}
 
 
 def test_evaluation_survives_a_death(lab, calm):

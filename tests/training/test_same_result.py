@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from tests.acts import expect_size, gate, kill, scale, send
-from tests.harness import python
+from tests.harness import python, transport_for
 
 CLASSIFIER = python("classifier.py")
 SAMPLES, EPOCHS, STEPS = 107, 5, 20
@@ -21,9 +21,9 @@ on_both_transports = pytest.mark.parametrize(
 
 def check_nothing_was_lost(trial, expected):
     assert trial.result() == expected["hash"]
-    assert len(trial.trace("act")) >= len(
-        json.loads(trial.job.folder.read_record().spec.env["ACTS"])
-    )
+    env = trial.job.folder.read_record().spec.env
+    assert len(trial.trace("act")) >= len(json.loads(env["ACTS"]))
+    assert trial.transports() == {transport_for(env)}
     committed, seen = {}, [Counter() for _ in range(EPOCHS)]
     for entry in trial.trace("step"):
         assert entry["loss"] == expected["losses"][entry["step"]]

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from shoal.errors import ShoalError
-from shoal.training.checkpoint.archive import CheckpointStore, Checkpoint
+from shoal.training.checkpoint.store import Checkpoint, CheckpointStore
 from shoal.training.state.progress import Progress
 from shoal.training.state.tracked import TrackedState
 

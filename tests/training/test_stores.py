@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from shoal import ShoalError
 from shoal.training.checkpoint import preflight, retries
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
 
 SCRIPT = """
 run = shoal.join()
@@ -79,11 +79,11 @@ def test_an_output_with_no_room_for_the_moments_is_refused_before_the_first_step
 
 
 def test_a_jobs_own_volume_must_hold_all_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
-    archive = CheckpointStore(f"memory://{tmp_path}")
-    monkeypatch.setattr(archive.files, "free_bytes", lambda: 10 << 30, raising=False)
-    preflight.check_output(archive, 2 << 30)
+    store = CheckpointStore(f"memory://{tmp_path}")
+    monkeypatch.setattr(store.files, "free_bytes", lambda: 10 << 30, raising=False)
+    preflight.check_output(store, 2 << 30)
     with pytest.raises(ShoalError, match=r"has 10 GiB free, .* need 12 GiB; .* larger --storage"):
-        preflight.check_output(archive, 3 << 30)
+        preflight.check_output(store, 3 << 30)
 
 
 def test_metrics_that_could_not_be_written_are_written_later(train):

@@ -14,6 +14,8 @@ from tests.harness import EXAMPLES, python, shoal
 from tests.training.test_checkpoints import saved_steps
 from tests.training.test_failures import SET_UP, loop_with
 
+pytestmark = pytest.mark.usefixtures("whole_exits")
+
 CLASSIFIER = python("classifier.py")
 
 

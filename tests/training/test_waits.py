@@ -10,6 +10,8 @@ from tests.harness import PROGRAMS, python, wait_until
 from tests.training.test_checkpoints import saved_steps
 from tests.training.test_unsaved_work import classifier_after
 
+pytestmark = pytest.mark.usefixtures("whole_exits")
+
 CLASSIFIER = python("classifier.py")
 GLOO = {"SHOAL_TRANSPORT": "gloo"}
 IMPATIENT = "import shoal.training.replica.link as link; link.STANDSTILL = 2.0"
@@ -26,7 +28,7 @@ IMPATIENT = "import shoal.training.replica.link as link; link.STANDSTILL = 2.0"
 def test_a_rank_that_cannot_connect_is_refused_and_the_rest_train(lab, calm, worker, fault, cause):
     lines = (
         "from shoal.distributed import process_group\n"
-        "process_group.CONNECT_PATIENCE['cpu'] = 5.0\n"
+        "process_group.CONNECT_PATIENCE['gloo'] = 5.0\n"
         f"def connect(*_): {fault}\n"
         f"if rig.WORKER == {worker}: process_group.ProcessGroupTransport._connect_gloo = connect"
     )

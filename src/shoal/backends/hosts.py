@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.backends.base import Ended, Recalled, Refill
-from shoal.backends.pool.policy import SlotGroup, Slot
+from shoal.backends.pool.policy import Slot, SlotGroup
 from shoal.backends.pooled import PooledBackend
 from shoal.common.control.messages import ARRIVED, Dispatch
 from shoal.common.job import hosts

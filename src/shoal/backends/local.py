@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from shoal.backends import gpus
 from shoal.backends.base import Ended, News
-from shoal.backends.pool.policy import SlotGroup, Slot
+from shoal.backends.pool.policy import Slot, SlotGroup
 from shoal.backends.pooled import PooledBackend
 from shoal.common.control.messages import AGENT_VARIABLE
 from shoal.common.job import processes

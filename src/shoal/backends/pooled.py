@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.backends.base import Backend, Demand, News, Recalled, Refill
 from shoal.backends.pool.ledger import Ledger, SharedLedger
-from shoal.backends.pool.policy import Claim, SlotGroup, Slot
+from shoal.backends.pool.policy import Claim, Slot, SlotGroup
 from shoal.backends.pool.tenant import Tenant
 from shoal.common.job.term import WorkerRecord
 from shoal.errors import UsageError

@@ -70,8 +70,8 @@ def _run(program: "Program | str") -> int:
         return 0
     if "SHOAL_WORKER" in os.environ:
         raise UsageError(
-            f"{program.conventions.tool} is running in each of a job's replicas; submit the job as an "
-            "etjob, whose command runs once"
+            f"{program.conventions.tool} is running in each of a job's replicas; submit the job "
+            "as an etjob, whose command runs once"
         )
     for note in program.notes:
         say(note)

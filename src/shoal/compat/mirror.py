@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from shoal.common.control.messages import Shutdown, Note, Output, Heartbeat, Welcome
+from shoal.common.control.messages import Heartbeat, Note, Output, Shutdown, Welcome
 from shoal.common.job import log, processes
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import JobFolder

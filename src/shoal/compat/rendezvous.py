@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shoal.client.folder_job import FolderJob
 from shoal.common import network
 from shoal.common.control import wire
-from shoal.common.control.messages import AgentConfig, Shutdown, Note, Output, Heartbeat, Welcome
+from shoal.common.control.messages import AgentConfig, Heartbeat, Note, Output, Shutdown, Welcome
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.job import output
 from shoal.common.job.launch import Failover, first_term, start_coordinator

@@ -22,6 +22,7 @@ from shoal.common.control.connection import Connection, Wait, wait_at_most
 from shoal.common.control.messages import Assignment
 from shoal.common.linux import wait_for_wakeup
 from shoal.common.network import is_loopback
+from shoal.distributed.topic import AnyTopic, Connecting
 from shoal.distributed.transport import reaching_a_peer
 from shoal.errors import ShoalError
 
@@ -32,7 +33,7 @@ V = TypeVar("V")
 
 
 class _Report(Struct, array_like=True):
-    topic: str
+    topic: AnyTopic
     body: msgspec.Raw
 
 
@@ -51,7 +52,7 @@ class PeerListener:
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self._waiting: dict[tuple[int, int], Connection] = {}
-        threading.Thread(target=self._accept, name="shoal-peer_listener", daemon=True).start()
+        threading.Thread(target=self._accept, name="shoal-listener", daemon=True).start()
 
     @reaching_a_peer()
     def connect(self, assignment: Assignment, wait: Wait) -> list[Connection]:
@@ -124,7 +125,7 @@ class Group:
 
     @reaching_a_peer()
     def agree(
-        self, topic: str, report: R, decide: Callable[[list[R]], V], kinds: tuple[Any, Any]
+        self, topic: AnyTopic, report: R, decide: Callable[[list[R]], V], kinds: tuple[Any, Any]
     ) -> V:
         """Rank 0 turns everyone's report into a verdict for all; `kinds` are their two types.
 
@@ -151,7 +152,7 @@ class Group:
 
     def share(self, value: R, kind: Any) -> list[R]:
         """Everyone's value, by rank."""
-        return self.agree("connecting", value, list, (kind, list[kind]))
+        return self.agree(Connecting(), value, list, (kind, list[kind]))
 
     @reaching_a_peer()
     def barrier(self) -> None:
@@ -194,7 +195,7 @@ def _raw(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.msgpack.encode(value))
 
 
-def _check_topics(topic: str, reports: list[_Report]) -> None:
+def _check_topics(topic: AnyTopic, reports: list[_Report]) -> None:
     for rank, other in enumerate(reports, start=1):
         if other.topic != topic:
             raise ShoalError(

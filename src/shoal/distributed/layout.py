@@ -1,17 +1,18 @@
-"""Where each parameter's gradient lies in a slab, the flat buffer that replicas exchange."""
+"""Where each parameter's gradient lies in a flat buffer, and which gradients share a bucket."""
 
-import functools
 import weakref
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal.common.linux import Segment, SegmentName
+from shoal.distributed.plan import ALIGNMENT, Span, aligned
 
-_ALIGNMENT = 64  # That of a fresh tensor. Some kernels round differently on other addresses.
+_CPU_BUCKET, _ACCELERATOR_BUCKET = 32 << 20, 512 << 20
 
 
 class Piece(NamedTuple):
@@ -25,17 +26,39 @@ class Piece(NamedTuple):
         return memory[self.start : self.stop].view(self.dtype)
 
 
+@dataclass
+class Bucket:
+    """Neighbouring gradients of one type, which are added up and exchanged together."""
+
+    dtype: torch.dtype
+    spans: dict[int, Span] = field(default_factory=dict)
+    """By the parameter's index."""
+    size: int = 0
+
+    def spans_of(self, present: bytes) -> list[Span]:
+        return [span for index, span in self.spans.items() if present[index]]
+
+
 class Layout:
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
         self.parameters = parameters
-        self._places: dict[int, Piece] = {}
+        self.buckets: list[Bucket] = []
         self.size = 0
+        self._places: dict[int, Piece] = {}
+        limit = _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
         for index in sorted(range(len(parameters)), key=lambda i: str(parameters[i].dtype)):
-            parameter = parameters[index]
-            start, self.size = self.size, self.size + _aligned(parameter.nbytes)
-            self._places[index] = Piece(start, self.size, parameter.dtype.to_real())
+            dtype, size = parameters[index].dtype.to_real(), aligned(parameters[index].nbytes)
+            if (
+                not self.buckets
+                or self.buckets[-1].dtype != dtype
+                or self.buckets[-1].size >= limit
+            ):
+                self.buckets.append(Bucket(dtype))
+            self.buckets[-1].spans[index] = self.size, self.size + size
+            self.buckets[-1].size += size
+            self._places[index] = Piece(self.size, self.size + size, dtype)
+            self.size += size
         self.checksum = zlib.crc32(repr(self._places).encode())
-        self.slices = functools.lru_cache(maxsize=8)(functools.partial(_slices, self._places))
 
     def views(self, memory: Tensor) -> list[Tensor]:
         """A gradient for each parameter, with the parameter's own memory format."""
@@ -51,32 +74,11 @@ class Layout:
         return self._places[index]
 
 
-def _slices(places: dict[int, Piece], present: bytes, size: int, chunk: int) -> list[list[Piece]]:
-    """Deal the present gradients out evenly to `size` ranks, in pieces of at most `chunk`."""
-    runs: list[Piece] = []
-    for index, place in places.items():
-        if not present[index]:
-            continue
-        if runs and (runs[-1].stop, runs[-1].dtype) == (place.start, place.dtype):
-            runs[-1] = runs[-1]._replace(stop=place.stop)
-        else:
-            runs.append(place)
-    quota = _aligned(-(-sum(run.stop - run.start for run in runs) // size))
-    slices: list[list[Piece]] = [[] for _ in range(size)]
-    dealt = 0
-    for start, stop, dtype in runs:
-        while start < stop:
-            length = min(stop - start, chunk, quota - dealt % quota)
-            slices[dealt // quota].append(Piece(start, start + length, dtype))
-            start, dealt = start + length, dealt + length
-    return slices
-
-
 class FlatBuffer:
-    """On the CPU a slab is shared memory. Only its owner writes to it."""
+    """Room for one whole gradient. On the CPU it is shared memory, which only its owner writes."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        size = max(size, _ALIGNMENT)
+        size = max(size, ALIGNMENT)
         self._segment = Segment(size) if device.type == "cpu" else None
         if self._segment:
             self.memory = torch.frombuffer(self._segment.memory, dtype=torch.uint8)
@@ -94,5 +96,20 @@ class FlatBuffer:
         return self._views[layout]
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+class BufferPool:
+    """Flat buffers are kept from step to step, and from group to group."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._buffers: list[FlatBuffer] = []
+
+    def take(self, count: int, layout: Layout) -> list[FlatBuffer]:
+        if self._buffers and len(self._buffers[0].memory) < layout.size:
+            self._buffers = []
+        size = len(self._buffers[0].memory) if self._buffers else layout.size
+        self._buffers += [FlatBuffer(size, self.device) for _ in range(count - len(self._buffers))]
+        return self._buffers[:count]
+
+    def abandon(self) -> None:
+        """After a broken exchange, a peer that wakes may still read from them or send to them."""
+        self._buffers = []

@@ -15,14 +15,15 @@ from torch import Tensor
 
 from shoal.common import network
 from shoal.distributed.abortable import AbortableWork
+from shoal.distributed.devices import BACKENDS
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Send, SetupError, Receive, reaching_a_peer
+from shoal.distributed.transport import Arrival, Receive, Send, SetupError, reaching_a_peer
 
 _TIMEOUT = timedelta(minutes=10)
 """Only frees an abandoned thread. Replicas are together before they swap, and the coordinator
 says who is dead."""
 
-CONNECT_PATIENCE = {"cpu": 60.0, "cuda": 300.0}
+CONNECT_PATIENCE = {"gloo": 60.0, "nccl": 300.0}
 """Seconds without news from any replica."""
 
 _RELAY_INTERVAL = 0.0005
@@ -112,26 +113,26 @@ class ProcessGroupTransport:
     ) -> None:
         """Collective."""
         self.peers = peers
-        self._device = device
+        self._device, self.name = device, BACKENDS[device.type]
         self._store = _RelayedStore()
-        connect = self._connect_nccl if device.type == "cuda" else self._connect_gloo
+        connect = self._connect_nccl if self.name == "nccl" else self._connect_gloo
         abortable = AbortableWork(lambda: connect(group.rank, group.size, host))
-        self._store.relay(group, abortable, CONNECT_PATIENCE[device.type])
+        self._store.relay(group, abortable, CONNECT_PATIENCE[self.name])
         self._backend = abortable.result(group.wait)
 
-    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
-        backend, grouped = self._backend, self._device.type == "cuda"
-        if not sends and not takes:
+    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
+        backend, grouped = self._backend, self.name == "nccl"
+        if not sends and not receives:
             return list
-        inboxes = [self._inbox(take) for take in takes]
+        inboxes = [self._inbox(receive) for receive in receives]
         with reaching_a_peer(RuntimeError):
             if grouped:  # NCCL deadlocks on a send and a receive that are not issued as one.
                 backend._start_coalescing()
             works = [
-                backend.recv([inbox.view(torch.uint8)], take.peer, _SWAP_TAG)
-                for take, inbox in zip(takes, inboxes, strict=True)
+                backend.recv([inbox.view(torch.uint8)], receive.peer, _SWAP_TAG)
+                for receive, inbox in zip(receives, inboxes, strict=True)
             ]
-            works += [backend.send([g.values.view(torch.uint8)], g.peer, _SWAP_TAG) for g in sends]
+            works += [backend.send([s.values.view(torch.uint8)], s.peer, _SWAP_TAG) for s in sends]
             if grouped:
                 works = [backend._end_coalescing()]
 
@@ -147,16 +148,16 @@ class ProcessGroupTransport:
         backend, store, peers = self._backend, self._store, self.peers
         del self._backend
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
-            if self._device.type == "cuda":
+            if self.name == "nccl":
                 AbortableWork(lambda: (backend.abort(), store))
             else:
                 AbortableWork(lambda: _hang_up(backend, peers))
 
-    def _inbox(self, take: Receive) -> Tensor:
-        if take.into is not None:
-            return take.into
-        size = take.piece.stop - take.piece.start
-        return torch.empty(size, dtype=torch.uint8, device=self._device).view(take.piece.dtype)
+    def _inbox(self, receive: Receive) -> Tensor:
+        if receive.into is not None:
+            return receive.into
+        size = receive.piece.stop - receive.piece.start
+        return torch.empty(size, dtype=torch.uint8, device=self._device).view(receive.piece.dtype)
 
     def _connect_gloo(self, rank: int, size: int, host: str) -> Any:
         gloo: Any = dist.ProcessGroupGloo
@@ -176,7 +177,7 @@ class ProcessGroupTransport:
         os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
         if interface := network.interface_of(host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        torch.cuda.set_device(self._device)
+        torch.accelerator.set_device_index(self._device)
         nccl: Callable[..., Any] = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CUDA builds)
         backend = nccl(self._store, rank, size, _TIMEOUT)
         backend.eager_connect_single_device(self._device)

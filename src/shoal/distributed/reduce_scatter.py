@@ -1,153 +1,102 @@
-"""Finishing the sum: each replica folds one slice of all partial sums, then all fetch all slices.
+"""Finishing the sum: each replica adds up one slice of all partial sums, and all gather the slices.
 
 That moves about the bytes of a ring all-reduce, but the order of additions is the tree's, not the
 ring's.
 """
 
-import contextlib
-import os
+import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from shoal.distributed import tree
-from shoal.distributed.abortable import AbortableWork
-from shoal.distributed.group import Group
-from shoal.distributed.layout import Piece
-from shoal.distributed.partial import Offer, PartialSum
-from shoal.distributed.process_group import ProcessGroupTransport
-from shoal.distributed.shared_memory import Mappings, SharedMemory
-from shoal.distributed.transport import Arrival, Send, Receive, Transport
+from shoal.distributed.layout import Bucket, Piece
+from shoal.distributed.reducer import BufferNames, Reducer
+from shoal.distributed.transport import Arrival, Receive, Send, Transport
 from shoal.distributed.tree import Node
-from shoal.errors import UsageError
 
-_CHUNK = {"shared": 4 << 20, "cpu": 4 << 20, "cuda": 64 << 20}
 _IN_FLIGHT = 2
 
-
-def wants_shared_memory() -> bool:
-    choice = os.environ.get("SHOAL_TRANSPORT", "auto").lower()
-    if choice not in ("auto", "shm", "gloo"):
-        raise UsageError(f"SHOAL_TRANSPORT is {choice!r}; it can be auto, shm or gloo")
-    return choice != "gloo"
+_Turn = list[Piece | None]
+"""By rank, the piece that it adds up next, if its slice has not ended."""
+_Inbound = list[tuple[list[Node], Arrival]]
 
 
-class Communicator:
-    """One generation's transports: shared memory where it works, torch.distributed elsewhere."""
+class ReduceScatter:
+    """Of one pass. All replicas push the same buckets in the same order."""
 
-    def __init__(self, group: Group, device: torch.device, host: str, mappings: Mappings) -> None:
-        """Collective."""
-        self.group = group
-        self.device = device
-        self._mappings = mappings
-        enabled = device.type == "cpu" and wants_shared_memory()
-        self.near = SharedMemory(group, mappings, enabled=enabled)
-        self.far: Transport | None = None
-        if not self.near.links_everyone:
-            peers = frozenset(range(group.size)) - self.near.peers - {group.rank}
-            self.far = ProcessGroupTransport(group, peers, device, host)
-
-    def finish(
-        self, partial: PartialSum, offers: list[Offer], present: bytes, scale: float
-    ) -> None:
-        """Leave `scale` times the sum of all micro-batches in the first of `partial.slabs`."""
-        self._mappings.keep_only({name for offer in offers for name in offer.slabs})
-        reduction = _Reduction(self, partial, offers, present, scale)
-        if self.far is None:
-            reduction.fold_own_slice()
-        else:
-            stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-
-            def work() -> None:
-                with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                    reduction.fold_own_slice()
-                if stream:
-                    stream.synchronize()
-
-            AbortableWork(work).result(self.group.wait, lambda: reduction.arrivals)
-        if self.near.links_anyone:
-            self.group.barrier()
-            reduction.fetch_neighbours_slices()
-
-    def close(self) -> None:
-        if self.far:
-            self.far.close()
-
-
-class _Reduction:
     def __init__(
         self,
-        communicator: Communicator,
-        partial: PartialSum,
-        offers: list[Offer],
-        present: bytes,
+        reducer: Reducer,
+        rank: int,
+        names: Sequence[BufferNames],
+        transports: tuple[Transport, Transport | None],
+        chunk: int,
         scale: float,
     ) -> None:
-        self._near, self._far, self._rank = (
-            communicator.near,
-            communicator.far,
-            communicator.group.rank,
-        )
-        self._partial, self._offers, self._scale = partial, offers, scale
+        """`names` are those of each rank's buffers. `transports` are the near and the far one."""
         self.arrivals = 0
-        self._total = partial.slabs[0].memory
-        chunk = _CHUNK[communicator.device.type if communicator.far else "shared"]
-        self._slices = partial.layout.slices(present, communicator.group.size, chunk)
+        """Grows while bytes move."""
+        self._reducer, self._rank, self._names = reducer, rank, names
+        self._near, self._far = transports
+        self._chunk, self._scale = chunk, scale
+        self._total = reducer.buffers[0].memory
+        self._turns: list[_Turn] = []
+        self._inbound: deque[tuple[_Turn, _Inbound]] = deque()
+        self._gathers: list[Arrival] = []
 
-    def fold_own_slice(self) -> None:
+    def push(self, bucket: Bucket, present: bytes) -> None:
         """Piece by piece, so that one travels while the one before it is added."""
-        turns = max(map(len, self._slices))
-        inbound: deque[list[tuple[list[Node], Arrival]]] = deque()
-        outbound = []
-        for turn in range(turns + _IN_FLIGHT - 1):
-            if turn < turns:
-                transports = filter(None, (self._near, self._far))
-                inbound.append([self._request_parts(via, turn) for via in transports])
-            if (due := turn - _IN_FLIGHT + 1) >= 0:
-                self._fold(due, inbound.popleft())
-                if self._far:
-                    outbound.append(self._swap_totals(self._far, due))
-        for arrival in outbound:
+        slices = self._reducer.plan.slices(bucket.spans_of(present), self._chunk)
+        for spans in itertools.zip_longest(*slices):
+            turn: _Turn = [
+                Piece(span[0], span[1], bucket.dtype) if span else None for span in spans
+            ]
+            self._turns.append(turn)
+            transports = filter(None, (self._near, self._far))
+            self._inbound.append((turn, [self._scatter(via, turn) for via in transports]))
+            if len(self._inbound) == _IN_FLIGHT:
+                self._add_up(*self._inbound.popleft())
+
+    def drain(self) -> None:
+        """Afterwards this replica holds its own slices of the total, and those of far peers."""
+        while self._inbound:
+            self._add_up(*self._inbound.popleft())
+        for arrival in self._gathers:
             arrival()
             self.arrivals += 1
 
-    def fetch_neighbours_slices(self) -> None:
-        for turn in range(max(map(len, self._slices))):
-            self._swap_totals(self._near, turn)()
+    def gather_from_neighbours(self) -> None:
+        """Once all have drained."""
+        for turn in self._turns:
+            self._gather(self._near, turn)()
 
-    def _pieces(self, rank: int, turn: int) -> list[Piece]:
-        """One piece, or none if the rank's slice has ended."""
-        return self._slices[rank][turn : turn + 1]
+    def _own_parts(self, piece: Piece) -> dict[Node, Tensor]:
+        held = zip(self._reducer.nodes, self._reducer.buffers, strict=False)
+        return {node: piece.of(buffer.memory) for node, buffer in held}
 
-    def _own_parts(self, piece: Piece) -> Iterator[tuple[Node, Tensor]]:
-        for node, slab in zip(self._partial.nodes, self._partial.slabs, strict=False):
-            yield node, piece.of(slab.memory)
-
-    def _request_parts(self, via: Transport, turn: int) -> tuple[list[Node], Arrival]:
-        nodes, sends, takes = [], [], []
+    def _scatter(self, via: Transport, turn: _Turn) -> tuple[list[Node], Arrival]:
+        nodes, sends, receives = [], [], []
         for peer in sorted(via.peers):
-            for piece in self._pieces(peer, turn):
-                sends += [Send(peer, values) for _, values in self._own_parts(piece)]
-            for piece in self._pieces(self._rank, turn):
-                offer = self._offers[peer]
-                nodes += offer.nodes
-                takes += [
-                    Receive(peer, slab, piece, None) for slab in offer.slabs[: len(offer.nodes)]
-                ]
-        return nodes, via.swap(sends, takes)
+            if theirs := turn[peer]:
+                sends += [Send(peer, values) for values in self._own_parts(theirs).values()]
+            if ours := turn[self._rank]:
+                held = self._reducer.plan.nodes[peer]
+                nodes += held
+                receives += [Receive(peer, n, ours, None) for n in self._names[peer][: len(held)]]
+        return nodes, via.swap(sends, receives)
 
-    def _fold(self, turn: int, requests: list[tuple[list[Node], Arrival]]) -> None:
+    def _add_up(self, turn: _Turn, inbound: _Inbound) -> None:
         sums: dict[Node, Tensor] = {}
-        for nodes, arrival in requests:
+        for nodes, arrival in inbound:
             sums.update(zip(nodes, arrival(), strict=True))
             self.arrivals += 1
-        root = self._partial.root
-        for piece in self._pieces(self._rank, turn):
+        if piece := turn[self._rank]:
             sums.update(self._own_parts(piece))
             # The total overwrites this replica's first partial sum, so it is written last.
-            total = piece.of(self._total)
+            root, total = self._reducer.plan.root, piece.of(self._total)
             if root in sums:
                 total.copy_(sums[root])
             else:
@@ -155,13 +104,14 @@ class _Reduction:
                 torch.add(left, right, out=total)
             if self._scale != 1:
                 total.mul_(self._scale)
+        if self._far:
+            self._gathers.append(self._gather(self._far, turn))
 
-    def _swap_totals(self, via: Transport, turn: int) -> Arrival:
-        sends, takes = [], []
+    def _gather(self, via: Transport, turn: _Turn) -> Arrival:
+        sends, receives = [], []
         for peer in sorted(via.peers):
-            sends += [Send(peer, piece.of(self._total)) for piece in self._pieces(self._rank, turn)]
-            takes += [
-                Receive(peer, self._offers[peer].slabs[0], piece, piece.of(self._total))
-                for piece in self._pieces(peer, turn)
-            ]
-        return via.swap(sends, takes)
+            if ours := turn[self._rank]:
+                sends.append(Send(peer, ours.of(self._total)))
+            if theirs := turn[peer]:
+                receives.append(Receive(peer, self._names[peer][0], theirs, theirs.of(self._total)))
+        return via.swap(sends, receives)

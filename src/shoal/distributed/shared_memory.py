@@ -1,4 +1,4 @@
-"""Replicas of one host read each other's slabs in place."""
+"""Replicas of one host read each other's flat buffers in place."""
 
 import contextlib
 import os
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shoal.common.linux import Segment, SegmentName, map_segment
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Send, Receive, reaching_a_peer
+from shoal.distributed.transport import Arrival, Receive, Send, reaching_a_peer
 
 
 class Mappings:
-    """Peers' slabs stay mapped across generations, since faulting their pages in again is slow."""
+    """Peers' buffers stay mapped across generations, since faulting pages in again is slow."""
 
     def __init__(self) -> None:
         self._mapped: dict[SegmentName, Tensor] = {}
@@ -30,6 +30,8 @@ class Mappings:
 class SharedMemory:
     """Nothing is sent, so the caller puts a barrier between a peer's writing and this reading."""
 
+    name = "shm"
+
     def __init__(self, group: Group, mappings: Mappings, *, enabled: bool) -> None:
         """Collective. Two replicas count as neighbours if each can map a segment of the other's."""
         self._mappings = mappings
@@ -46,13 +48,13 @@ class SharedMemory:
         self.links_anyone = any(neighbours)
         self.links_everyone = all(len(found) == group.size - 1 for found in neighbours)
 
-    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
-        return lambda: list(map(self._read, takes))
+    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
+        return lambda: list(map(self._read, receives))
 
     def close(self) -> None:
         pass
 
-    def _read(self, take: Receive) -> Tensor:
-        assert take.slab is not None
-        values = take.piece.of(self._mappings.open(take.slab))
-        return values if take.into is None else take.into.copy_(values)
+    def _read(self, receive: Receive) -> Tensor:
+        assert receive.buffer is not None
+        values = receive.piece.of(self._mappings.open(receive.buffer))
+        return values if receive.into is None else receive.into.copy_(values)

@@ -1,6 +1,5 @@
 """Who computes which micro-batches. Any answer gives the same bits, so speed alone decides."""
 
-import functools
 import heapq
 import itertools
 import statistics
@@ -12,7 +11,6 @@ _ENOUGH = 3
 _WORTHWHILE = 0.87
 
 
-@functools.lru_cache(maxsize=16)
 def split(micro_batches: int, paces: tuple[float, ...]) -> list[range]:
     """A contiguous range per replica, chosen so that the last one finishes as early as it can.
 

@@ -1,4 +1,4 @@
-"""How bytes get from one replica's slabs to another's."""
+"""How bytes get from one replica's flat buffers to another's."""
 
 import contextlib
 import errno
@@ -48,22 +48,23 @@ class Send(NamedTuple):
 
 class Receive(NamedTuple):
     peer: int
-    slab: SegmentName | None
+    buffer: SegmentName | None
     piece: Piece
     into: Tensor | None
     """Where the values must end up. None leaves that to the transport."""
 
 
 Arrival = Callable[[], list[Tensor]]
-"""Waits for a swap, and returns the values of each take, to be read and not written."""
+"""Waits for a swap, and returns the values of each receive, to be read and not written."""
 
 
 class Transport(Protocol):
+    name: str
     peers: frozenset[int]
     """The ranks that it reaches."""
 
-    def swap(self, sends: list[Send], takes: list[Receive]) -> Arrival:
-        """Peers call this in step: their takes and gives mirror these, in the same order."""
+    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
+        """Peers call this in step: their receives and sends mirror these, in the same order."""
 
     def close(self) -> None:
         """Never blocks, even in the middle of a swap with a frozen peer."""

@@ -30,7 +30,7 @@ from shoal.kubernetes.client.known_clusters import Cluster
 from shoal.notebook import placing, results, training
 from shoal.notebook.callbacks import CallbackState, Driver, EpochPrinter
 from shoal.notebook.trainee import Trainee
-from shoal.training.checkpoint.archive import CheckpointStore
+from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.state import codec
 
 _MOST = 10**9

@@ -15,9 +15,10 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from shoal.common.control.messages import Failure, LoopAtExit
+from shoal.common.debug import is_debugging
 from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
 from shoal.training import early_exit
-from shoal.training.loop import Loop
+from shoal.training.core.driver import Driver
 from shoal.training.outputs import Outputs
 from shoal.training.replica.link import AgentLink
 from shoal.training.replica.manager import ReplicaManager
@@ -33,11 +34,11 @@ _CATCHING_UP = (
 
 class ExitHooks:
     def __init__(self, manager: ReplicaManager, outputs: Outputs) -> None:
-        self.loop: Loop | None = None
-        """The one that has yet to be closed."""
+        self.driver: Driver | None = None
+        """That of the loop which has yet to be ended."""
         self.passed_over_a_loop = False
         """The latest `run.steps` yielded nothing, because the job had done it already."""
-        self.close_loop: Callable[[], None] = lambda: None
+        self.end_loop: Callable[[], None] = lambda: None
         self.is_broken_off = False
         """An exception has left it."""
         self.exit_status: object = None
@@ -60,10 +61,16 @@ class ExitHooks:
 
     def uninstall(self) -> None:
         sys.excepthook, sys.exit = self._excepthook, self._sys_exit
-        self.loop, self.close_loop = None, lambda: None
+        self.driver, self.end_loop = None, lambda: None
         atexit.unregister(self._on_exit)
         if self._let_go():
             self._outputs.upload()
+
+    def on_loop_entered(self, driver: Driver) -> None:
+        self.driver, self.exit_status, self.is_broken_off = driver, None, False
+
+    def on_loop_ended(self, driver: Driver) -> None:
+        self.driver, self.passed_over_a_loop = None, not driver.steps_taken
 
     def on_dropped(self, callers: early_exit.Callers, frame: FrameType | None) -> None:
         """`frame` has let go of the loop's iterator."""
@@ -73,7 +80,7 @@ class ExitHooks:
             self.exit_status = early_exit.find_exit_status()
             self.is_broken_off = self.exit_status != 0
         if not self.is_broken_off and callers.are_running(frame):
-            self.run_or_exit(self.close_loop)  # Now, before the script changes anything.
+            self.run_or_exit(self.end_loop)  # Now, before the script changes anything.
 
     def run_or_exit(self, work: Callable[[], None]) -> None:
         """For a closing generator, whose exceptions Python would only print."""
@@ -95,9 +102,9 @@ class ExitHooks:
 
     def _on_script_end(self) -> None:
         is_in_order = not (self._manager.departed or self.exit_status or self.is_broken_off)
-        if self.loop and is_in_order and os.getpid() == self._pid:
+        if self.driver and is_in_order and os.getpid() == self._pid:
             self._manager.link.publish(loop_at_exit=LoopAtExit.CLOSED)
-            self.run_or_exit(self.close_loop)
+            self.run_or_exit(self.end_loop)
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if os.getpid() != self._pid:  # A child that the script forked.
@@ -112,28 +119,28 @@ class ExitHooks:
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
-        if self.passed_over_a_loop and not (self.loop and self.loop.steps_taken):
+        if self.passed_over_a_loop and not (self.driver and self.driver.steps_taken):
             error.add_note(_CATCHING_UP)
         failure = describe_failure(error, frames)
         if hasattr(sys, "ps1"):  # At a prompt, an exception is not the end.
             self._excepthook(kind, error, frames)
             return
         self._manager.resign(failure=failure)
-        if not failure.fatal or os.environ.get("SHOAL_DEBUG"):
+        if not failure.fatal or is_debugging():
             self._excepthook(kind, error, frames)
         elif not self._supervised:
             print(f"shoal: {failure.message}", file=sys.stderr)
-        if self.loop and not failure.fatal:
+        if self.driver and not failure.fatal:
             # If a sample raised this, it will do so on every replica, and take the progress too.
             with contextlib.suppress(Exception):
-                self.loop.save_mid_step()
+                self.driver.save_mid_step()
         self._manager.checkpoints.saver.flush()
 
     def _on_exit(self) -> None:
         if os.getpid() != self._pid:
             return
         manager = self._manager
-        if self.loop and not manager.departed:
+        if self.driver and not manager.departed:
             if self._supervised:  # Only the agent learns the status.
                 manager.link.publish(loop_at_exit=LoopAtExit.OPEN)
             elif not self.exit_status:

@@ -19,14 +19,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from shoal.common import linux
+from shoal.common import debug, linux
 from shoal.common.job import output
-from shoal.distributed.reduce_scatter import wants_shared_memory
+from shoal.distributed.communicator import wants_shared_memory
 from shoal.errors import UsageError
-from shoal.training.checkpoint.archive import CheckpointStore
 from shoal.training.checkpoint.saver import Interval, Saver
+from shoal.training.checkpoint.store import CheckpointStore
+from shoal.training.core.calls import Calls
+from shoal.training.core.loop_spec import check_count
 from shoal.training.exit_hooks import ExitHooks
-from shoal.training.plan import check_count
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.manager import ReplicaManager
@@ -62,6 +63,7 @@ def join(
     if _launched:
         raise UsageError("shoal.join was called twice; keep the Run that it returned")
     _installed.close()
+    debug.log_if_debugging()
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
     _launched = origin.peer_listener is not None
@@ -88,7 +90,7 @@ def join(
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
     _make_deterministic(int(seed), threads, device)
-    return Run(manager, outputs, exit_hooks, device, int(seed), origin.forecast)
+    return Run(Calls(manager, int(seed), device), outputs, exit_hooks, origin.forecast)
 
 
 def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:
@@ -99,8 +101,8 @@ def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:
     torch.backends.cudnn.benchmark = False
     _compile_by_shape_alone()
     torch.set_num_threads(threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
     torch.manual_seed(seed % 2**64)
     np.random.seed(seed % 2**32)
     random.seed(seed)
@@ -130,18 +132,16 @@ def _platform(device: torch.device) -> str:
     hardware = (
         f"{vendor[1] if vendor else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     )
-    if device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name(device)} and {hardware}"
+    if device.type != "cpu":
+        hardware = f"{torch.get_device_module(device).get_device_name(device)} and {hardware}"
     return f"torch {torch.__version__} and NumPy {np.__version__} on {hardware}"
 
 
 def _before_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:
-    if (loop := exit_hooks.loop) and loop.step:
-        loop.step._require_outside("optimizer.step()")
-        if loop.manager.rank == 0:
-            loop.guards.on_optimizer_step(optimizer)
+    if exit_hooks.driver:
+        exit_hooks.driver.before_optimizer_step(optimizer)
 
 
 def _after_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:
-    if (loop := exit_hooks.loop) and loop.step:
-        loop.untracked.after_step_of(optimizer, loop.step.index)
+    if exit_hooks.driver:
+        exit_hooks.driver.after_optimizer_step(optimizer)

@@ -24,8 +24,8 @@ class Tenant:
     def update(
         self, claim: Claim, in_use: Collection[SlotGroup], *, avoid: Collection[SlotGroup] = ()
     ) -> None:
-        """A slot group is held for as long as it is `in_use`, whoever should have it. One to `avoid` is
-        exchanged if there is a better one."""
+        """A slot group is held for as long as it is `in_use`, whoever should have it. One to
+        `avoid` is exchanged if there is a better one."""
         try:
             if (situation := (self._ledger.read(), claim, list(in_use))) == self._settled_on:
                 return

@@ -9,17 +9,20 @@ import contextlib
 import math
 import mmap
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from shoal.common.control.messages import ProgressReport, MicroBatchId
+from shoal.common.control.messages import MicroBatchId, ProgressReport
 
 _NAMED_SAMPLES = 64
-_PROGRESS = struct.Struct("qqdqddqd")
+_POSITION = struct.Struct("qq")
+_WORK = struct.Struct("dqddqd")
 _ROUNDS = struct.Struct("q")
 _HEARTBEAT = struct.Struct("qq")
 _MICRO_BATCH = struct.Struct("qqq")
-_ROUNDS_AT = _PROGRESS.size
+_WORK_AT = _POSITION.size
+_ROUNDS_AT = _WORK_AT + _WORK.size
 _HEARTBEAT_AT = _ROUNDS_AT + _ROUNDS.size
 _MICRO_BATCH_AT = _HEARTBEAT_AT + _HEARTBEAT.size
 _SAMPLES_AT = _MICRO_BATCH_AT + _MICRO_BATCH.size
@@ -63,17 +66,15 @@ class ProgressPage:
         activity, count = _HEARTBEAT.unpack_from(self._memory, _HEARTBEAT_AT)
         return Activity(activity), count
 
-    def show_progress(self, progress_report: ProgressReport) -> None:
-        loss = math.nan if progress_report.loss is None else progress_report.loss
-        head = (progress_report.step, progress_report.total_steps or 0, loss)
-        work = (
-            progress_report.samples,
-            progress_report.clock,
-            progress_report.pace,
-            progress_report.steps_done,
-            progress_report.seconds_in_steps,
-        )
-        _PROGRESS.pack_into(self._memory, 0, *head, *work)
+    def show_step(self, step: int, total_steps: int | None = None) -> None:
+        _POSITION.pack_into(self._memory, 0, step, total_steps or 0)
+
+    def count_step(self, samples: int, began_at: float, loss: float, pace: float) -> None:
+        """Adds one that this replica has just finished."""
+        _, before, _, _, done, seconds = _WORK.unpack_from(self._memory, _WORK_AT)
+        now = time.monotonic()
+        work = loss, before + samples, now, pace, done + 1, seconds + now - began_at
+        _WORK.pack_into(self._memory, _WORK_AT, *work)
 
     def show_rounds(self, rounds: int) -> None:
         _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
@@ -87,7 +88,8 @@ class ProgressPage:
         _MICRO_BATCH.pack_into(self._memory, _MICRO_BATCH_AT, 0, 0, 0)
 
     def read(self, *, with_micro_batch: bool = False) -> ProgressReport:
-        step, total, loss, samples, clock, pace, done, seconds = _PROGRESS.unpack_from(self._memory)
+        step, total = _POSITION.unpack_from(self._memory)
+        loss, samples, clock, pace, done, seconds = _WORK.unpack_from(self._memory, _WORK_AT)
         (rounds,) = _ROUNDS.unpack_from(self._memory, _ROUNDS_AT)
         known_loss = loss if samples and math.isfinite(loss) else None
         micro_batch = self._micro_batch() if with_micro_batch else None

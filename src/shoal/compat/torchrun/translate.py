@@ -12,7 +12,7 @@ from shoal.backends import gpus
 from shoal.common import network
 from shoal.common.job import output
 from shoal.common.job.command import suggest_name
-from shoal.common.job.spec import MAX_PROCS, Etcd, Conventions, JobSpec, Rendezvous
+from shoal.common.job.spec import MAX_PROCS, Conventions, Etcd, JobSpec, Rendezvous
 from shoal.common.network import Address
 from shoal.compat.program import Program
 from shoal.compat.torchrun.flags import IDLE_FLAGS

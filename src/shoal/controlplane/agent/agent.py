@@ -13,7 +13,6 @@ from pathlib import Path
 from shoal.common.control.messages import (
     HEARTBEAT,
     SIGNALLED,
-    Shutdown,
     FromReplica,
     Hello,
     Note,
@@ -21,6 +20,7 @@ from shoal.common.control.messages import (
     Output,
     ReplicaOrder,
     ReplicaReport,
+    Shutdown,
     Welcome,
     WorkerReport,
 )

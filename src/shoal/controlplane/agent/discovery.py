@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from shoal.common.control.messages import AgentConfig, Shutdown, Note, Heartbeat, Welcome
+from shoal.common.control.messages import AgentConfig, Heartbeat, Note, Shutdown, Welcome
 from shoal.common.job.launch import Failover
 from shoal.common.job.lease import FolderLease
 from shoal.common.job.store import JobFolder, fingerprint, home

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shoal.common import network
 from shoal.common.control import wire
-from shoal.common.control.messages import AgentConfig, Fault, Findings, Obstacle, Probe, Endpoint
+from shoal.common.control.messages import AgentConfig, Endpoint, Fault, Findings, Obstacle, Probe
 from shoal.common.control.stream import Stream
 from shoal.common.network import Address
 

@@ -24,9 +24,9 @@ from shoal.common.control.messages import (
     ARRIVED,
     AgentConfig,
     Dispatch,
-    Shutdown,
-    Note,
     Heartbeat,
+    Note,
+    Shutdown,
     Welcome,
 )
 from shoal.common.job import payload, processes

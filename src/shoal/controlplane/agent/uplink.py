@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Callable
 
 from shoal.common.control.messages import (
-    Shutdown,
     FromAgent,
     Hello,
     Metrics,
     Note,
     Output,
     Rewind,
+    Shutdown,
     ToAgent,
     Welcome,
 )

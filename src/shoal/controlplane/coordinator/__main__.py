@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from shoal.backends.choice import backend_for
+from shoal.common import debug
 from shoal.common.job.launch import report_ready
 from shoal.common.job.store import JobFolder
 from shoal.controlplane.coordinator import standby
@@ -37,6 +38,7 @@ def main(path: str, previous: str, listener: str | None = None) -> None:
     if (lease_holder := LeaseHolder.take(folder, int(previous), given)) is None:
         return
     report_ready()
+    debug.log_if_debugging()
     standby.engage(folder)
     asyncio.run(coordinate(folder, lease_holder))
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from shoal.backends.base import Backend
 from shoal.common.control.messages import (
     PROTOCOL,
-    Shutdown,
     FromAgent,
+    Heartbeat,
     Hello,
     Metrics,
     Note,
     Output,
-    Heartbeat,
     Rewind,
+    Shutdown,
     ToAgent,
     Welcome,
 )

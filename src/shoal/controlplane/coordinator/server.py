@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import socket
 import time
@@ -24,14 +25,14 @@ from shoal.common.control.messages import (
     RETIRE_SIGNAL,
     SIGNALLED,
     Abort,
-    Shutdown,
     GetStatus,
+    Heartbeat,
     Hello,
     Note,
-    Heartbeat,
     Reply,
     Request,
     Scale,
+    Shutdown,
     Suspend,
 )
 from shoal.common.control.stream import Stream
@@ -64,6 +65,8 @@ _TIME_TO_LEAVE = 3.0
 _DUTY_CYCLE = 0.25
 """Deciding takes time in proportion to the workers, and so does the stream of their reports.
 Resting in proportion too keeps a large job's regrouping linear."""
+
+logger = logging.getLogger(__name__)
 
 
 class Coordinator:
@@ -213,6 +216,7 @@ class Coordinator:
 
     def _take_in(self, news: News, now: float) -> None:
         core = self._core
+        logger.debug("the backend says %s", news)
         match news:
             case Ended(record, explanation):
                 core.on_agent_gone(record.index, record.attempt, now, explanation)
@@ -281,6 +285,7 @@ class Coordinator:
             self._core.exit_policy.fail(str(error))
 
     def _do(self, action: Action) -> None:
+        logger.debug("%s", action)
         match action:
             case StartWorker(index, attempt):
                 self._backend.start(index, attempt)

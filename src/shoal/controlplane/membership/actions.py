@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.common.control.messages import Shutdown, Orders
+from shoal.common.control.messages import Orders, Shutdown
 from shoal.common.job.status import Change, State
 
 

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from shoal.common.control.messages import (
     SIGNALLED,
-    Shutdown,
     Hello,
     Mode,
     Orders,
@@ -12,6 +11,7 @@ from shoal.common.control.messages import (
     Placement,
     ReplicaOrder,
     ReplicaReport,
+    Shutdown,
     WorkerReport,
 )
 from shoal.common.job.spec import JobSpec
@@ -27,9 +27,9 @@ from shoal.controlplane.membership.failures import Death
 from shoal.controlplane.membership.gangs import Gangs
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import (
-    START_GRACE,
     LOST,
     REMOVED,
+    START_GRACE,
     Contact,
     Patience,
     Replica,

@@ -1,6 +1,6 @@
 """What the end of a process means, and when it is the end of the job."""
 
-from shoal.common.control.messages import ProgressReport, LoopAtExit, Phase
+from shoal.common.control.messages import LoopAtExit, Phase, ProgressReport
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership.actions import Finish

@@ -91,8 +91,8 @@ class Failures:
         if micro_batch := self.suspect:
             more = micro_batch.size - len(micro_batch.samples)
             message += (
-                f"\nmicro-batch {micro_batch.index} of step {micro_batch.step} ended each replica that took it; "
-                f"check samples {', '.join(map(str, micro_batch.samples))}"
+                f"\nmicro-batch {micro_batch.index} of step {micro_batch.step} ended each "
+                f"replica that took it; check samples {', '.join(map(str, micro_batch.samples))}"
                 + (f" and {more} more" if more else "")
             )
         code = first.exit.code if first.exit else 1

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from shoal.common.control.messages import (
-    Shutdown,
+    Endpoint,
     Findings,
     Orders,
     Phase,
     Placement,
-    Endpoint,
     ReplicaReport,
     ReplicaStatus,
+    Shutdown,
 )
 
 START_GRACE = 10.0

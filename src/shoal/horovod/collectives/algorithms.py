@@ -1,4 +1,4 @@
-"""Moving the tensors of one collective between the ranks that take part in it."""
+"""Moving the tensors of one collective between the ranks that receive part in it."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from shoal.distributed import tree
+from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group
-from shoal.distributed.layout import Layout, Piece
-from shoal.distributed.partial import Offer, PartialSum, BufferPool
+from shoal.distributed.layout import BufferPool, Layout, Piece
+from shoal.distributed.plan import make_plan
 from shoal.distributed.process_group import ProcessGroupTransport
-from shoal.distributed.reduce_scatter import Communicator
+from shoal.distributed.reducer import BufferNames, Reducer
 from shoal.distributed.shared_memory import Mappings
-from shoal.distributed.transport import Send, Take
+from shoal.distributed.transport import Receive, Send
 from shoal.horovod.collectives.protocol import Kind, Op, Request
 
 _CPU = torch.device("cpu")
@@ -29,7 +30,7 @@ Transfers = list[tuple[int, Tensor]]
 
 
 class Algorithms:
-    """A sum over all ranks takes the path of Shoal's own gradients: shared memory, gloo or NCCL.
+    """A sum over all ranks receives the path of Shoal's own gradients: shared memory, gloo or NCCL.
     Everything else goes from rank to rank over gloo. Ranks are always combined in one order."""
 
     def __init__(self, group: Group, host: str) -> None:
@@ -83,14 +84,16 @@ class Algorithms:
                 Communicator(group, device, self._host, Mappings()),
                 BufferPool(device),
             )
-        communicator, slabs = self._communicators[device]
+        communicator, pool = self._communicators[device]
         # Row-major, since ranks need not keep a tensor in the same memory format.
-        layout = Layout([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors])
-        partial = PartialSum(layout, slabs, group.size, range(group.rank, group.rank + 1))
-        partial.add(group.rank, dict(enumerate(tensors)))
-        communicator.finish(partial, group.share(partial.offer(), Offer), b"\1" * len(tensors), 1)
-        group.barrier()  # Nobody reads this rank's slab any more.
-        return partial.slabs[0].views(layout)
+        shapes = [torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors]
+        plan = make_plan(group.size, (1.0,) * group.size)
+        reducer = Reducer(plan, group.rank, Layout(shapes, device), pool)
+        reducer.add_all(group.rank, dict(enumerate(tensors)))
+        names = group.share(reducer.buffer_names, BufferNames)
+        communicator.reduce(reducer, names, b"\1" * len(tensors), 1)
+        group.barrier()  # Nobody reads this rank's buffer any more.
+        return reducer.total
 
     def _reduce(self, members: Sequence[int], tensor: Tensor, op: Op) -> Tensor:
         flat = tensor.reshape(-1)
@@ -151,15 +154,12 @@ class Algorithms:
     def _swap(self, outbound: Transfers, inbound: Transfers) -> None:
         assert self._wire is not None
         sends = [Send(rank, _bytes(tensor)) for rank, tensor in outbound if tensor.numel()]
-        takes = [
+        receives = [
             Receive(rank, None, Piece(0, tensor.nbytes, torch.uint8), _bytes(tensor))
             for rank, tensor in inbound
             if tensor.numel()
         ]
-        try:
-            self._wire.swap(sends, takes)()
-        except RuntimeError as error:
-            raise ConnectionError(str(error).partition("\n")[0]) from error
+        self._wire.swap(sends, receives)()
 
 
 def shares(rows: int, ranks: int) -> list[int]:

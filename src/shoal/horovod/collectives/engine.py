@@ -16,6 +16,7 @@ from torch import Tensor
 from shoal.common import linux
 from shoal.common.control.connection import Connection, wait_at_most
 from shoal.distributed.abortable import AbortableWork
+from shoal.distributed.devices import find_accelerator
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
 from shoal.horovod.collectives import hub
@@ -52,8 +53,8 @@ class Call(Generic[T]):
         self.done = threading.Event()
         self.error: Exception | None = None
         self.result: T
-        on_gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-        self.stream = torch.cuda.current_stream(on_gpu) if on_gpu else None
+        on_gpu = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+        self.stream = torch.accelerator.current_stream(on_gpu) if on_gpu else None
         self.issued = self.stream.record_event() if self.stream else None
 
     def fail(self, error: Exception) -> None:
@@ -113,7 +114,7 @@ class GroupEngine(Engine):
         self._callers: set[threading.Thread] = set()
         self._ending: str | None = None
         self._lock, self._sending = threading.Lock(), threading.Lock()
-        self._gpu_stream: torch.cuda.Stream | None = None
+        self._gpu_stream: torch.Stream | None = None
         group.wait_with(self._alarm.wait)
         for link in links:
             link.wait = self._alarm.wait
@@ -226,7 +227,9 @@ class GroupEngine(Engine):
 
     @property
     def _gpu(self) -> torch.device:
-        return self._gpu_stream.device if self._gpu_stream else torch.device("cuda")
+        device = self._gpu_stream.device if self._gpu_stream else find_accelerator()
+        assert device is not None
+        return device
 
     @contextlib.contextmanager
     def _after_the_caller(self, call: Call[object]) -> Iterator[None]:
@@ -234,9 +237,9 @@ class GroupEngine(Engine):
         if call.stream is None or call.issued is None:
             yield
             return
-        stream = self._gpu_stream = self._gpu_stream or torch.cuda.Stream(call.stream.device)
+        stream = self._gpu_stream = self._gpu_stream or torch.Stream(call.stream.device)
         stream.wait_event(call.issued)
-        with torch.cuda.stream(stream):
+        with stream:
             yield
         stream.synchronize()
 

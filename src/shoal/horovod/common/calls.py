@@ -177,7 +177,7 @@ def _issue(
     engine = basics.world().engine
     labels = labels or [f"tensor {i}" if len(tensors) > 1 else "" for i in range(len(tensors))]
     parts = tuple(
-        Part(label, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
+        Part(label, dtype_name(tensor.dtype), tuple(tensor.shape), not tensor.is_cpu)
         for label, tensor in zip(labels, tensors, strict=True)
     )
     named = replace(request, name=str(name or ""), ranks=process_set._for_a_request(), parts=parts)

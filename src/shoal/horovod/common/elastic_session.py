@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
 
-from shoal.common.control.messages import Assignment, ProgressReport, Mode, Phase
+from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
 from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.horovod.collectives.engine import GroupEngine
@@ -68,7 +68,7 @@ class ElasticSession:
             pid=self._pid,
             port=world.peer_listener.port,
             has_checkpoints=False,
-            is_on_a_gpu=world.config.needs_a_gpu and torch.cuda.is_available(),
+            is_on_a_gpu=world.config.needs_a_gpu and torch.accelerator.is_available(),
         )
         sys.excepthook = self._on_exception
         atexit.register(self._on_exit)
@@ -115,7 +115,7 @@ class ElasticSession:
 
     def on_commit(self) -> None:
         self._commits += 1
-        self._link.progress_page.show_progress(ProgressReport(step=self._commits))
+        self._link.progress_page.show_step(self._commits)
 
     def check_for_a_change(self) -> None:
         """Collective, so that all stop at the same commit."""

@@ -30,7 +30,7 @@ def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     if not extension_available(ext_base_name):
         return False
     if ext_base_name == "torch":
-        return torch.cuda.is_available()
+        return torch.accelerator.is_available()
     import tensorflow as tf
 
     return bool(tf.config.list_physical_devices("GPU"))

@@ -55,12 +55,12 @@ def broadcast_state(holder: Any, root_rank: int, name: str, process_set: Process
             if not isinstance(obj, Tensor) or obj.layout is not torch.strided:
                 return None
             tensors.append(obj)
-            return obj.shape, obj.dtype, obj.is_cuda
+            return obj.shape, obj.dtype, obj.device.type
 
     class Allocator(pickle.Unpickler):
         def persistent_load(self, pid: Any) -> Tensor:
-            shape, dtype, on_gpu = pid
-            tensors.append(torch.empty(shape, dtype=dtype, device="cuda" if on_gpu else "cpu"))
+            shape, dtype, device = pid
+            tensors.append(torch.empty(shape, dtype=dtype, device=device))
             return tensors[-1]
 
     if is_root:

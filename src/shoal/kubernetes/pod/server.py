@@ -8,7 +8,7 @@ import threading
 from shoal.client.folder_job import FolderJob
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.common.control.messages import Abort, Reply, Resume, Scale, GetSpec
+from shoal.common.control.messages import Abort, GetSpec, Reply, Resume, Scale
 from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses

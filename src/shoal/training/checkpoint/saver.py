@@ -9,7 +9,7 @@ from shoal.common.checkpoint_format.layout import Position
 from shoal.common.units import parse_duration
 from shoal.errors import UsageError
 from shoal.training.checkpoint import retries
-from shoal.training.checkpoint.archive import CheckpointStore, Checkpoint
+from shoal.training.checkpoint.store import Checkpoint, CheckpointStore
 from shoal.training.state.snapshot import Outline, Snapshot
 
 _LONGEST_PAUSE = 60.0
@@ -34,9 +34,9 @@ class Interval:
 
 
 class Saver:
-    def __init__(self, archive: CheckpointStore, report: Callable[[str], None]) -> None:
+    def __init__(self, store: CheckpointStore, report: Callable[[str], None]) -> None:
         """`report` is told the new `trouble` whenever that begins or ends."""
-        self.archive = archive
+        self.store = store
         self.saved: Position | None = (0, 0)
         """The checkpoint that exists or is being written. The start needs none."""
         self.interval = Interval()
@@ -105,11 +105,11 @@ class Saver:
     def _write(self, checkpoint: Checkpoint) -> None:
         before = self.trouble
         try:
-            self.archive.save(checkpoint)
+            self.store.save(checkpoint)
         except Exception as error:  # Each file system has errors of its own.
             self.saved, self._retry_at = None, time.monotonic() + next(self._pauses)
             cause = str(error).partition("\n")[0][:300] or type(error).__name__
-            self.trouble = f"cannot write checkpoints to {self.archive.location}: {cause}"
+            self.trouble = f"cannot write checkpoints to {self.store.location}: {cause}"
         else:
             self.age, self.trouble, self._pauses = 0.0, "", retries.pauses(_LONGEST_PAUSE)
         if bool(before) != bool(self.trouble):

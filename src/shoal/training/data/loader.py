@@ -153,7 +153,7 @@ class Loader:
 
     def _submit(self, pool: ProcessPoolExecutor, request: LoadRequest) -> Future[Any]:
         loading = pool.submit(_load, request)
-        if self._device.type != "cuda":
+        if self._device.type == "cpu":
             return loading
         pinned: Future[Any] = Future()
 

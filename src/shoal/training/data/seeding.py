@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import xxhash
 
+from shoal.distributed.devices import accelerator_in_use
+
 Key = tuple[int | str, ...]
 
 GLOBAL_GENERATORS = (
@@ -26,10 +28,10 @@ def derive(*key: int | str) -> int:
 
 def reseed(*key: int | str) -> None:
     seed = derive(*key)
-    # Not torch.manual_seed, which is slow and would touch CUDA in a loader process.
+    # Not torch.manual_seed, which is slow and would touch the GPU in a loader process.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+    if accelerator := accelerator_in_use():
+        accelerator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -38,10 +40,11 @@ def digests() -> dict[str, int]:
     """Of each global generator's whole state, which includes a normal value that it has cached."""
     _, key, *rest = np.random.get_state()
     _, words, normal = random.getstate()
-    on_gpu = torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""
+    accelerator = accelerator_in_use()
+    on_gpu = accelerator.get_rng_state().numpy().tobytes() if accelerator else b""
     return {
         "torch": digest(torch.get_rng_state().numpy().tobytes()),
-        "torch.cuda": digest(on_gpu),
+        "the GPU": digest(on_gpu),
         "numpy.random": digest(np.asarray(key).tobytes() + repr(rest).encode()),
         "random": digest(repr((hash(words), normal)).encode()),
     }
@@ -50,10 +53,13 @@ def digests() -> dict[str, int]:
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    accelerator = accelerator_in_use()
+    on_cpu, on_gpu = torch.get_rng_state(), accelerator and accelerator.get_rng_state()
     try:
-        with torch.random.fork_rng(devices):
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        torch.set_rng_state(on_cpu)
+        if accelerator:
+            accelerator.set_rng_state(on_gpu)

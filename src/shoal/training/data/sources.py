@@ -31,7 +31,7 @@ class Source(Protocol):
 
     def batch_at(self, epoch: int, offset: int) -> GlobalBatch: ...
 
-    def peek(self, epoch: int, offset: int) -> Cut | None:
+    def peek(self, epoch: int, offset: int) -> GlobalBatch | None:
         """A later batch, if it can be had without moving on from the present one."""
 
 
@@ -118,7 +118,7 @@ class _Stream:
             )
         return self._batch(offset, self._current, ends_epoch=not self._next)
 
-    def peek(self, epoch: int, offset: int) -> Cut | None:
+    def peek(self, epoch: int, offset: int) -> GlobalBatch | None:
         if (epoch, offset) == (self._epoch, self._offset + 1) and self._next:
             return self._batch(offset, self._next, ends_epoch=False)
         return None

@@ -4,8 +4,9 @@ import time
 
 from msgspec import Struct
 
+from shoal.distributed.topic import AnyTopic, Auditing
 from shoal.errors import ShoalError
-from shoal.training.replica.manager import ReplicaManager
+from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state.progress import DIGESTS, Signature, first_difference
 
 _TIME_SHARE = 1 / 300
@@ -25,9 +26,9 @@ class Auditor:
     def is_due(self) -> bool:
         return self._manager.size > 1 and time.monotonic() >= self._next_at
 
-    def audit(self, topic: str) -> None:
-        """One round, so it may raise RedoError. What was tracked just now takes the leader's
-        values; any other difference is the script's doing, and an error."""
+    def try_audit(self, topic: AnyTopic | None = None) -> bool:
+        """One round, and False if the group changed before it committed. What was tracked just now
+        takes the leader's values; any other difference is the script's doing, and an error."""
         manager, job = self._manager, self._manager.job
         began_at = time.thread_time()
         digests = job.state.snapshot(with_attributes=False).digests() if manager.size > 1 else {}
@@ -39,9 +40,14 @@ class Auditor:
                 )
 
         statement = _Statement(job.signature, digests)
-        manager.attempt(topic, statement, self._to_copy, (_Statement, list[str]), copy)
+        topic = topic or Auditing(job.progress.step, job.progress.call)
+        try:
+            manager.run_round(topic, statement, self._to_copy, (_Statement, list[str]), copy)
+        except RedoError:
+            return False
         job.progress.audit_due, job.progress.newly_tracked = False, []
         self._next_at = time.monotonic() + (time.thread_time() - began_at) / _TIME_SHARE
+        return True
 
     def _to_copy(self, statements: list[_Statement]) -> list[str]:
         progress, lead = self._manager.job.progress, statements[0]

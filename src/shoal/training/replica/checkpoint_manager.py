@@ -8,9 +8,9 @@ from shoal.common.units import format_duration
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
 from shoal.training.checkpoint import retries
-from shoal.training.checkpoint.archive import Checkpoint
 from shoal.training.checkpoint.preflight import check_output
 from shoal.training.checkpoint.saver import Saver
+from shoal.training.checkpoint.store import Checkpoint
 from shoal.training.outputs import Outputs
 from shoal.training.replica import resumption
 from shoal.training.replica.job_state import JobState
@@ -42,7 +42,7 @@ class CheckpointManager:
         """Where a group with no state begins. The checkpoint is verified before anyone is told,
         since a script that has skipped a call cannot go back to it."""
         if self._found is None or self._found[0] is not group:
-            self._found = group, self.saver.archive.load_newest(self._note)
+            self._found = group, self.saver.store.load_newest(self._note)
         checkpoint = self._found[1]
         return checkpoint.progress if checkpoint else Progress()
 
@@ -52,7 +52,7 @@ class CheckpointManager:
         checkpoint, self._found = self._found[1], None
         if checkpoint:
             self._resume(checkpoint)
-        check_output(self.saver.archive, self._job.state.expected_bytes())
+        check_output(self.saver.store, self._job.state.expected_bytes())
         self.saver.age = 0.0
         self._outputs.rewind_metrics(self._job.progress.step)
 
@@ -89,7 +89,7 @@ class CheckpointManager:
         return True
 
     def save_unless_another_has(self) -> None:
-        if not self.saver.archive.holds((self._job.progress.step, self._job.progress.call)):
+        if not self.saver.store.holds((self._job.progress.step, self._job.progress.call)):
             self.save()
 
     def save_if_due(self) -> bool:
@@ -121,7 +121,7 @@ class CheckpointManager:
             self._job.signature, checkpoint, is_alike=is_alike
         ):
             raise ShoalError(
-                f"cannot resume from {self.saver.archive.location}: {difference}. "
+                f"cannot resume from {self.saver.store.location}: {difference}. "
                 "Use another output folder to start afresh"
             )
         self._job.check_entry(self._job.progress)

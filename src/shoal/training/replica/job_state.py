@@ -1,11 +1,27 @@
 """What a replica holds of its job: the tracked objects, and where the script stands."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 
 from shoal.errors import ShoalError
+from shoal.training.state.opening import Opening
 from shoal.training.state.progress import Progress, Signature
 from shoal.training.state.settings import Script
 from shoal.training.state.tracked import TrackedState
+
+
+class StepPhase(Enum):
+    OUTSIDE_A_LOOP = auto()
+    BETWEEN_STEPS = auto()
+    OPEN = auto()
+    """The script has a step, and has begun no pass over it."""
+    COMPUTING = auto()
+    COMMITTED = auto()
+    """The script has a pass's gradient, and may be half way through applying it."""
+    ABANDONED = auto()
+    """The script has left a pass before its commit."""
+    EVALUATING = auto()
 
 
 class JobState:
@@ -13,12 +29,29 @@ class JobState:
         self.state = state
         self.platform = platform
         self.progress = Progress()
+        self.phase = StepPhase.OUTSIDE_A_LOOP
+        self.opening: Opening | None = None
+        """That of the current step, until its first pass commits."""
         self.script = Script(state)
         self.signature: Signature = {}
         """That of the live call."""
         self.check_entry: Callable[[Progress], None] = lambda _: None
         """Raises if the live call cannot begin where the job stands."""
         self._note = note
+
+    def is_savable(self) -> bool:
+        """Whether the state is, just now, one that a checkpoint may hold."""
+        if self.opening and self.phase is not StepPhase.EVALUATING:
+            return self.opening.is_untouched(has_computed=self.phase is not StepPhase.OPEN)
+        return self.phase is StepPhase.BETWEEN_STEPS
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        before, self.phase = self.phase, StepPhase.EVALUATING
+        try:
+            yield
+        finally:
+            self.phase = before
 
     def check_finite(self, step: int) -> None:
         if name := self.state.find_non_finite():

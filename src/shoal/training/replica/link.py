@@ -167,8 +167,9 @@ class FixedLink(Link):
             if if_orphaned:
                 if_orphaned()
             raise ShoalError(
-                f"another rank was lost ({self.replica_status.trouble}), and under {self._launcher} the "
-                "job cannot go on without it; under Shoal's own launchers it would"
+                f"another rank was lost ({self.replica_status.trouble}), and under "
+                f"{self._launcher} the job cannot go on without it; under Shoal's own launchers "
+                "it would"
             )
         if self.replica_status.phase is Phase.TRAINING:  # Some rank has had a signal.
             self.ask_to_leave()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -10,10 +11,11 @@ import torch
 
 from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
+from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group, PeerListener
-from shoal.distributed.reduce_scatter import Communicator
 from shoal.distributed.shared_memory import Mappings
-from shoal.distributed.shares import Balancer, split
+from shoal.distributed.shares import Balancer
+from shoal.distributed.topic import AnyTopic, Regrouping, Stopping
 from shoal.distributed.transport import SetupError
 from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
 from shoal.training.replica.checkpoint_manager import CheckpointManager
@@ -28,6 +30,8 @@ V = TypeVar("V")
 
 _TURN = 0.25
 _LAST_TURN = 5.0
+
+logger = logging.getLogger(__name__)
 
 
 class RedoError(Exception):
@@ -52,8 +56,6 @@ class ReplicaManager:
         self.paces: tuple[float, ...] = (1.0,)
         self.balancer = Balancer(1)
         self.micro_batches = 0
-        self.is_savable: Callable[[], bool] = lambda: False
-        """Whether the state is, just now, one that a checkpoint may hold."""
         self._peer_listener = peer_listener
         self._host = ""
         self._generation = 0
@@ -73,9 +75,6 @@ class ReplicaManager:
     def group(self) -> Group:
         assert self._group is not None
         return self._group
-
-    def share(self, micro_batches: int) -> range:
-        return split(micro_batches, self.paces)[self.rank]
 
     def communicator(self, device: torch.device) -> Communicator:
         """Collective, the first time in each generation."""
@@ -111,17 +110,17 @@ class ReplicaManager:
 
     # Rounds.
 
-    def attempt(
+    def run_round(
         self,
-        topic: str,
+        topic: AnyTopic,
         report: R,
         decide: Callable[[list[R]], V],
         kinds: tuple[Any, Any],
         finish: Callable[[V], None] | None = None,
         began_at: float | None = None,
     ) -> V:
-        """One round: reports, a verdict, whatever `finish` moves, and a vote. Either every
-        surviving member returns the same verdict, or every one raises RedoError."""
+        """A two-phase commit: reports, the leader's verdict, whatever `finish` moves, and a vote.
+        Either every surviving member returns the same verdict, or every one raises RedoError."""
         began_at = began_at or time.monotonic()
 
         def with_flag(reports: list[tuple[bool, R]]) -> tuple[bool, V]:
@@ -148,22 +147,27 @@ class ReplicaManager:
             self.round += 1
             self._change_is_due |= change
             self._in_step = True
+        logger.debug("committed round %d, %s", number, topic)
         self.link.progress_page.show_rounds(self.round)
         return verdict
 
-    def barrier(self, topic: str, leader_first: Callable[[], object] | None = None) -> None:
+    def barrier(self, topic: AnyTopic, leader_first: Callable[[], object] | None = None) -> None:
         """Returns when every member is here, and a leader has been through `leader_first`."""
         while True:
             if leader_first and self.rank == 0:
                 leader_first()
             try:
-                return self.attempt(topic, None, lambda _: None, (None, None))
+                return self.run_round(topic, None, lambda _: None, (None, None))
             except RedoError:
                 continue
 
+    def has_lost_a_member(self) -> bool:
+        """Once true, it stays so until this replica regroups."""
+        return (latest := self.link.assignment) is not None and self._generation in latest.void
+
     def check_group(self, began_at: float) -> None:
         """Raises RedoError if the work in hand is for a group that has lost a member."""
-        if (latest := self.link.assignment) and self._generation in latest.void:
+        if self.has_lost_a_member():
             self._recover(ConnectionAbortedError("a member was lost"), began_at, prepared=False)
             raise RedoError
 
@@ -191,7 +195,7 @@ class ReplicaManager:
         while True:
             is_saved = self.rank != 0 or self.checkpoints.save_or_fail(pause)
             with contextlib.suppress(RedoError):
-                return self.attempt("stopping", is_saved, all, (bool, bool))
+                return self.run_round(Stopping(), is_saved, all, (bool, bool))
             if self._mode is not Mode.STOP:
                 return False
 
@@ -227,6 +231,7 @@ class ReplicaManager:
         self._regroup(began_at, prepared=prepared, between_steps=False)
 
     def _give_up(self, trouble: str, phase: Phase = Phase.READY) -> None:
+        logger.debug("giving up generation %d: %s", self._generation, trouble)
         self.disconnect()
         phase = Phase.STALLED if self.holds_state else phase
         self.link.publish(
@@ -244,7 +249,7 @@ class ReplicaManager:
     def _try_for_quorum(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
         try:
             group = self._group or self._form()
-            claim = QuorumRequest(
+            request = QuorumRequest(
                 self.holds_state,
                 self.round,
                 prepared,
@@ -257,7 +262,10 @@ class ReplicaManager:
                 self._progress_to_offer(group),
                 self.transfer.is_overwritten,
             )
-            quorum = group.agree("regrouping", claim, decide_quorum, (QuorumRequest, Quorum))
+            quorum = group.agree(Regrouping(), request, decide_quorum, (QuorumRequest, Quorum))
+            logger.debug(
+                "rank %d of %d has a quorum to %s", group.rank, group.size, quorum.outcome.value
+            )
             if quorum.outcome is not Outcome.TRAIN:
                 self._stand_by(quorum, group.rank)
                 return False
@@ -293,7 +301,7 @@ class ReplicaManager:
         if not self.holds_state:
             return
         step = self.job.progress.step
-        if not self.is_savable():
+        if not self.job.is_savable():
             self.link.note(f"waiting with no coordinator, half way through step {step}")
             return
         time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.

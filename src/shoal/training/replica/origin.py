@@ -23,6 +23,7 @@ from shoal.common.control.messages import (
 )
 from shoal.common.job import output
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE
+from shoal.distributed.devices import find_accelerator
 from shoal.distributed.group import PeerListener
 from shoal.distributed.rendezvous import static
 from shoal.errors import ShoalError
@@ -82,7 +83,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
         pid=os.getpid(),
         port=peer_listener.port,
         shares_output=config.output_is_shared,
-        is_on_a_gpu=device.type == "cuda",
+        is_on_a_gpu=device.type != "cpu",
     )
     _forget(*static.GROUP_VARIABLES, *config.provisional)
     if not config.output_is_shared and config.slot == 0:
@@ -103,13 +104,13 @@ def _forget(*variables: str) -> None:
 
 
 def _device(index: int, *, needs_a_gpu: bool = False) -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", index % torch.cuda.device_count())
+    if accelerator := find_accelerator():
+        return torch.device(accelerator.type, index % torch.accelerator.device_count())
     if not needs_a_gpu:
         return torch.device("cpu")
     cause = (
         "it finds no working GPU or driver; check `nvidia-smi` there"
-        if torch.backends.cuda.is_built()
+        if torch.accelerator.current_accelerator()
         else f"{torch.__version__} is a build without CUDA; install one with CUDA"
     )
     raise ShoalError(

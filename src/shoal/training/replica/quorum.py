@@ -50,50 +50,50 @@ class Quorum(Struct):
     mixed_platforms: str = ""
 
 
-def decide_quorum(claims: list[QuorumRequest]) -> Quorum:
-    lead = claims[0]
-    holders = [claim for claim in claims if claim.holds_state]
-    newcomers = {rank: claim for rank, claim in enumerate(claims) if not claim.holds_state}
-    latest = max((claim.round for claim in holders), default=0)
+def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
+    lead = requests[0]
+    holders = [request for request in requests if request.holds_state]
+    newcomers = {rank: request for rank, request in enumerate(requests) if not request.holds_state}
+    latest = max((request.round for request in holders), default=0)
     stale = [
-        rank for rank, c in enumerate(claims) if c.holds_state and c.round + c.prepared < latest
+        rank for rank, r in enumerate(requests) if r.holds_state and r.round + r.prepared < latest
     ]
-    between_steps = all(claim.between_steps for claim in holders)
+    between_steps = all(request.between_steps for request in holders)
     if stale or (holders and newcomers and not (lead.holds_state and between_steps)):
         return Quorum(Outcome.DISBAND, obsolete=stale)
-    if not holders and (spoilt := [rank for rank, c in newcomers.items() if c.is_overwritten]):
+    if not holders and (spoilt := [rank for rank, r in newcomers.items() if r.is_overwritten]):
         return Quorum(Outcome.DISBAND, obsolete=spoilt)
     if not newcomers:
         return Quorum(Outcome.TRAIN, latest, between_steps)
 
     progress = lead.progress
     assert progress is not None
-    if ahead := [rank for rank, claim in newcomers.items() if claim.call > progress.call]:
+    if ahead := [rank for rank, request in newcomers.items() if request.call > progress.call]:
         return Quorum(Outcome.DISBAND, obsolete=ahead)  # A script cannot run backwards.
     # Catching up can take long, so a newcomer does most of it on its own time. The second time
     # the others wait, or a job of short calls would never let it in.
-    lagging = [c for c in newcomers.values() if c.call < progress.call or c.streams]
-    if holders and any(claim.wants_briefing for claim in lagging):
+    lagging = [r for r in newcomers.values() if r.call < progress.call or r.streams]
+    if holders and any(request.wants_briefing for request in lagging):
         return Quorum(Outcome.DISBAND, progress=progress)
-    if any(claim.call < progress.call for claim in lagging):
+    if any(request.call < progress.call for request in lagging):
         return Quorum(Outcome.CATCH_UP, progress=progress)
 
     refusals = {
         rank: difference
-        for rank, claim in newcomers.items()
-        if (difference := _difference(claim, lead, f"on rank {rank}" if not holders else "here"))
+        for rank, request in newcomers.items()
+        if (difference := _difference(request, lead, f"on rank {rank}" if not holders else "here"))
     }
     if refusals and not holders:  # Nobody can say which of them is right.
         raise ShoalError(next(iter(refusals.values())))
     if refusals:
         return Quorum(Outcome.DISBAND, refusals=refusals)
-    others = sorted({claim.platform for claim in newcomers.values()} - {lead.platform})
+    others = sorted({request.platform for request in newcomers.values()} - {lead.platform})
     mixed = f"a newcomer runs {others[0]}, and the job {lead.platform}" if others else ""
     receivers = [rank for rank in newcomers if rank]
     return Quorum(Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed)
 
 
-def _difference(claim: QuorumRequest, lead: QuorumRequest, where: str) -> str | None:
+def _difference(request: QuorumRequest, lead: QuorumRequest, where: str) -> str | None:
     # On another platform, the same transforms may round differently.
-    ignoring = () if claim.platform == lead.platform else DIGESTS
-    return first_difference(claim.signature, lead.signature, (where, "on the leader"), ignoring)
+    ignoring = () if request.platform == lead.platform else DIGESTS
+    return first_difference(request.signature, lead.signature, (where, "on the leader"), ignoring)

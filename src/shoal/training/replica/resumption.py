@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, get_args
 
 from shoal.errors import ShoalError, UsageError
-from shoal.training.checkpoint.archive import Checkpoint
+from shoal.training.checkpoint.store import Checkpoint
 from shoal.training.state.progress import (
     DIGESTS,
     LIMITS,

@@ -39,6 +39,10 @@ class Progress(Struct):
     def call(self) -> int:
         return len(self.history)
 
+    def name_of(self, call: int) -> str:
+        """Of a finished one."""
+        return "run.steps" if self.history[call] is None else "run.evaluate"
+
     def finish_step(self, *, ends_epoch: bool) -> None:
         self.step += 1
         self.epoch, self.offset = (

@@ -51,6 +51,9 @@ class TrackedState:
     def optimizers(self) -> dict[str, Optimizer]:
         return {name: obj for name, obj in self.objects.items() if isinstance(obj, Optimizer)}
 
+    def trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+
     def holds(self, candidate: object) -> bool:
         return any(candidate is obj for obj in self.objects.values())
 

@@ -11,13 +11,15 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from shoal.common.control.progress_page import Activity
+from shoal.distributed.topic import Evaluating
 from shoal.errors import UsageError
+from shoal.training.core.calls import Calls
+from shoal.training.core.draws import Draws
 from shoal.training.data import seeding
 from shoal.training.data.batches import to_device
-from shoal.training.data.loader import LoadRequest, Fetcher
+from shoal.training.data.loader import Fetcher, LoadRequest
 from shoal.training.data.streams import StreamReader
-from shoal.training.draws import Draws
-from shoal.training.replica.manager import RedoError, ReplicaManager
+from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
 
 _Result = tuple[int, dict[str, float]]
@@ -25,44 +27,41 @@ _Result = tuple[int, dict[str, float]]
 
 
 def evaluate(
-    manager: ReplicaManager,
+    calls: Calls,
     fetcher: Fetcher,
     measure: Callable[[Any], Mapping[str, Any]],
     batch_size: int,
-    seed: int,
-    device: torch.device,
     draws: Draws,
 ) -> dict[str, float]:
-    state = manager.job.state
-    models, buffers = list(state.modules.values()), Buffers(state, device)
-    streams = isinstance(fetcher.dataset, IterableDataset)
-    what = "a stream" if streams else f"{len(fetcher.dataset)} samples"
-    topic = f"evaluating {what} in batches of {batch_size} at step {manager.job.progress.step}"
+    manager, job, seed, device = calls.manager, calls.manager.job, calls.seed, calls.device
+    models, buffers = list(job.state.modules.values()), Buffers(job.state, device)
+    length = None if isinstance(fetcher.dataset, IterableDataset) else len(fetcher.dataset)
+    topic = Evaluating(job.progress.step, length, batch_size)
     done: dict[int, _Result] = {}
-    with seeding.preserved(), _in_eval_mode(models), torch.no_grad():
+    with job.evaluating(), seeding.preserved(), _in_eval_mode(models), torch.no_grad():
         buffers.remember()
         while True:
             share = []
-            for index, order in enumerate(_orders(fetcher.dataset, batch_size, seed)):
+            for index, request in enumerate(_requests(fetcher.dataset, batch_size, seed)):
                 if index % manager.size != manager.rank:
                     continue
                 if index not in done:
                     with manager.link.progress_page.doing(Activity.LOADING_DATA):
-                        batch = to_device(fetcher.load(order), device)
+                        batch = to_device(fetcher.load(request), device)
                     with (
                         manager.link.progress_page.doing(Activity.COMPUTING_A_BATCH),
                         draws.keyed("evaluate", index),
                     ):
-                        done[index] = len(order.numbers), _as_floats(measure(batch))
+                        done[index] = len(request.numbers), _as_floats(measure(batch))
                     buffers.restore()
                 share.append(done[index])
             try:
-                return manager.attempt(topic, share, _means, (list[_Result], dict[str, float]))
+                return manager.run_round(topic, share, _means, (list[_Result], dict[str, float]))
             except RedoError:
                 continue
 
 
-def _orders(dataset: Any, size: int, seed: int) -> Iterator[LoadRequest]:
+def _requests(dataset: Any, size: int, seed: int) -> Iterator[LoadRequest]:
     if not isinstance(dataset, IterableDataset):
         for start in range(0, len(dataset), size):
             numbers = range(start, min(start + size, len(dataset)))

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.errors import UsageError
+from shoal.training.data.sources import Source, open_source
 from shoal.training.state.progress import LIMITS, Progress, Settings
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopSpec:
     batch_size: int
     global_batch_size: int
     epochs: int | None
@@ -33,6 +34,10 @@ class Plan:
     @property
     def limits(self) -> Settings:
         return {name: str(getattr(self, name)) for name in LIMITS}
+
+    def open(self, dataset: Any, seed: int) -> Source:
+        size = self.global_batch_size
+        return open_source(dataset, seed, size, shuffle=self.shuffle, drop_last=self.drop_last)
 
     def check_entry(self, progress: Progress, counter: str | None) -> None:
         """`counter` is a wrapper that counts the steps from wherever its process begins."""

@@ -1,0 +1,56 @@
+"""Who adds what in one step. Every replica works out the same plan, before anything is computed.
+
+No plan can change the bits, since each value is summed along the same tree whoever adds it.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shoal.distributed import tree
+from shoal.distributed.shares import split
+from shoal.distributed.tree import Node
+
+ALIGNMENT = 64
+"""That of a fresh tensor. Some kernels round differently on other addresses."""
+
+Span = tuple[int, int]
+"""Bytes of a flat buffer, from the first up to, and not including, the second."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    root: Node
+    shares: list[range]
+    """By rank, the micro-batches that it computes."""
+    nodes: list[list[Node]]
+    """By rank, the whole subtrees of its share, which it adds up by itself."""
+
+    def slices(self, spans: Iterable[Span], chunk: int) -> list[list[Span]]:
+        """By rank, its even part of a bucket's spans, in pieces of at most `chunk` bytes. It adds
+        up that part of everybody's nodes."""
+        runs: list[Span] = []
+        for start, stop in spans:
+            if runs and runs[-1][1] == start:
+                start = runs.pop()[0]
+            runs.append((start, stop))
+        quota = aligned(-(-sum(stop - start for start, stop in runs) // len(self.shares)))
+        slices: list[list[Span]] = [[] for _ in self.shares]
+        dealt = 0
+        for start, stop in runs:
+            while start < stop:
+                length = min(stop - start, chunk, quota - dealt % quota)
+                slices[dealt // quota].append((start, start + length))
+                start, dealt = start + length, dealt + length
+        return slices
+
+
+@functools.lru_cache(maxsize=16)
+def make_plan(micro_batches: int, paces: tuple[float, ...]) -> Plan:
+    """`paces` are the replicas' seconds per micro-batch, by rank."""
+    root, shares = (0, micro_batches), split(micro_batches, paces)
+    return Plan(root, shares, [tree.cover(root, share) for share in shares])
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,67 @@
+"""What a round is about. Replicas that bring different topics to one round have gone apart."""
+
+from msgspec import Struct
+
+
+class Topic(Struct, frozen=True, tag=True, array_like=True):
+    """Topics are compared by their fields. Their words serve only the error."""
+
+
+class Connecting(Topic, frozen=True):
+    def __str__(self) -> str:
+        return "connecting"
+
+
+class Regrouping(Topic, frozen=True):
+    def __str__(self) -> str:
+        return "regrouping"
+
+
+class Stopping(Topic, frozen=True):
+    def __str__(self) -> str:
+        return "stopping"
+
+
+class Auditing(Topic, frozen=True):
+    step: int
+    call: int
+
+    def __str__(self) -> str:
+        return f"before step {self.step} of call {self.call}"
+
+
+class Passing(Topic, frozen=True):
+    step: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"in pass {self.number + 1} over step {self.step}"
+
+
+class Skipping(Topic, frozen=True):
+    step: int
+
+    def __str__(self) -> str:
+        return f"skipping step {self.step}"
+
+
+class Evaluating(Topic, frozen=True):
+    step: int
+    samples: int | None
+    batch_size: int
+
+    def __str__(self) -> str:
+        what = "a stream" if self.samples is None else f"{self.samples} samples"
+        return f"evaluating {what} in batches of {self.batch_size} at step {self.step}"
+
+
+class EndingLoop(Topic, frozen=True):
+    step: int
+
+    def __str__(self) -> str:
+        return f"ending its loop before step {self.step}"
+
+
+AnyTopic = (
+    Connecting | Regrouping | Stopping | Auditing | Passing | Skipping | Evaluating | EndingLoop
+)

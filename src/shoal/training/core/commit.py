@@ -1,0 +1,79 @@
+"""What replicas report of a pass over a step, and the record that they commit. A pure decision."""
+
+import operator
+
+from msgspec import Struct
+
+from shoal.distributed import tree
+from shoal.distributed.plan import Plan
+from shoal.distributed.reducer import BufferNames
+from shoal.errors import ShoalError
+from shoal.training.checks.data_check import Reload
+from shoal.training.checks.guards import PassConditions
+from shoal.training.core.tally import PackedTally
+from shoal.training.state.buffers import NewBuffers
+
+
+class Report(Struct, array_like=True):
+    layout: int
+    """Its checksum."""
+    buffer_names: BufferNames
+    present: list[bytes]
+    tallies: list[PackedTally]
+    """Both have one entry for each of the replica's nodes."""
+    buffers: NewBuffers | None
+    pace: float
+    conditions: PassConditions
+    reload: Reload | None
+
+
+class CommitRecord(Struct, array_like=True):
+    """All that a pass leaves besides dense gradients. It is the same at any number of replicas."""
+
+    tally: PackedTally
+    present: bytes
+    """Which parameters have a dense gradient."""
+    buffers: NewBuffers | None
+    ends_epoch: bool
+
+
+class Schedule(Struct, array_like=True):
+    """What the leader has decided by its clock. None of it changes the bits."""
+
+    paces: tuple[float, ...] | None
+    audit: bool
+    reload: bool
+    """Whether the next pass checks its data."""
+    checkpoint_age: float
+
+
+class Verdict(Struct, array_like=True):
+    record: CommitRecord
+    schedule: Schedule
+    buffer_names: list[BufferNames]
+    needs_padding: bool
+    """Some nodes lack a gradient that others have."""
+
+
+def decide(plan: Plan, reports: list[Report], schedule: Schedule, *, ends_epoch: bool) -> Verdict:
+    if len({report.layout for report in reports}) > 1:
+        raise ShoalError(
+            "the replicas disagree on which parameters are frozen; "
+            "change requires_grad alike on all of them, outside the inner loop"
+        )
+    masks = {mask for report in reports for mask in report.present}
+    present = bytes(map(max, zip(*masks, strict=True)))
+    sums = {
+        node: packed.unpack()
+        for nodes, report in zip(plan.nodes, reports, strict=True)
+        for node, packed in zip(nodes, report.tallies, strict=True)
+    }
+    tally = tree.fold(plan.root, sums, operator.add)
+    if any(present[index] for index in tally.sparse):
+        raise ShoalError(
+            "a parameter's gradient is sparse in some micro-batches and dense in others; "
+            "build its embedding with sparse=False"
+        )
+    # Rank 0 always computes micro-batch 0.
+    record = CommitRecord(tally.pack(), present, reports[0].buffers, ends_epoch)
+    return Verdict(record, schedule, [report.buffer_names for report in reports], len(masks) > 1)

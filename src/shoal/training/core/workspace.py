@@ -1,0 +1,42 @@
+"""The memory that passes share, so that a step allocates nothing for its sum."""
+
+import torch
+from torch import Tensor
+
+from shoal.common import linux
+from shoal.distributed.layout import BufferPool, Layout
+from shoal.errors import UsageError
+
+_KEPT_LAYOUTS = 4
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self._layouts: dict[tuple[int, ...], Layout] = {}
+        self._pool = BufferPool(torch.device("cpu"))
+
+    def prepare(self, parameters: list[Tensor]) -> tuple[Layout, BufferPool]:
+        key = tuple(map(id, parameters))
+        if key not in self._layouts:
+            device, *others = {parameter.device for parameter in parameters} or {self._pool.device}
+            if others:
+                names = " and ".join(sorted(map(str, (device, *others))))
+                raise UsageError(
+                    f"the trainable parameters are on {names}; move them all to run.device"
+                )
+            if len(self._layouts) == _KEPT_LAYOUTS or self._pool.device != device:
+                self._layouts, self._pool = {}, BufferPool(device)
+            self._layouts[key] = Layout(parameters, device)
+        return self._layouts[key], self._pool
+
+    def warm_up(self, parameters: list[Tensor]) -> None:
+        """Takes the page faults that would slow a first step."""
+        layout, pool = self.prepare(parameters)
+        pool.take(1, layout)[0].memory.zero_()
+        if pool.device.type == "cpu":  # Freed at once, these leave the heap ready for gradients.
+            small = [p for p in parameters if p.nbytes < linux.LARGEST_KEPT_BLOCK]
+            _ = [torch.zeros_like(parameter) for parameter in small * 4]
+
+    def reset(self) -> None:
+        """Between loops a script may convert its parameters, or move them."""
+        self._layouts = {}
