@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from shoal.common.documents.text import MAX_SIZE
 from shoal.common.job import hosts
 from shoal.common.job.lease import FolderLease, Vacancy
 from shoal.common.job.spec import Host
@@ -37,7 +38,7 @@ def test_a_hostfile_as_people_save_it(tmp_path, saved):
         ("a slots=many", "is not a host"),
         ("a:99999", "over the limit"),
         ("# none\n", "names no host"),
-        ("a" * (hosts.MAX_SIZE + 1), "over the limit"),
+        ("a" * (MAX_SIZE + 1), "over the limit"),
     ],
     ids=range(6),
 )

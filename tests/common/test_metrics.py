@@ -7,7 +7,9 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from shoal.common.control.messages import Metrics, Rewind
 from shoal.common.job.lines import Follower
+from shoal.common.job.store import JobFolder
 from shoal.common.metrics.writer import FILE, MetricsWriter
+from shoal.controlplane.coordinator.metrics_relay import MetricsRelay
 
 
 def line(step, *, is_repeat=False, **values):
@@ -57,3 +59,13 @@ def test_a_follower_notices_a_file_that_was_cut_back_and_has_grown_again(tmp_pat
     assert list(follower.read()) == [b"one", b"two"]
     path.write_text("one\nanother\n")
     assert list(follower.read()) == [b"one", b"another"]
+
+
+def test_the_coordinator_keeps_what_it_cannot_write_and_says_so(tmp_path):
+    (output := tmp_path / "output").write_text("in the way")
+    relay = MetricsRelay(JobFolder(tmp_path), str(output))
+    relay.take(line(0, a=1))
+    assert "File exists" in relay.close()
+    output.unlink()
+    relay.take(line(1, a=2))
+    assert (relay.close(), logged(output)) == ("", [(1, 0), (2, 1)])

@@ -3,25 +3,21 @@
 import pkgutil
 
 from shoal.backends.base import Backend
-from shoal.backends.local import LocalBackend
-from shoal.backends.slurm.allocation import AllocationBackend
-from shoal.backends.slurm.queue import QueueBackend
-from shoal.backends.ssh import SshBackend
 from shoal.common.job.spec import JobSpec
 
-_BACKENDS: dict[str, type[Backend]] = {
-    "local": LocalBackend,
-    "ssh": SshBackend,
-    "slurm": QueueBackend,
+# By name, so that a job imports only its own, and since Kubernetes is built on this package.
+_BACKENDS = {
+    "local": "shoal.backends.local:LocalBackend",
+    "ssh": "shoal.backends.ssh:SshBackend",
+    "slurm": "shoal.backends.slurm.queue:QueueBackend",
+    "kubernetes": "shoal.kubernetes.backend:PodBackend",
 }
+_IN_AN_ALLOCATION = "shoal.backends.slurm.allocation:AllocationBackend"
 
 
 def backend_for(spec: JobSpec) -> type[Backend]:
     if spec.rendezvous:
         return Backend
-    if spec.allocation:
-        return AllocationBackend
-    if spec.backend == "kubernetes":  # By name, since that package is built on this one.
-        backend: type[Backend] = pkgutil.resolve_name("shoal.kubernetes.backend:PodBackend")
-        return backend
-    return _BACKENDS[spec.backend]
+    name = _IN_AN_ALLOCATION if spec.allocation else _BACKENDS[spec.backend]
+    backend: type[Backend] = pkgutil.resolve_name(name)
+    return backend

@@ -152,7 +152,9 @@ class Api:
             message = str(error.reason).partition(" -+-+- ")[0]
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 message = json.loads(error.body or "")["message"]
-            raise ApiError(error.status or 0, f"Kubernetes: {message}") from error
+            # The library keeps no status for a tunnel that was refused.
+            code = error.status or getattr(error.__context__, "status_code", 0)
+            raise ApiError(code, f"Kubernetes: {message}") from error
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = error.__cause__ or error
             where = self._client.configuration.host

@@ -13,7 +13,7 @@ _TIMEOUT = 120.0
 _FIELDS = ("JobID", "Name", "State", "TimeLeft", "TimeLimit", "PreemptTime", "Reason")
 _TEMPORARY = re.compile(
     "timed out|unable to contact|connection refused|temporarily|try again|zero bytes|standby mode"
-    "|communication.* failure|rate limit|MaxSubmit|no answer",
+    "|communication.* failure|rate limit|no answer",
     re.IGNORECASE,
 )
 _ENDED = (
@@ -23,7 +23,11 @@ _ENDED = (
 
 
 class BusyError(ShoalError):
-    """Slurm's controller is overloaded or restarting, or the user's share of the queue is full."""
+    """Slurm's controller is overloaded or restarting."""
+
+
+class QueueFullError(BusyError):
+    """That passes only when the user's other jobs end."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ def call(
         said = "; ".join(
             line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in lines
         )
-        raise (BusyError if _TEMPORARY.search(said) else UsageError)(f"{command[0]}: {said[:600]}")
+        kind = BusyError if _TEMPORARY.search(said) else UsageError
+        raise (QueueFullError if "MaxSubmit" in said else kind)(f"{command[0]}: {said[:600]}")
     return result.stdout.decode(errors="replace")
 
 

@@ -166,9 +166,9 @@ def _patiently(call: Callable[[], T]) -> T:
     while True:
         try:
             return call()
+        except commands.QueueFullError as error:
+            raise UsageError(str(error)) from None
         except BusyError as error:
-            if "MaxSubmit" in str(error):  # That passes only when the user's other jobs end.
-                raise UsageError(str(error)) from None
             if time.monotonic() > deadline:
                 raise
             print(f"shoal: {error}; trying again in {interval:g} s", file=sys.stderr)

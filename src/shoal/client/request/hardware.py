@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from shoal.common.documents.document import Document
-from shoal.common.documents.reading import MAX_SIZE, read_nodes, read_text
+from shoal.common.documents.reading import read_nodes
 from shoal.common.documents.schema import TEXT, record
+from shoal.common.documents.text import MAX_SIZE, read_text
 from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS
 from shoal.common.job.store import home
 from shoal.errors import UsageError

@@ -8,6 +8,7 @@ from typing import Any
 
 from shoal.backends.slurm import allocation
 from shoal.client.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
+from shoal.common.documents.text import read_text
 from shoal.common.job.hosts import read_choice
 from shoal.common.job.settings import PLACES
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE, DEFAULT_MAX_WORKERS, Slurm
@@ -96,9 +97,7 @@ def _read_setup(given: str) -> str:
         if re.fullmatch(r"\S+\.(sh|bash|env)", given):
             raise UsageError(f"--setup: there is no file {given}")
         return given
-    if path.stat().st_size > _LONGEST_SETUP:
-        raise UsageError(f"--setup: {given} is over the limit of {_LONGEST_SETUP >> 10} KiB")
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    return read_text(str(path), _LONGEST_SETUP, "replace").replace("\r\n", "\n")
 
 
 def _gpus_in(slurm: Slurm) -> int:

@@ -1,5 +1,6 @@
 """The envelope of a checkpoint's manifest: a format version, and contents with their checksum."""
 
+import hashlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -59,9 +60,7 @@ def verify(folder: Path) -> None:
         files = unseal((folder / MANIFEST).read_bytes(), _Files, folder.name)
         for name, expected in files.checksums.items():
             with (folder / name).open("rb") as file:
-                checksum = xxhash.xxh3_128()
-                while block := file.read(1 << 20):
-                    checksum.update(block)
+                checksum = hashlib.file_digest(file, xxhash.xxh3_128)
             if checksum.hexdigest() != expected:
                 raise DamageError(f"{name} does not match its checksum")
     except FileNotFoundError as error:

@@ -1,14 +1,10 @@
 """From a file to YAML nodes, within limits that are checked before anything is built."""
 
-import codecs
-import sys
-from pathlib import Path
-
 import yaml
 
+from shoal.common.documents.text import read_text
 from shoal.errors import UsageError
 
-MAX_SIZE = 1 << 20
 MAX_VALUES = 100_000
 """With each alias counted as what it stands for."""
 MAX_DEPTH = 40
@@ -34,24 +30,6 @@ def read_nodes(path: str) -> list[yaml.Node]:
 
 def is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
-
-
-def read_text(path: str) -> str:
-    try:
-        with sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb") as file:
-            data = file.read(MAX_SIZE + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_SIZE:
-        raise UsageError(f"{path} is over the limit of {MAX_SIZE >> 20} MiB")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8; save it as that") from error
-    # Files that were joined have a mark in the middle too.
-    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def _check_extent(path: str, text: str) -> None:

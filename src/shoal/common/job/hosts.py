@@ -1,15 +1,14 @@
 """Lists of hosts, as people write them for mpirun, horovodrun and DeepSpeed."""
 
-import codecs
 import re
 import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from shoal.common.documents.text import decode, read_text
 from shoal.common.job.spec import MAX_WORKERS, Host
 from shoal.errors import UsageError
 
-MAX_SIZE = 1 << 20
 MAX_SLOTS = 1024
 DISCOVERY_TIMEOUT = 30.0
 
@@ -43,12 +42,7 @@ def parse_list(text: str, default_slots: int, flag: str = "--hosts") -> tuple[Ho
 
 def read_hostfile(path: Path, default_slots: int) -> tuple[Host, ...]:
     """A host that is named again gets more slots, as in the files that PBS and LSF write."""
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_SIZE + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from error
-    hosts = _parse(_lines(data, str(path)), default_slots)
+    hosts = _parse(_lines(read_text(str(path), errors="replace"), str(path)), default_slots)
     return _require_some(_added_up(hosts), str(path))
 
 
@@ -72,7 +66,8 @@ def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) 
     if result.returncode:
         said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
         raise UsageError(f"{source} exited with status {result.returncode}: {said}".rstrip(": "))
-    hosts = _parse(_lines(result.stdout, f"the output of {script}"), default_slots)
+    source = f"the output of {script}"
+    hosts = _parse(_lines(decode(result.stdout, source, errors="replace"), source), default_slots)
     return tuple({host.name.lower(): host for host in hosts}.values())
 
 
@@ -89,14 +84,10 @@ def _run(
     )
 
 
-def _lines(data: bytes, source: str) -> list[tuple[str, str]]:
-    if len(data) > MAX_SIZE:
-        raise UsageError(f"{source} is over the limit of {MAX_SIZE >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+def _lines(text: str, source: str) -> list[tuple[str, str]]:
     return [
         (f"{source}, line {number}", entry)
-        for number, line in enumerate(lines, start=1)
+        for number, line in enumerate(text.splitlines(), start=1)
         for entry in line.partition("#")[0].split(",")
     ]
 
@@ -104,7 +95,7 @@ def _lines(data: bytes, source: str) -> list[tuple[str, str]]:
 def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]:
     hosts = []
     for place, written in entries:
-        if not (entry := " ".join(written.split()).strip("\ufeff\x1a")):
+        if not (entry := " ".join(written.split())):
             continue
         if (found := _ENTRY.fullmatch(entry)) is None:
             raise UsageError(f"{place}: {entry[:80]!r} is not a host; {_FORMS}")

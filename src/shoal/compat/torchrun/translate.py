@@ -1,12 +1,14 @@
 """From torchrun's options to a job's spec, with a note on each that has no effect."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from shoal.backends import gpus
 from shoal.common import network
@@ -137,15 +139,13 @@ def _endpoint(options: argparse.Namespace) -> Address:
         text = f"{options.master_addr or network.LOOPBACK}:{options.master_port or 29500}"
     if text.startswith("[") or text.count(":") > 1:
         raise UsageError(f"the endpoint {text} is not IPv4, which is all that Shoal speaks")
-    found = re.fullmatch(r"([\w-][\w.-]*)(?::(\d{1,5}))?", text or "localhost", re.ASCII)
-    port = int(found[2] or _DEFAULT_PORTS[backend]) if found else 0
-    if found is None or not 0 < port < 1 << 16 or not all(map(_is_label, found[1].split(".")[:-1])):
-        raise UsageError(f"the endpoint {text!r} is not HOST or HOST:PORT, with a port above 0")
-    return found[1], port
-
-
-def _is_label(part: str) -> bool:
-    return 0 < len(part) < 64
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{text or 'localhost'}")
+        port = _DEFAULT_PORTS[backend] if parts.port is None else parts.port
+        host = text.partition(":")[0] or parts.hostname or ""
+        if port and re.fullmatch(r"[\w.-]+", host, re.ASCII) and host.encode("idna"):
+            return host, port
+    raise UsageError(f"the endpoint {text!r} is not HOST or HOST:PORT, with a port above 0")
 
 
 def _seconds(settings: dict[str, str], key: str, default: float) -> float:

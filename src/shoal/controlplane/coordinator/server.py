@@ -38,6 +38,7 @@ from shoal.common.control.messages import (
 from shoal.common.control.stream import Stream
 from shoal.common.control.waiting import wait_for_event
 from shoal.common.job import output, saved
+from shoal.common.job.status import State
 from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.job.term import Result
 from shoal.common.network import is_loopback
@@ -94,8 +95,8 @@ class Coordinator:
         core.inherit(term, self._clock())
         self._kept = term.kept
         self._output = self._unshared_output()
-        if self._output and not core.saved:
-            core.saved = saved.recall(self._output)
+        if self._output and not core.checkpoints.furthest:
+            core.checkpoints.furthest = saved.recall(self._output)
         if term.follows_a_loss:
             self._status_writer.announce(
                 f"the coordinator was lost, and a new one took over on {socket.gethostname()}"
@@ -145,9 +146,9 @@ class Coordinator:
             actions = core.decide(now)
             for action in actions:
                 self._do(action)
-            if core.saved != remembered and self._output:
-                remembered = core.saved
-                await asyncio.to_thread(saved.remember, self._output, core.saved)
+            if core.checkpoints.furthest != remembered and self._output:
+                remembered = core.checkpoints.furthest
+                await asyncio.to_thread(saved.remember, self._output, core.checkpoints.furthest)
             workers = self._backend.workers()
             self._lease_holder.adopt(
                 core.recorded_in(replace(self._lease_holder.term, workers=workers))
@@ -174,7 +175,11 @@ class Coordinator:
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Shutdown(), _TIME_TO_LEAVE)
         await self._backend.close()
-        await asyncio.to_thread(self._status_writer.metrics_relay.close)
+        trouble = await asyncio.to_thread(self._status_writer.metrics_relay.close)
+        if trouble and finish.state is State.SUCCEEDED:
+            finish = Finish(
+                State.FAILED, 1, f"the weights are saved, but the metrics are not: {trouble}"
+            )
         if launcher := self._lease_holder.term.launcher:
             self._status_writer.hand_back(finish, self._spec, launcher)
         else:

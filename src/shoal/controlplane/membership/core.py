@@ -15,11 +15,12 @@ from shoal.common.control.messages import (
     WorkerReport,
 )
 from shoal.common.job.spec import JobSpec
-from shoal.common.job.term import Saved, Term
+from shoal.common.job.term import Term
 from shoal.common.network import LOOPBACK
 from shoal.common.units import plural
 from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
 from shoal.controlplane.membership.admissions import Admissions, Standstill
+from shoal.controlplane.membership.checkpoint_search import CheckpointSearch
 from shoal.controlplane.membership.enrolment import find_opening
 from shoal.controlplane.membership.event_log import EventLog
 from shoal.controlplane.membership.exit_policy import ExitPolicy
@@ -29,7 +30,6 @@ from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import (
     LOST,
     REMOVED,
-    START_GRACE,
     Contact,
     Patience,
     Replica,
@@ -63,9 +63,7 @@ class Membership:
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Patience()
-        self.saved: Saved | None = None
-        self._search = Patience()
-        self._awaited: Saved | None = None
+        self.checkpoints = CheckpointSearch(spec, self.workers, self.exit_policy, self.event_log)
         self._own_host = LOOPBACK
         self._serial = term * NUMBERS_PER_TERM
         self._actions: list[Action] = []
@@ -87,11 +85,8 @@ class Membership:
 
     def inherit(self, term: Term, now: float) -> None:
         """Expect the workers that an earlier coordinator had, or had asked for."""
-        self.exit_policy.suspending, self.gangs.kept, self.saved = (
-            term.suspending,
-            term.kept,
-            term.saved,
-        )
+        self.exit_policy.suspending, self.gangs.kept = term.suspending, term.kept
+        self.checkpoints.furthest = term.saved
         for old in sorted(term.workers, key=lambda old: old.index):
             worker = Worker(old.index, old.attempt, Contact.EXPECTED, heard_at=now)
             worker.leaving, worker.is_expiring = term.leaving.get(old.attempt), old.is_expiring
@@ -111,7 +106,7 @@ class Membership:
             size=len(self.workers.lasting),
             leaving={w.attempt: w.leaving for w in self.workers.values() if w.leaving},
             kept=self.gangs.kept,
-            saved=self.saved,
+            saved=self.checkpoints.furthest,
             suspending=self.exit_policy.suspending,
         )
 
@@ -162,9 +157,8 @@ class Membership:
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
         worker.reach, worker.host = report.reach, report.reach.host or self._own_host
         worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
-        if report.saved and (self.saved is None or report.saved > self.saved.position):
-            self.saved = Saved(report.saved, worker.node, report.shares_output)
         worker.shares_output = report.shares_output
+        self.checkpoints.observe(worker)
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.exit_policy.suspending:
             worker.leaving = worker.leaving or SIGNALLED
@@ -233,7 +227,7 @@ class Membership:
             exit_policy.check_for_the_end(gang_has_finished=self.gangs.has_finished)
             if exit_policy.outcome is None:
                 self._provide(now)
-                self._await_the_checkpoint(now)
+                self.checkpoints.advance(now)
                 self._regroup(now)
                 self._give_orders()
                 self._watch_the_steps(now)
@@ -332,8 +326,8 @@ class Membership:
     def _admit(self, now: float) -> None:
         doubted = None
         if group := self.generations.current:
-            gauges = [member.report.progress_report for member in group.members]
-            position, all_wait = [g.rounds for g in gauges], all(g.waits for g in gauges)
+            reports = [member.report.progress_report for member in group.members]
+            position, all_wait = [r.rounds for r in reports], all(r.waits for r in reports)
             if self._standstill.is_suspicious(position, all_wait=all_wait, now=now):
                 doubted = list(dict.fromkeys(member.worker for member in group.members))
         refusals = self._admissions.advance(list(self.workers.values()), now, doubted)
@@ -476,7 +470,7 @@ class Membership:
             old = worker.replicas.get(slot)
             is_vacant = old is None or (old.ended and not old.finished)
             if is_vacant and worker.is_present and now >= worker.start_after:
-                # Only a job's founders may take themselves for its leader before they join.
+                # Only a job's first replicas may take themselves for its leader before they join.
                 rank = max(place, int(self.exit_policy.has_trained))
                 self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
 
@@ -514,48 +508,19 @@ class Membership:
         self._serial += 1
         return self._serial
 
-    def _await_the_checkpoint(self, now: float) -> None:
-        """Without a shared output folder, only some hosts have the job's furthest checkpoint."""
-        saved, replicas = self.saved, self.workers.replicas
-        ready = [r.worker for r in replicas if r.is_ready and r.worker.is_present]
-        is_starting = ready and not (
-            self.exit_policy.suspending or any(r.holds_state for r in replicas)
-        )
-        if not (saved and is_starting) or any(worker.saved >= saved.position for worker in ready):
-            self._search.reset()
-            return
-        has_waited = self._search.has_lasted(START_GRACE, now)
-        if any(w.node == saved.node or (saved.is_shared and w.shares_output) for w in ready):
-            if has_waited:  # It was removed, and is not merely slow to show.
-                best = max(ready, key=lambda worker: worker.saved)
-                found = Saved(best.saved, best.node, best.shares_output)
-                self.saved = found if best.saved >= (0, 0) else None
-            return
-        where = f"the checkpoint of step {saved.position[0]} is only on {saved.node}"
-        if saved != self._awaited and set(ready) >= set(self.workers.staying):
-            self._awaited = saved
-            self.event_log.say(f"waiting, since {where}")
-        is_hopeless = not self.spec.rendezvous and set(ready) >= set(self.workers.staying)
-        if (has_waited and is_hopeless) or self._search.has_lasted(self.spec.step_timeout, now):
-            self.exit_policy.fail(
-                f"{where}, which has no worker and does not share the output folder; run the job "
-                "with that host, or copy the folder from there. To give that work up, remove "
-                "checkpoints/elsewhere.json from the output folder"
-            )
-
     def _regroup(self, now: float) -> None:
         generations = self.generations
         if generations.notice_formation():
             assert generations.formed is not None
             self.event_log.on_formation(generations.formed)
-        suspect = self.exit_policy.failures.suspect
+        suspect, saved = self.exit_policy.failures.suspect, self.checkpoints.furthest
         generations.advance(
             self.workers.replicas,
             now,
             stopping=self.exit_policy.suspending,
             save_at=suspect.step if suspect else None,
             all_known=not self._inherited,
-            saved=self.saved.position if self.saved else None,
+            saved=saved.position if saved else None,
         )
         group = generations.current
         if group and group.mode is Mode.HOLD and group is generations.formed:

@@ -120,7 +120,7 @@ class ElasticJob(ResourceJob):
             connection = Connection(tunnel, wait_at_most(_PATIENCE))
             connection.introduce(token)
         except (ApiError, OSError) as error:
-            if "403" in str(error):
+            if isinstance(error, ApiError) and error.code == 403:
                 raise ShoalError("Kubernetes does not let you forward to pods' ports") from error
             pod = ResourceStatus.of(self._resource()).launcher
             reason = (pod and pod.reason) or "it is being replaced"
