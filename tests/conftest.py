@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,7 +12,11 @@ from shoal.client.folder_job import FolderJob
 from shoal.common.job.store import JobFolder
 from shoal.common.spawn import client
 from tests import template as shared_template
-from tests.harness import PROGRAMS, Lab, wait_until
+from tests.harness import PROGRAMS, Lab, WarmPython, wait_until
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A loop that runs in this process searches the heap when it is left early.
 
 
 def as_shared_template(_module, *arguments):
@@ -44,6 +50,12 @@ def lab(tmp_path, monkeypatch, template):
     for folder in list(JobFolder.all()):
         FolderJob(folder).delete()
     wait_until(lambda: not lab.processes(), "the jobs' processes to end")
+
+
+@pytest.fixture(scope="session")
+def warm_python(template):
+    with contextlib.closing(WarmPython()) as python:
+        yield python
 
 
 _calm_runs = {}

@@ -8,12 +8,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from subprocess import CompletedProcess
+from tempfile import TemporaryFile
 
 import psutil
 
 from shoal.client import submission
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
+from shoal.common.spawn.client import Spawner
+from shoal.common.spawn.protocol import Ended
 from shoal.errors import ShoalError
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -21,7 +25,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PATIENCE = int(os.environ.get("SHOAL_TEST_PATIENCE", "150"))
 
 
-def wait_until(condition, what="a condition", rest=0.02):
+def wait_until(condition, what="a condition", rest=0.04):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -36,6 +40,28 @@ def shoal(*arguments, **options):
 
 def python(program, *arguments):
     return [sys.executable, str(PROGRAMS / program), *map(str, arguments)]
+
+
+class WarmPython:
+    """Runs scripts that have no launcher, each forked from one process that has imported torch."""
+
+    def __init__(self):
+        self._spawner = Spawner(tuple(python("classifier.py")), "/")
+        self.close = self._spawner.close
+
+    def run(self, command, *envs):
+        """One process for each of `envs`, side by side."""
+        self._spawner._cwd, statuses, envs = str(Path.cwd()), {}, envs or [{}]
+        with contextlib.ExitStack() as stack:
+            files = [[stack.enter_context(TemporaryFile("w+")) for _ in "oe"] for _ in envs]
+            for key, env in enumerate(envs):
+                outputs = [file.fileno() for file in files[key]]
+                self._spawner.spawn(key, tuple(map(str, command)), os.environ | env, outputs)
+            while len(statuses) < len(envs):
+                if isinstance(news := self._spawner.receive(), Ended):
+                    statuses[news.key] = news.code
+            texts = [[file.seek(0) or file.read() for file in pair] for pair in files]
+        return [CompletedProcess(command, statuses[key], *pair) for key, pair in enumerate(texts)]
 
 
 class Trial:

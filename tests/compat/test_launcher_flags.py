@@ -90,7 +90,9 @@ def test_an_elastic_program_needs_room_for_its_minimum():
     ],
 )
 def test_a_rank_is_told_only_what_is_known_of_the_hosts(line, seat, placement, expected):
-    config = AgentConfig(as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), seat=seat)
+    config = AgentConfig(
+        as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), local_index=seat
+    )
     env = ReplicaEnvironment(config, 0, "", Path("out")).environment(
         0, ReplicaOrder(placement=placement), SegmentName(0, 0, ""), SegmentName(0, 0, "")
     )

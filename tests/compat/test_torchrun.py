@@ -15,7 +15,11 @@ from shoal.common.job.store import JobFolder
 from tests.acts import expect_size, gate, kill
 from tests.harness import PATIENCE, Trial, python, shoal, wait_until
 
-SHOW_ENV = "import json, os, sys; print(json.dumps({**os.environ, 'argv': sys.argv[1:]}))"
+# One write for each line, since the real torchrun's ranks share a pipe.
+SHOW_ENV = (
+    "import json, os, sys\n"
+    "sys.stdout.write(json.dumps({**os.environ, 'argv': sys.argv[1:]}) + '\\n')"
+)
 UNTIL_STOP = "echo $RANK/$WORLD_SIZE; until [ -e stop ]; do sleep 0.05; done"
 
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import yaml
 
-from shoal.client.request.resolve import resolve
+from shoal.api.submitting import resolve
 from shoal.common.job.term import WorkerRecord
 from shoal.distributed.rendezvous.stores import PodStore
 from shoal.errors import UsageError

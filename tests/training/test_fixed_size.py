@@ -3,10 +3,11 @@
 import json
 import os
 import signal
-import subprocess
+
+import pytest
 
 from tests.acts import kill, send
-from tests.harness import PATIENCE, python
+from tests.harness import python
 
 CLASSIFIER = python("classifier.py")
 ONE_NEVER_BEGINS = """
@@ -21,43 +22,37 @@ for step in run.steps(torch.zeros(8, 1), batch_size=1, global_batch_size=2, epoc
 """
 
 
-def run_ranks(lab, *acts, program=CLASSIFIER):
-    """Returns each rank's exit status and errors."""
-    (lab.folder / "once-0").unlink(missing_ok=True)
-    env = {"ACTS": json.dumps(acts), "SCRATCH": str(lab.folder), "SHOAL_OUTPUT_DIR": "out"}
-    env |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
-    ranks = [
-        subprocess.Popen(
-            program,
-            env=os.environ | env | {"OMPI_COMM_WORLD_RANK": str(rank)},
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        for rank in range(2)
-    ]
-    errors = [rank.communicate(timeout=PATIENCE)[1] for rank in ranks]
-    return [rank.returncode for rank in ranks], errors
+@pytest.fixture
+def run_ranks(lab, warm_python):
+    def run(*acts, program=CLASSIFIER):
+        """Returns each rank's exit status and errors."""
+        (lab.folder / "once-0").unlink(missing_ok=True)
+        env = {"ACTS": json.dumps(acts), "SCRATCH": str(lab.folder), "SHOAL_OUTPUT_DIR": "out"}
+        env |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+        ranks = warm_python.run(program, *(env | {"OMPI_COMM_WORLD_RANK": rank} for rank in "01"))
+        return [rank.returncode for rank in ranks], [rank.stderr for rank in ranks]
+
+    return run
 
 
-def test_a_signal_or_a_lost_rank_leaves_a_checkpoint_to_resume_from(lab, calm):
-    statuses, errors = run_ranks(lab, send(signal.SIGTERM, 3, 1))
+def test_a_signal_or_a_lost_rank_leaves_a_checkpoint_to_resume_from(lab, calm, run_ranks):
+    statuses, errors = run_ranks(send(signal.SIGTERM, 3, 1))
     assert (statuses, "stopped, with a checkpoint of step 4" in errors[0]) == ([75, 75], True)
 
-    statuses, errors = run_ranks(lab, kill(9, 0))
+    statuses, errors = run_ranks(kill(9, 0))
     assert statuses == [-signal.SIGKILL, 1]
     assert "resuming from the checkpoint of step 4" in errors[0]
     assert "another rank was lost" in errors[1]
 
-    statuses, errors = run_ranks(lab)
+    statuses, errors = run_ranks()
     assert (statuses, "from the checkpoint of step 9" in errors[0]) == ([0, 0], True)
     last = json.loads((lab.folder / "trace").read_text().splitlines()[-1])
     assert last["hash"] == calm(CLASSIFIER)["hash"]
 
 
-def test_a_rank_that_fails_before_its_first_step_is_not_awaited_for_ever(lab):
+def test_a_rank_that_fails_before_its_first_step_is_not_awaited_for_ever(lab, run_ranks):
     os.mkfifo("gate")  # Both ranks get through `shoal.join` before either goes on.
-    statuses, errors = run_ranks(lab, program=lab.script(ONE_NEVER_BEGINS))
+    statuses, errors = run_ranks(program=lab.script(ONE_NEVER_BEGINS))
     assert statuses == [1, 1]
     assert "waiting for the other ranks of mpirun" in errors[0]
     assert "did not reach its first step within 0.2 s" in errors[0]

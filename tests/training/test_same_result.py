@@ -19,11 +19,11 @@ on_both_transports = pytest.mark.parametrize(
 )
 
 
-def check_nothing_was_lost(trial, expected):
+def check_nothing_was_lost(trial, expected, transports=None):
     assert trial.result() == expected["hash"]
     env = trial.job.folder.read_record().spec.env
     assert len(trial.trace("act")) >= len(json.loads(env["ACTS"]))
-    assert trial.transports() == {transport_for(env)}
+    assert trial.transports() == (transports or {transport_for(env)})
     committed, seen = {}, [Counter() for _ in range(EPOCHS)]
     for entry in trial.trace("step"):
         assert entry["loss"] == expected["losses"][entry["step"]]
@@ -78,7 +78,8 @@ def test_shared_memory_and_gloo_in_one_group(lab, calm):
         "os.environ['SHOAL_TRANSPORT'] = 'gloo' if rig.WORKER == 1 else 'auto'\n"
         "classifier.main()\n"
     )
-    check_nothing_was_lost(lab.start(command, workers=4), calm(CLASSIFIER))
+    both = {transport_for({}), transport_for({"SHOAL_TRANSPORT": "gloo"})}
+    check_nothing_was_lost(lab.start(command, workers=4), calm(CLASSIFIER), both)
 
 
 @on_both_transports

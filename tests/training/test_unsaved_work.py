@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -172,12 +171,10 @@ def test_a_failure_with_a_held_iterator_is_no_success(lab, failure, cause, saved
     assert (cause in status.message, saved_steps(status.output_dir)) == (True, saved)
 
 
-def test_an_exception_that_is_swallowed_makes_no_success(lab):
-    script = (
-        f"try:\n    exec({SET_UP + '    assert step.index < 4'!r})\nexcept AssertionError: pass"
-    )
+def test_an_exception_that_is_swallowed_makes_no_success(lab, warm_python):
+    script = f"import shoal\ntry:\n    exec({SET_UP + '    assert step.index < 4'!r})\nexcept AssertionError: pass"
     assert "leave the loop with `break`" in lab.start(lab.script(script)).wait(State.FAILED).message
-    alone = subprocess.run(lab.script(script), capture_output=True, text=True)
+    (alone,) = warm_python.run(lab.script(script))
     assert (alone.returncode, "leave the loop with `break`" in alone.stderr) == (1, True)
 
 

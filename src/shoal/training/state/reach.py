@@ -21,6 +21,8 @@ _MOST_ITEMS = 1024
 """Of one container. A longer one holds samples."""
 _LEAVES = (str, bytes, int, float, type(None), Tensor, np.ndarray, types.ModuleType)
 _PACKAGE = str(Path(__file__).parents[2])
+_seen_modules: set[str] = set()
+_own_modules: list[str] = []
 
 
 def find(roots: Mapping[str, Any], kinds: Any, depth: int, *, avoiding: Any = ()) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def script_variables() -> dict[str, Any]:
     """The callers', and the globals of the user's other modules."""
     others = {
         f"{module}:{name}": value
-        for module in _users_modules(len(sys.modules))
+        for module in _users_modules()
         for name, value in list(attributes_of(sys.modules.get(module)).items())
     }
     return {
@@ -102,10 +104,13 @@ def _is_users_module(name: str) -> bool:
     return name == "__main__" or "-packages" not in str(file)
 
 
-@functools.lru_cache(maxsize=1)
-def _users_modules(_count: int) -> list[str]:
-    named = [name for name, m in list(sys.modules.items()) if attributes_of(m).get("__file__")]
-    return [name for name in named if _is_users_module(name) and not name.startswith("__")]
+def _users_modules() -> list[str]:
+    for name in sorted(sys.modules.keys() - _seen_modules):
+        _seen_modules.add(name)
+        has_file = attributes_of(sys.modules.get(name)).get("__file__")
+        if has_file and _is_users_module(name) and not name.startswith("__"):
+            _own_modules.append(name)
+    return _own_modules
 
 
 def _locals_of(frame: types.FrameType) -> dict[str, Any]:
@@ -151,3 +156,6 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
         yield from (
             (n, function.__globals__[n]) for n in code.co_names if n in function.__globals__
         )
+
+
+_users_modules()  # Here, a template does most of that work once for all its replicas.
