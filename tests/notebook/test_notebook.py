@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import threading
 import zipfile
@@ -13,20 +12,20 @@ import torch
 import shoal
 from shoal.errors import ShoalError, UsageError
 from shoal.notebook import FabricModel, download
-from tests.harness import PATIENCE, PROGRAMS, python, wait_until
+from tests.harness import PROGRAMS, python, wait_until
 
 
-def fabric(lab, style="newer", **settings):
+def fabric(lab, warm_python, style="newer", **settings):
     (lab.folder / "home").mkdir(exist_ok=True)
     (lab.folder / "home/config.yaml").write_text("slots: 4\n")
     command = python("fabric.py", style, json.dumps(settings))
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    (result,) = warm_python.run(command)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1]) | {"said": result.stderr}
 
 
-def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab):
-    wide = fabric(lab, engines_number=4, num_dataloader_threads=1)
+def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab, warm_python):
+    wide = fabric(lab, warm_python, engines_number=4, num_dataloader_threads=1)
     assert "no GPU was found, so this trains on the CPU" in wide["said"]
     steps = [call for call in wide["calls"] if call[0] == "train"]
     assert [call[1:4] for call in steps] == [[4 * n + 4, n // 4, 4] for n in range(12)]
@@ -38,7 +37,7 @@ def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab):
     assert {"model/train/model_epoch_2.pth", "model/train/model_epoch_final.pth"} <= set(names)
     assert zipfile.ZipFile(download("again")).namelist() == names
 
-    older = fabric(lab, "older", effective_batch_size=32, worker_device_type="cpu")
+    older = fabric(lab, warm_python, "older", effective_batch_size=32, worker_device_type="cpu")
     assert older["hash"] == wide["hash"]
     assert older["calls"][5] == [
         "train",

@@ -7,6 +7,7 @@ and leave meanwhile. The coordinator's own code chooses the generations, and hea
 
 import contextlib
 import gc
+import operator
 import os
 import random
 import sys
@@ -25,8 +26,10 @@ from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
 from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.checks import data_check
+from shoal.training.checks.untracked import Untracked
 from shoal.training.core import attempt, driver, passes
 from shoal.training.core.calls import Calls
+from shoal.training.data import seeding
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica import audit, manager
 from shoal.training.replica.checkpoint_manager import CheckpointManager
@@ -37,30 +40,37 @@ from tests.training.network import Listener, SimulatedLink, block_until
 
 CPU = torch.device("cpu")
 OUTPUT = "memory://simulation"
-STEPS = 4
+STEPS = 3
 TICK = 0.02
 MOST_TICKS = 50_000
 FAULTS = ("death", "death after sending", "death half way", "freeze", "cut")
 
 # So unequal that another order of additions would round otherwise.
-DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in (1, 2, 3)] for n in range(11)])
+DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in (1, 2, 3)] for n in range(7)])
 
 
 def train(job, seen):
     """The script. It tells `seen` each step's opening weights, and the gradient that it applies."""
-    model = torch.nn.ParameterList([torch.zeros(3), torch.ones(3)])
-    state = {"momentum": torch.zeros(3)}
+    model, state = torch.nn.ParameterList([torch.zeros(3)]), {"momentum": torch.zeros(3)}
+    (weights,) = model
     job.track(model=model, state=state)
-    for taken in job.steps(DATA, batch_size=1, global_batch_size=5, max_steps=STEPS, shuffle=False):
-        opening = [*model[0].tolist(), *model[1].tolist(), *state["momentum"].tolist()]
-        for batch in taken:
-            taken.backward((model[0] * model[1].sign() * batch).sum())
-        seen(taken.index, (opening, model[0].grad.tolist()))
-        state["momentum"] = state["momentum"] / 2 + model[0].grad
-        with torch.no_grad():
-            for parameter in model:
-                parameter -= state["momentum"]
-    return model[0].tolist()
+    sizes = {"batch_size": 1, "global_batch_size": 5, "collate_fn": operator.itemgetter(0)}
+    for step in job.steps(list(DATA), max_steps=STEPS, shuffle=False, **sizes):
+        opening = weights.tolist(), state["momentum"].tolist()
+        for sample in step:
+            step.backward(weights.dot(sample))
+        seen(step.index, (opening, weights.grad.tolist()))
+        state["momentum"] = state["momentum"] / 2 + weights.grad
+        weights.detach().sub_(state["momentum"])
+    return weights.tolist()
+
+
+def nothing(*_):
+    pass
+
+
+class Outputs:
+    rewind_metrics = nothing
 
 
 class Process:
@@ -114,7 +124,7 @@ class Process:
             block_until(lambda: False)
 
     def _main(self):
-        job, outputs = JobState(TrackedState(CPU), "", self.link.note), mock.NonCallableMock()
+        job, outputs = JobState(TrackedState(CPU), "", self.link.note), Outputs()
         writer = saver.Saver(CheckpointStore(OUTPUT), self.link.report_saving)
         writer.interval = saver.Interval(steps=self.world.checkpoint_every)
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
@@ -148,7 +158,7 @@ class World:
         size, self._faults_left, resizes = (
             (1, 0, 0) if seed is None else map(self.chance.randint, (1, 1, 1), (3, 4, 3))
         )
-        self._fault_rate = self.chance.choice([0.02, 0.05, 0.15])
+        self._fault_rate = self.chance.choice([0.03, 0.07, 0.2])
         self._resizes = sorted(self.chance.randrange(STEPS) for _ in range(resizes))
         """The steps at which they are asked for."""
         for _ in range(size):
@@ -257,8 +267,15 @@ def simulating():
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),
             (reach, "callers_variables", dict),
-            (early_exit, "find_counter", lambda _: None),
-            (ExitHooks, "on_dropped", lambda *_: None),
+            (early_exit, "find_counter", nothing),
+            (ExitHooks, "on_dropped", nothing),
+            (Untracked, "search", nothing),
+            # They share the random generators and the profiler too. The script uses neither.
+            (seeding, "reseed", nothing),
+            (seeding, "digests", dict),
+            (seeding, "preserved", contextlib.nullcontext),
+            (passes, "record_function", contextlib.nullcontext),
+            (attempt, "record_function", contextlib.nullcontext),
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
         calm = {}

@@ -228,10 +228,10 @@ def test_a_departure_does_not_run_what_follows_the_script(lab):
     assert not (lab.folder / "published").exists()
 
 
-def test_a_script_with_no_launcher_saves_on_sigterm_and_resumes(lab, calm, out):
+def test_a_script_with_no_launcher_saves_on_sigterm_and_resumes(lab, calm, out, warm_python):
     acts = json.dumps([send(signal.SIGTERM, 6, 0)])
-    env = os.environ | {"ACTS": acts, "SHOAL_OUTPUT_DIR": out}
-    assert subprocess.run(CLASSIFIER, env=env, start_new_session=True).returncode == 75
+    (alone,) = warm_python.run(CLASSIFIER, {"ACTS": acts, "SHOAL_OUTPUT_DIR": out})
+    assert alone.returncode == 75
     trial = lab.start(CLASSIFIER, workers=2, output_dir=out)
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert trial.trace("step")[0]["step"] == 7

@@ -172,7 +172,8 @@ def test_a_failure_with_a_held_iterator_is_no_success(lab, failure, cause, saved
 
 
 def test_an_exception_that_is_swallowed_makes_no_success(lab, warm_python):
-    script = f"import shoal\ntry:\n    exec({SET_UP + '    assert step.index < 4'!r})\nexcept AssertionError: pass"
+    loop = SET_UP + "    assert step.index < 4"
+    script = f"import shoal\ntry:\n    exec({loop!r})\nexcept AssertionError: pass"
     assert "leave the loop with `break`" in lab.start(lab.script(script)).wait(State.FAILED).message
     (alone,) = warm_python.run(lab.script(script))
     assert (alone.returncode, "leave the loop with `break`" in alone.stderr) == (1, True)
