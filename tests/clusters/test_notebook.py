@@ -86,22 +86,24 @@ model, first = make()""",
     assert "&lt;b&gt;on purpose" in panels[0]
 
 
-def test_keras_on_the_torch_backend(lab):
-    alone, pair = (fabric(lab, "keras", engines_number=n, effective_batch_size=16) for n in (1, 2))
+def test_keras_on_the_torch_backend(lab, warm_python):
+    alone, pair = (
+        fabric(lab, warm_python, "keras", engines_number=n, effective_batch_size=16) for n in (1, 2)
+    )
     assert alone["hash"] == pair["hash"]
     assert pair["calls"][0][3] == 2 and pair["calls"][-2][3]["accuracy"] > 0.8
 
 
-def test_onnx(lab):
+def test_onnx(lab, warm_python):
     assert (
         "model/train/model_epoch_final.onnx"
-        in zipfile.ZipFile(fabric(lab, "onnx")["zip"]).namelist()
+        in zipfile.ZipFile(fabric(lab, warm_python, "onnx")["zip"]).namelist()
     )
 
 
 @pytest.fixture
-def at_home(lab):
-    return fabric(lab, effective_batch_size=16)["hash"]
+def at_home(lab, warm_python):
+    return fabric(lab, warm_python, effective_batch_size=16)["hash"]
 
 
 def check(run, folder, at_home, **settings):

@@ -14,6 +14,7 @@ import torch
 from shoal.common.job.status import State
 from tests.acts import gate, suspend
 from tests.harness import python, shoal, wait_until
+from tests.training.test_unsaved_work import classifier_after
 
 CLASSIFIER = python("classifier.py", "--checkpoint-every", 4)
 KEY, SECRET = "test-key", "test-secret"
@@ -90,6 +91,7 @@ def test_suspend_resume_and_download(lab, calm, server):
 
 def test_a_store_that_refuses_us_is_not_taken_for_an_empty_one(lab, server):
     env = {"AWS_SECRET_ACCESS_KEY": "wrong"}
-    trial = lab.start(CLASSIFIER, env=env, output_dir="s3://bucket/out")
+    hasty = "import shoal.training.checkpoint.retries as retries; retries.PATIENCE = 1.0"
+    trial = lab.start(classifier_after(lab, hasty), env=env, output_dir="s3://bucket/out")
     assert "cannot read the checkpoints in s3://bucket/out" in trial.wait(State.FAILED).message
     assert not trial.trace("step")

@@ -182,7 +182,7 @@ def test_with_a_bare_endpoint_survivors_save_and_wait(site, bed, calm, disk):
     trial.wait_for_act("gate")
     bed.node1.crash()
     survivor.wait_for("the coordinator at node1:1234 is not there")
-    survivor.wait_for("holding the state, with a checkpoint of step 5")
+    survivor.wait_for("waiting with no coordinator, and with a checkpoint of step 5")
     assert list(trial.job.folder.output.glob("checkpoints/step-00000005-*/manifest.json"))
     assert (trial.status().status, "waiting" in trial.status().message) == (State.PENDING, True)
     if disk == "wiped":

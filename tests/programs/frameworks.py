@@ -23,10 +23,8 @@ def fsdp2(model):
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo")
-    communicator = dist.device_communicator.init_device_communicator(
-        "cpu", (dist.get_world_size(),)
-    )
-    optimizer = torch.optim.SGD(fully_shard(model, communicator=communicator).parameters(), 0.01)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), 0.01)
     for step in itertools.count():
         model(torch.randn(8, 4)).square().mean().backward()
         optimizer.step()

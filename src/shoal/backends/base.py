@@ -1,11 +1,13 @@
 """What the coordinator needs from a place to run workers."""
 
 import itertools
+import socket
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from shoal.common.control.messages import AgentConfig, Hello
+from shoal.common.job import output
 from shoal.common.job.launch import start_coordinator
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import JobStatus
@@ -120,6 +122,16 @@ class Backend:
     @classmethod
     def fetch_output(cls, folder: JobFolder, status: JobStatus) -> None:
         """For a client: bring here what a leader wrote on a host that does not share the folder."""
+        spec, location = folder.read_record().spec, status.output_dir
+        if output.is_url(location) or status.leader_node in ("", socket.gethostname()):
+            return
+        # Where each node is started by hand, this one may not see the coordinator's folder either.
+        is_seen_here = not spec.rendezvous or output.is_shared(location, spec.lock_owner)
+        if not (status.leader_shares_output and is_seen_here):
+            raise ShoalError(
+                f"the results are on {status.leader_node}, which does not share {location}; "
+                "copy that folder from there, or run this command on that host"
+            )
 
     @classmethod
     def has_gpus(cls, spec: JobSpec) -> bool:
