@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from benchmarks.measures import (
     churn,
+    joining,
     listing,
     memory,
     page,
@@ -30,6 +31,8 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "churn": churn.measure,
     "transfer": state.transfer,
     "checkpoint": state.checkpoint,
+    "streams": joining.streams,
+    "lora": joining.lora,
     "memory": memory.measure,
     "bytes": traffic.measure,
     "list": listing.measure,

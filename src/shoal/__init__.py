@@ -10,6 +10,7 @@ __all__ = [
     "Run",
     "ShoalError",
     "Step",
+    "Streams",
     "apply",
     "get",
     "jobs",
@@ -20,7 +21,7 @@ __all__ = [
 if TYPE_CHECKING:
     from shoal.api.functions import apply, get, jobs, submit
     from shoal.api.job import Job
-    from shoal.training import Run, Step, join
+    from shoal.training import Run, Step, Streams, join
 else:
 
     def __getattr__(name: str) -> object:
@@ -29,7 +30,7 @@ else:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
         from importlib import import_module
 
-        homes = {"Run": "training", "Step": "training", "join": "training", "Job": "api.job"}
+        homes = dict.fromkeys(("Run", "Step", "Streams", "join"), "training") | {"Job": "api.job"}
         return getattr(import_module(f"shoal.{homes.get(name, 'api.functions')}"), name)
 
     def __dir__() -> list[str]:

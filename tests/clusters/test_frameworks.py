@@ -7,6 +7,7 @@ import pytest
 
 from shoal.common.job.status import State
 from tests.harness import python, shoal
+from tests.training.test_everyday import disturb
 
 
 @pytest.mark.parametrize("framework", ["fsdp2", "accelerate"])
@@ -42,3 +43,8 @@ def test_separate_trainings_are_refused(lab):
     message = trial.wait(State.FAILED).message
     assert "separate training" in message and 'strategy="ddp"' in message
     assert "restarting" not in trial.events()
+
+
+@pytest.mark.parametrize("kind", ["hugging_face_streams", "tar_files"])
+def test_streams_of_real_libraries(lab, calm, kind):
+    disturb(lab, calm, kind)

@@ -27,6 +27,8 @@ SCRATCH = Path(os.environ.get("SCRATCH", "."))
 WORKER = int(os.environ.get("SHOAL_WORKER", "0").rpartition("-")[2])
 run = None
 current_step = -1
+received = []
+"""The sizes of the blocks of state that have come since the last step."""
 transports = set()
 """Those that have brought gradients since the last step."""
 if os.environ.get("SHOAL_TEST_GPU"):  # NCCL lets ranks share a GPU if it takes them for hosts.
@@ -46,6 +48,9 @@ def steps(*arguments, **options):
     global current_step
     for step in run.steps(*arguments, **options):
         current_step = step.index
+        if received:
+            record(event="received", bytes=sum(received))
+            received.clear()
         point("step")
         _await_size()
         yield step
@@ -220,6 +225,14 @@ def _note_use(transport):
     transport.swap = noted
 
 
+def _note_received(take_block):
+    def noted(self, target):
+        received.append(len(target))
+        return take_block(self, target)
+
+    return noted
+
+
 def install_hooks(points):
     from shoal.training.checkpoint import tensor_file
     from shoal.training.replica.manager import ReplicaManager
@@ -238,6 +251,7 @@ def install_hooks(points):
         _hook(tensor_file, "_blocks", "saving")
 
 
+Group.take_block = _note_received(Group.take_block)
 _note_use(SharedMemory)
 _note_use(ProcessGroupTransport)
 install_hooks({act["at"] for act in ACTS})

@@ -73,3 +73,12 @@ def test_a_job_file_of_v1_runs(lab):
     job = shoal.get("every-field")
     job.wait(harness.PATIENCE)
     assert job.logs().count("] hello 4\n") == 4
+
+
+def test_checkpoints_of_format_2_resume(lab):
+    """With a second timeline, a name, frozen weights, a broadcast and streams."""
+    output = shutil.copytree(FORMAT_1.with_name("format-2"), lab.folder / "output")
+    trial = lab.start([*harness.python("format_2.py"), "6"], workers=2, output_dir=str(output))
+    trial.wait()
+    assert [entry["step"] for entry in trial.trace("step", rank=0)] == [3, 4, 5]
+    assert trial.trace("finish", leader=True)[0]["facts"] == [2, 16384.0, -144.0]

@@ -3,7 +3,11 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
+import shoal
 from shoal.training import start
 
 
@@ -33,3 +37,20 @@ def execute(rejoining, monkeypatch):
         return SimpleNamespace(**variables)
 
     return execute
+
+
+@pytest.fixture
+def run(rejoining):
+    return shoal.join()
+
+
+@pytest.fixture
+def model(run):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).to(run.device)
+    run.track(model=model)
+    return model
+
+
+@pytest.fixture
+def data(run):
+    return TensorDataset(torch.randn(29, 3), torch.randint(0, 6, (29,)))

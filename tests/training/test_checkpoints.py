@@ -154,7 +154,7 @@ def test_another_replicas_draft_is_no_reason_not_to_save(out):
         CheckpointManager(job, saver, None, Link()).save_unless_another_has()
         return saver.saved == (5, 0)
 
-    draft = Path(out, layout.FOLDER, layout.new_name((5, 0)))
+    draft = Path(out, layout.FOLDER, layout.Entry.new(0, (5, 0)).folder)
     draft.mkdir(parents=True)
     (draft / layout.DRAFT).touch()
     assert not CheckpointStore(out).holds((5, 0))

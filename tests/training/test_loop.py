@@ -10,31 +10,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import shoal
 from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
-from shoal.training.data.loader import Fetcher
+from shoal.training.data.inputs import Data
 
 SIZES = {"batch_size": 4, "global_batch_size": 12}
-
-
-@pytest.fixture
-def run(rejoining):
-    return shoal.join()
-
-
-@pytest.fixture
-def model(run):
-    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).to(run.device)
-    run.track(model=model)
-    return model
-
-
-@pytest.fixture
-def data(run):
-    return TensorDataset(torch.randn(29, 3), torch.randint(0, 6, (29,)))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -262,7 +245,7 @@ def test_the_driver_trains_as_the_generators_do(rejoining):
 
     run, model, optimizer, data = start()
     driver, ends = (
-        Driver(run._calls, LoopSpec(4, 12, 2, None, True, False, 0), Fetcher(data, None)),
+        Driver(run._calls, LoopSpec(Data(data, 4), 3, epochs=2)),
         [],
     )
     assert driver.enter()

@@ -111,8 +111,8 @@ def test_with_no_whole_checkpoint_the_job_does_not_start_afresh(tmp_path, archiv
 
 
 def test_a_newer_format_is_refused(tmp_path, archive):
-    files(tmp_path, "manifest.json")[-1].write_text('{"format": 2, "other": []}')
-    with pytest.raises(ShoalError, match=r"has format 2.*upgrade Shoal"):
+    files(tmp_path, "manifest.json")[-1].write_text('{"format": 3, "other": []}')
+    with pytest.raises(ShoalError, match=r"has format 3.*upgrade Shoal"):
         archive.load_newest(pytest.fail)
 
 

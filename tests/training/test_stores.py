@@ -45,7 +45,7 @@ def fail(monkeypatch, method, times):
     monkeypatch.setattr(LocalFileSystem, method, flaky)
 
 
-@pytest.mark.parametrize("method", ["ls", "cat_file", "_open", "makedirs"])
+@pytest.mark.parametrize("method", ["ls", "_open", "makedirs"])
 def test_a_store_that_fails_for_a_moment_is_tried_again(train, monkeypatch, method):
     train(2)
     fail(monkeypatch, method, times=3)
@@ -55,7 +55,7 @@ def test_a_store_that_fails_for_a_moment_is_tried_again(train, monkeypatch, meth
 def test_a_lasting_failure_is_fatal_and_never_a_fresh_start(train, monkeypatch):
     train(2)
     monkeypatch.setattr(retries, "PATIENCE", 0.05)
-    fail(monkeypatch, "cat_file", times=10**9)
+    fail(monkeypatch, "_open", times=10**9)
     with pytest.raises(ShoalError, match=r"cannot read the checkpoints in .*Slow Down"):
         train(4)
     assert train.taken == [0, 1]
@@ -80,7 +80,7 @@ def test_an_output_with_no_room_for_the_moments_is_refused_before_the_first_step
 
 def test_a_jobs_own_volume_must_hold_all_the_checkpoints_that_are_kept(tmp_path, monkeypatch):
     store = CheckpointStore(f"memory://{tmp_path}")
-    monkeypatch.setattr(store.files, "free_bytes", lambda: 10 << 30, raising=False)
+    monkeypatch.setattr(store.catalog.files, "free_bytes", lambda: 10 << 30, raising=False)
     preflight.check_output(store, 2 << 30)
     with pytest.raises(ShoalError, match=r"has 10 GiB free, .* need 12 GiB; .* larger --storage"):
         preflight.check_output(store, 3 << 30)

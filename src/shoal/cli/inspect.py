@@ -1,4 +1,4 @@
-"""list, get, logs, wait and top."""
+"""Commands that show jobs, and change nothing."""
 
 import sys
 import time
@@ -97,6 +97,32 @@ def wait(scope: Scope, name: str, timeout: float | None) -> int:
 
 
 @click.command
+@NAME
+@_FORMAT
+@with_scope
+def checkpoints(scope: Scope, name: str, form: str | None) -> None:
+    """List a job's checkpoints. It would resume from the last one.
+
+    Example: shoal checkpoints mnist -o json
+    """
+    from shoal.client.checkpoints import list_checkpoints
+
+    found = list_checkpoints(directory.find(name, scope))
+    print(_as_data(found, form) or tables.checkpoints(found))
+
+
+@click.command
+@NAME
+@with_scope
+def stacks(scope: Scope, name: str) -> None:
+    """Show each replica's Python stack. The job trains on.
+
+    Example: shoal stacks mnist
+    """
+    print(directory.find(name, scope).stacks())
+
+
+@click.command
 @_FORMAT
 def top(form: str | None) -> None:
     """Show which job holds which slots of the pool, on this machine and over ssh.
@@ -115,4 +141,4 @@ def _as_data(value: object, form: str | None) -> str | None:
     return msgspec.yaml.encode(value).decode().rstrip() if form == "yaml" else None
 
 
-COMMANDS = (list_jobs, get, logs, wait, top)
+COMMANDS = (list_jobs, get, logs, wait, checkpoints, stacks, top)

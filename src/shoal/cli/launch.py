@@ -44,6 +44,7 @@ _JOB_OPTIONS = (
     _option("--env", "-e", multiple=True, metavar="NAME=VALUE", help="Repeatable."),
     _option("--working-dir", metavar="DIR", help="Where COMMAND runs.  [default: here]"),
     _option("--output-dir", metavar="DIR|URL", help="For results. A rerun resumes from it."),
+    _option("--from", "start_from", metavar="PATH", help="Another job's checkpoint or output."),
     _option("--max-restarts", default=3, help="Recoveries in a row with no step between them."),
     duration("--liveness-timeout", default="3s", help="A worker silent for longer is dropped."),
     duration("--step-timeout", default="20m", help="A replica stuck for longer is replaced."),

@@ -105,16 +105,21 @@ def suspend(scope: Scope, name: str, timeout: float | None) -> None:
 @click.command
 @NAME
 @click.option("--workers", type=_COUNT, help="[default: as many as it had]")
+@click.option(
+    "--from", "start", metavar="STEP|NAME", help="Go back to it, and set later checkpoints aside."
+)
 @with_scope
-def resume(scope: Scope, name: str, workers: int | None) -> None:
-    """Continue a suspended or failed job from its newest checkpoint.
+def resume(scope: Scope, name: str, workers: int | None, start: str | None) -> None:
+    """Continue a suspended or failed job from its newest checkpoint, or from an earlier one.
 
     Example: shoal resume mnist --workers 4
     """
+    from shoal.client.checkpoints import go_back
+
     job = directory.find(name, scope)
-    if job.stored_status().output_is_lost:
+    if job.stored_status().output_is_lost and start is None:
         say("its checkpoints were lost with its launcher pod, so it starts from step 0")
-    job.resume(workers)
+    job.resume(workers, None if start is None else lambda: go_back(job, start))
     print(f"Job {name} is resuming.")
 
 

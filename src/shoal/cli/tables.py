@@ -9,6 +9,7 @@ from shoal.common.job.status import JobStatus
 from shoal.common.units import format_duration
 
 if TYPE_CHECKING:
+    from shoal.client.checkpoints import CheckpointInfo
     from shoal.client.pool import Pool
 
 _RECENT_EVENTS = 12
@@ -66,6 +67,14 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
     sections = ["\n".join(f"{label}: {value}" for label, value in facts.items() if value)]
     sections += [table(rows) for rows in (instances, events) if len(rows) > 1]
     return "\n\n".join(filter(None, [*sections, status.traceback.rstrip()]))
+
+
+def checkpoints(found: "list[CheckpointInfo]") -> str:
+    rows = [["STEP", "NAME", "SIZE", "STATUS", "PATH"]]
+    for each in found:
+        size, status = f"{each.bytes / 2**20:.1f}Mi", "SET-ASIDE" if each.set_aside else "CURRENT"
+        rows.append([str(each.step), each.name or "-", size, status, each.path])
+    return table(rows)
 
 
 def pool(state: "Pool") -> str:

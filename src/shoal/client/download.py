@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import socket
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from shoal.client.handle import Handle
-from shoal.common.checkpoint_format import layout, manifest
+from shoal.common.checkpoint_format import layout, safetensors_file
+from shoal.common.checkpoint_format.catalog import Catalog
+from shoal.common.checkpoint_format.manifest import DamageError
 from shoal.common.job import output
-from shoal.common.metrics import writer
 from shoal.errors import ShoalError, UsageError
 
 
@@ -41,22 +41,7 @@ def download(job: Handle, out_dir: Path, warn: Callable[[str], None]) -> Path:
                     filesystem.get_file(f"{root}/{name}", str(target / name))
     except Exception as error:  # Each file system has errors of its own.
         raise ShoalError(f"cannot download from {status.output_dir}: {error}") from error
-    is_empty = all(name.startswith(".") or name in writer.FILES for name in names)
-    is_a_folder = not (status.namespace or output.is_url(status.output_dir))
-    if (
-        is_empty
-        and is_a_folder
-        and not status.leader_shares_output
-        and status.leader_node not in ("", socket.gethostname())
-    ):
-        raise ShoalError(
-            f"the results are on {status.leader_node}, which does not share {status.output_dir}; "
-            "copy that folder from there, or download on that host"
-        )
-    if newest := _newest_whole(target, warn):
-        for weights in newest.glob("*.safetensors"):
-            if weights.name != layout.STATE_FILE and weights.name not in names:
-                shutil.copyfile(weights, target / weights.name)
+    _lift_newest_weights(target, names, warn)
     return target
 
 
@@ -68,15 +53,18 @@ def zipped(folder: Path, out_dir: Path, name: str) -> Path:
         return Path(shutil.move(archive, out_dir / f"{name}.zip"))
 
 
-def _newest_whole(folder: Path, warn: Callable[[str], None]) -> Path | None:
-    paths = folder.glob(f"{layout.FOLDER}/*")
-    for _, path in sorted(
-        ((at, p) for p in paths if (at := layout.position(p.name))), reverse=True
-    ):
+def _lift_newest_weights(folder: Path, taken: list[str], warn: Callable[[str], None]) -> None:
+    """To the top of the folder, each module's in one file. The script's own files stay."""
+    catalog, root = Catalog(*output.open_filesystem(str(folder))), folder / layout.FOLDER
+    for entry in catalog.current():
         try:
-            manifest.verify(path)
-        except manifest.DamageError as error:
-            warn(f"checkpoint {path.name} is damaged, and its weights are passed over: {error}")
-        else:
-            return path
-    return None
+            files = catalog.verify(entry)
+        except DamageError as error:
+            warn(f"checkpoint {entry.folder} is damaged, and its weights are passed over: {error}")
+            continue
+        for name in files.checksums.keys() - {layout.STATE_FILE, *taken}:
+            sources = [root / entry.folder / Path(name).name]
+            if frozen := files.frozen.get(name):
+                sources.append(root / layout.frozen_file(frozen.checksum))
+            safetensors_file.merge(sources, folder / Path(name).name)
+        return

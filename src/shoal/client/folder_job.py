@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,15 @@ from msgspec.structs import replace
 from shoal.client import orphans
 from shoal.client.handle import Handle
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.common.control.messages import Abort, GetStatus, Reply, Request, Scale, Suspend
+from shoal.common.control.messages import (
+    Abort,
+    GetStacks,
+    GetStatus,
+    Reply,
+    Request,
+    Scale,
+    Suspend,
+)
 from shoal.common.job import log, output, processes
 from shoal.common.job.history import HISTORY_FILE, History, read_history
 from shoal.common.job.lines import Follower
@@ -77,11 +86,14 @@ class FolderJob(Handle):
         else:
             self._ask(Suspend(), "suspended", _REACH_TIMEOUT)
 
-    def resume(self, workers: int | None = None) -> None:
+    def resume(self, workers: int | None = None, go_back: Callable[[], None] | None = None) -> None:
         from shoal.client import submission  # It imports every backend.
 
-        self._require_resumable()
-        submission.resume(self, workers)
+        self._require_resumable(even_if_done=go_back is not None)
+        submission.resume(self, workers, go_back)
+
+    def stacks(self) -> str:
+        return self._ask(GetStacks(), "inspected", _REACH_TIMEOUT).text
 
     def abort(self, reason: str) -> None:
         """It works whatever state the coordinator is in."""
@@ -127,10 +139,10 @@ class FolderJob(Handle):
                 failure = error
         raise failure
 
-    def _ask(self, request: Request, verb: str, timeout: float) -> None:
+    def _ask(self, request: Request, verb: str, timeout: float) -> Reply:
         coordinator = self._reach(verb)
         coordinator.notice_a_dead_host()
-        self._put_to(coordinator, request, timeout)
+        return self._put_to(coordinator, request, timeout)
 
     def _reach(self, verb: str) -> Connection:
         """Waits out a coordinator that is starting, or being replaced."""

@@ -95,8 +95,13 @@ class Handle(ABC):
     def request_suspension(self) -> None: ...
 
     @abstractmethod
-    def resume(self, workers: int | None = None) -> None:
-        """Start an ended job again; it continues from its newest checkpoint."""
+    def resume(self, workers: int | None = None, go_back: Callable[[], None] | None = None) -> None:
+        """Start an ended job again; it continues from its newest checkpoint. `go_back` is called
+        once all else has been checked, to make an earlier checkpoint the newest."""
+
+    def stacks(self) -> str:
+        """Where each replica's Python stands."""
+        raise UsageError(f"nothing of Shoal runs in the pods of job {self.name}")
 
     @abstractmethod
     def abort(self, reason: str) -> None:
@@ -120,7 +125,7 @@ class Handle(ABC):
     @abstractmethod
     def _lines(self, instance: str | None) -> Lines: ...
 
-    def _put_to(self, launcher: Connection, request: object, timeout: float) -> None:
+    def _put_to(self, launcher: Connection, request: object, timeout: float) -> Reply:
         with contextlib.closing(launcher):
             launcher.wait = wait_at_most(timeout)
             try:
@@ -132,6 +137,7 @@ class Handle(ABC):
                     f"`shoal get {self.name}` shows where the job stands"
                 ) from error
         reply.check()
+        return reply
 
     def _require_running(self, verb: str) -> JobStatus:
         if not (status := self.stored_status()).status.is_active:
@@ -140,8 +146,9 @@ class Handle(ABC):
             )
         return status
 
-    def _require_resumable(self) -> None:
-        if (state := self.stored_status().status) not in (State.SUSPENDED, State.FAILED):
+    def _require_resumable(self, *, even_if_done: bool = False) -> None:
+        state = self.stored_status().status
+        if state.is_active or (state is State.SUCCEEDED and not even_if_done):
             raise UsageError(
                 f"job {self.name} is {state}; only a suspended or failed job can be resumed"
             )

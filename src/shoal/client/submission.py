@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ def submit_here(spec: JobSpec, payload: bytes = b"") -> FolderJob:
     return FolderJob(folder)
 
 
-def resume(job: FolderJob, workers: int | None = None) -> None:
+def resume(job: FolderJob, workers: int | None, go_back: Callable[[], None] | None) -> None:
     status, record = job.stored_status(), job.folder.read_record().as_submitted()
     spec = record.spec
     if spec.rendezvous:
@@ -64,7 +65,7 @@ def resume(job: FolderJob, workers: int | None = None) -> None:
         )
         workers = status.workers if is_chosen else spec.workers
     _check(record, workers)
-    _restart(job, record, workers, kept)
+    _restart(job, record, workers, kept, go_back)
 
 
 def describe(spec: JobSpec) -> str:
@@ -107,13 +108,21 @@ def _kept_size(job: FolderJob) -> KeptSize | None:
     return term.kept if term else None
 
 
-def _restart(job: FolderJob, record: JobRecord, workers: int, kept: KeptSize | None) -> None:
+def _restart(
+    job: FolderJob,
+    record: JobRecord,
+    workers: int,
+    kept: KeptSize | None,
+    go_back: Callable[[], None] | None = None,
+) -> None:
     folder = job.folder
     term = first_term(job.name, (folder.last_term_number() or 0) + 1, workers)
     term = replace(term, kept=kept)
     old = job.wait(_TIME_TO_DIE)
     with contextlib.ExitStack() as held:
         locks = _claim(held, old.output_dir, record.spec)
+        if go_back:
+            go_back()
         if not FolderLease(folder).claim(term):
             raise UsageError(f"job {job.name} is running already")
         folder.write_record(record)

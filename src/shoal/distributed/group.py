@@ -200,6 +200,6 @@ def _check_topics(topic: AnyTopic, reports: list[_Report]) -> None:
         if other.topic != topic:
             raise ShoalError(
                 f"the replicas disagree: rank 0 is {topic} while rank {rank} is {other.topic}. "
-                "Every replica must reach the same `break` and the same `run.evaluate`, so decide "
-                "by `step.loss` or `step.totals`, never by a replica's own values"
+                "Every replica must reach the same `break` and the same calls of `run`, so decide "
+                "by `step.loss`, `step.totals` or `run.broadcast`, never by a replica's own values"
             )

@@ -49,10 +49,37 @@ class Evaluating(Topic, frozen=True):
     step: int
     samples: int | None
     batch_size: int
+    order: int
+    """A checksum of a sampler's."""
+    predicts: bool
 
     def __str__(self) -> str:
+        verb = "predicting" if self.predicts else "evaluating"
         what = "a stream" if self.samples is None else f"{self.samples} samples"
-        return f"evaluating {what} in batches of {self.batch_size} at step {self.step}"
+        order = f", in the sampler's order {self.order:x}" if self.order else ""
+        return f"{verb} {what} in batches of {self.batch_size} at step {self.step}{order}"
+
+
+class Gathering(Topic, frozen=True):
+    step: int
+
+    def __str__(self) -> str:
+        return f"in backward_global of step {self.step}"
+
+
+class Broadcasting(Topic, frozen=True):
+    step: int
+
+    def __str__(self) -> str:
+        return f"in run.broadcast at step {self.step}"
+
+
+class Checkpointing(Topic, frozen=True):
+    step: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"keeping the checkpoint {self.name!r} at step {self.step}"
 
 
 class EndingLoop(Topic, frozen=True):
@@ -63,5 +90,15 @@ class EndingLoop(Topic, frozen=True):
 
 
 AnyTopic = (
-    Connecting | Regrouping | Stopping | Auditing | Passing | Skipping | Evaluating | EndingLoop
+    Connecting
+    | Regrouping
+    | Stopping
+    | Auditing
+    | Passing
+    | Skipping
+    | Evaluating
+    | Gathering
+    | Broadcasting
+    | Checkpointing
+    | EndingLoop
 )

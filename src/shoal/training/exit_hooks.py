@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from shoal.common.control.messages import Failure, LoopAtExit
 from shoal.common.debug import is_debugging
-from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
+from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError, UsageError
 from shoal.training import early_exit
 from shoal.training.core.driver import Driver
 from shoal.training.outputs import Outputs
@@ -197,6 +197,12 @@ class ExitHooks:
 def describe_failure(error: BaseException, frames: TracebackType | None) -> Failure:
     stack = traceback.extract_tb(frames)
     origin = f"{type(error).__name__} at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    if isinstance(error, RuntimeError) and "use_deterministic_algorithms" in str(error):
+        operation = str(error).partition(", but you set")[0].partition("\n")[0]
+        error = UsageError(
+            f"{operation}; replace it, or give up repeatable bits with "
+            "shoal.join(deterministic=False)"
+        )
     if isinstance(error, ShoalError):
         own = next((f for f in stack[::-1] if _is_users(f.filename)), None)
         place = f" ({Path(own.filename).name}, line {own.lineno})" if own else ""

@@ -12,7 +12,6 @@ from shoal.training import early_exit
 from shoal.training.core.calls import Calls
 from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
-from shoal.training.data.loader import Fetcher
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.state import reach
 from shoal.training.step import Step
@@ -32,8 +31,8 @@ class Loops:
         self._iterator: _Reference = lambda: None
         exit_hooks.end_loop = self._end
 
-    def start(self, spec: LoopSpec, fetcher: Fetcher) -> Iterator[Step]:
-        iterator: Iterator[Step] = self._steps(spec, fetcher, lambda: own())
+    def start(self, spec: LoopSpec) -> Iterator[Step]:
+        iterator: Iterator[Step] = self._steps(spec, lambda: own())
         own = weakref.ref(iterator)
         return iterator
 
@@ -48,11 +47,11 @@ class Loops:
             self._calls.manager.depart()
         self._end()  # One that an exception has left, or whose function has returned.
 
-    def _steps(self, spec: LoopSpec, fetcher: Fetcher, iterator: _Reference) -> Iterator[Step]:
+    def _steps(self, spec: LoopSpec, iterator: _Reference) -> Iterator[Step]:
         self.make_way("run.steps is already running; loops follow each other, and do not nest")
         _refuse_ddp()
         manager, exit_hooks = self._calls.manager, self._exit_hooks
-        driver = Driver(self._calls, spec, fetcher)
+        driver = Driver(self._calls, spec)
         # Looked for now, since that takes a while, and later the whole job would be waiting.
         may_enter = not manager.holds_state and driver.call >= manager.job.progress.call
         if not driver.enter(early_exit.find_counter(iterator()) if may_enter else None):
@@ -93,19 +92,15 @@ class Loops:
 class Steps:
     """The `for` statement owns the iterator, so a `break` ends the call there and then."""
 
-    def __init__(self, loops: Loops, spec: LoopSpec, fetcher: Callable[[], Fetcher]) -> None:
-        self._loops, self._spec, self._fetcher = loops, spec, fetcher
+    def __init__(self, loops: Loops, spec: LoopSpec) -> None:
+        self._loops, self._spec = loops, spec
 
     def __len__(self) -> int:
         """The steps of the whole call, whichever of them this replica is there for."""
-        per_epoch = self._spec.open(self._fetcher().dataset, self._loops.seed).steps_per_epoch
-        length = self._spec.length(per_epoch)
-        if length is None or (per_epoch is None and self._spec.epochs is not None):
-            raise TypeError("the number of steps is not known ahead; give max_steps")
-        return length
+        return self._spec.count_steps(self._loops.seed)
 
     def __iter__(self) -> Iterator[Step]:
-        return self._loops.start(self._spec, self._fetcher())
+        return self._loops.start(self._spec)
 
 
 def _refuse_ddp() -> None:

@@ -1,23 +1,30 @@
 """What `shoal.join` returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from shoal.common.checkpoint_format.layout import check_name
 from shoal.common.job.output import open_filesystem
+from shoal.errors import UsageError
+from shoal.training import clipping
 from shoal.training.checkpoint.saver import Interval
 from shoal.training.core import evaluation
+from shoal.training.core.broadcast import broadcast
 from shoal.training.core.calls import Calls
-from shoal.training.core.loop_spec import LoopSpec, check_count
-from shoal.training.data.loader import Fetcher
-from shoal.training.data.sources import check_dataset
+from shoal.training.core.draws import Draws
+from shoal.training.core.driver import Driver
+from shoal.training.core.loop_spec import LoopSpec, count_micro_batches
+from shoal.training.data.inputs import Collate, Data
+from shoal.training.data.streams import Streams
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.loops import Loops, Steps
 from shoal.training.outputs import Outputs
-
-Collate = Callable[[list[Any]], Any]
+from shoal.training.state.encoded import Encoded
+from shoal.training.state.progress import Result
 
 
 class Run:
@@ -51,7 +58,7 @@ class Run:
             return False
         if self._manager.holds_state:
             return True
-        return self._calls.count == 0 and self._checkpoints.saver.store.is_empty()
+        return self._calls.count == 0 and self._checkpoints.starts_afresh()
 
     @property
     def output_dir(self) -> Path:
@@ -70,8 +77,9 @@ class Run:
         self,
         dataset: Any,
         *,
-        batch_size: int,
-        global_batch_size: int,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        micro_batches: int | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
         shuffle: bool = True,
@@ -81,39 +89,83 @@ class Run:
     ) -> Steps:
         """The optimizer steps over `dataset`, until `epochs`, `max_steps` or a `break`.
 
-        Each step takes `global_batch_size` samples, in micro-batches of `batch_size`.
+        Each step takes `global_batch_size` samples, in micro-batches of `batch_size`. Of a
+        DataLoader it takes `micro_batches` batches instead, and the loader's own settings count.
         """
-        spec = LoopSpec(
-            batch_size, global_batch_size, epochs, max_steps, shuffle, drop_last, num_workers
-        )
-        check_dataset(dataset)
-        return Steps(self._loops, spec, lambda: Fetcher(dataset, collate_fn))
+        data = Data.of(dataset, batch_size, collate_fn, num_workers)
+        count = count_micro_batches(data, global_batch_size, micro_batches)
+        return Steps(self._loops, LoopSpec(data, count, epochs, max_steps, shuffle, drop_last))
 
     def evaluate(
         self,
         dataset: Any,
         fn: Callable[[Any], Mapping[str, Any]],
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         collate_fn: Collate | None = None,
     ) -> dict[str, float]:
         """The sample-weighted means of what `fn(batch)` returns, in eval mode without gradients.
 
         Every replica calls it, outside the inner loop, and all get the same figures.
         """
-        check_count("batch_size", batch_size, 1)
-        check_dataset(dataset)
-        calls, fetcher, driver = self._calls, Fetcher(dataset, collate_fn), self._loops.running
-        if driver and driver.step:  # Part of a step, which a newcomer never replays.
-            driver.require_outside("run.evaluate")
-            return evaluation.evaluate(calls, fetcher, fn, batch_size, driver.draws)
-        self._loops.make_way("run.evaluate is not allowed here")
-        call = calls.begin({})
-        if calls.enter("run.evaluate"):
-            calls.reach_boundary()
-            calls.finish(evaluation.evaluate(calls, fetcher, fn, batch_size, calls.new_draws()))
-        calls.leave()
+        calls, data = self._calls, _data_to_evaluate(dataset, batch_size, collate_fn)
+        if driver := self._within_a_step("run.evaluate"):
+            return evaluation.evaluate(calls, data, fn, driver.draws)
+        call = self._call("run.evaluate", lambda draws: evaluation.evaluate(calls, data, fn, draws))
         return dict(self._job.progress.history[call] or {})
+
+    def predict(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Any],
+        *,
+        batch_size: int | None = None,
+        collate_fn: Collate | None = None,
+    ) -> Any:
+        """As `evaluate`, but returns all that `fn(batch)` gives, joined in the dataset's order."""
+        calls, data = self._calls, _data_to_evaluate(dataset, batch_size, collate_fn)
+        if driver := self._within_a_step("run.predict"):
+            return evaluation.predict(calls, data, fn, driver.draws)
+
+        def predict(draws: Draws) -> Result:
+            return Result("run.predict", Encoded.of(evaluation.predict(calls, data, fn, draws), ""))
+
+        call = self._call("run.predict", predict)
+        return self._job.progress.results[call].value.decode()
+
+    def broadcast(self, value: Any) -> Any:
+        """Every replica calls it, and gets the leader's value, which is plain data."""
+        manager, was_leader = self._manager, self.is_leader
+        if self._within_a_step("run.broadcast"):
+            return broadcast(manager, value, was_leader=was_leader).decode(self.device)
+
+        def share(_: Draws) -> Result:
+            return Result("run.broadcast", broadcast(manager, value, was_leader=was_leader))
+
+        # The leader must not leave between making the value and sharing it.
+        call = self._call("run.broadcast", share, may_regroup=False)
+        return self._job.progress.results[call].value.decode(self.device)
+
+    def checkpoint(self, name: str) -> None:
+        """Keep the state as of this step's end under `name`, until that name is used again.
+
+        Every replica calls it, after the optimizer's step.
+        """
+        check_name(name)
+        if driver := self._within_a_step("run.checkpoint"):
+            driver.open_step.checkpoint_names.append(name)
+            return
+
+        def keep(_: Draws) -> Result:
+            self._calls.keep_checkpoints([name])
+            return Result("run.checkpoint", Encoded.of(name, ""))
+
+        self._call("run.checkpoint", keep)
+
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+        """As PyTorch's, with bits that do not depend on how a tensor is sharded."""
+        self._within_a_step("run.clip_grad_norm_")
+        return clipping.clip_grad_norm_(parameters, max_norm)
 
     def log(self, **metrics: Any) -> None:
         """Append a line to metrics.jsonl in the output folder. The leader's values count."""
@@ -141,3 +193,34 @@ class Run:
         filesystem.makedirs(f"{root}/{name}".rpartition("/")[0], exist_ok=True)
         with filesystem.open(f"{root}/{name}", "wb") as file:
             torch.save(value, file)
+
+    def _within_a_step(self, what: str) -> Driver | None:
+        """A call there is part of the step, which a newcomer never replays."""
+        driver = self._loops.running
+        if driver is None or driver.step is None:
+            return None
+        driver.require_outside(what)
+        return driver
+
+    def _call(
+        self,
+        name: str,
+        work: Callable[[Draws], dict[str, float] | Result],
+        *,
+        may_regroup: bool = True,
+    ) -> int:
+        """Does the work unless the job has, and returns the number of its recorded result."""
+        self._loops.make_way(f"{name} is not allowed here")
+        calls, call = self._calls, self._calls.begin({})
+        if calls.enter(name):
+            if may_regroup:
+                calls.reach_boundary()
+            calls.finish(work(calls.new_draws()))
+        calls.leave()
+        return call
+
+
+def _data_to_evaluate(dataset: Any, batch_size: int | None, collate: Collate | None) -> Data:
+    if isinstance(dataset, Streams):
+        raise UsageError("shoal.Streams is for run.steps; give a dataset or a DataLoader here")
+    return Data.of(dataset, batch_size, collate)

@@ -26,7 +26,7 @@ from shoal.errors import UsageError
 from shoal.training.checkpoint.saver import Interval, Saver
 from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.core.calls import Calls
-from shoal.training.core.loop_spec import check_count
+from shoal.training.data.inputs import check_count
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
@@ -50,6 +50,8 @@ def join(
     threads: int = 1,
     checkpoint_every: int | str | None = "10m",
     on_edit: OnEdit = "refuse",
+    keep_checkpoints: int = 3,
+    deterministic: bool = True,
 ) -> Run:
     """Call it first: it seeds torch, NumPy and `random`, and selects deterministic kernels.
 
@@ -58,6 +60,8 @@ def join(
     the end of a loop and on suspension.
     `on_edit` is for a script that resumes with another learning rate or schedule than the job's:
     "refuse" stops it, "apply" goes on with the script's, and "keep" with the job's.
+    `keep_checkpoints` is how many of the newest are kept, besides those that have a name.
+    With `deterministic=False` any kernel may run, and the result is not repeatable.
     """
     global _launched
     if _launched:
@@ -85,17 +89,20 @@ def join(
     check_count("seed", seed, 0)
     check_count("threads", threads, 1)
     check_on_edit(on_edit)
+    saver.store.keep = check_count("keep_checkpoints", keep_checkpoints, 1)
     wants_shared_memory()
     saver.interval = Interval.parse(checkpoint_every)
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
     _make_deterministic(int(seed), threads, device)
+    torch.use_deterministic_algorithms(bool(deterministic))
+    if not deterministic and origin.forecast[0] == 0:
+        link.note("with deterministic=False, this job's result is not repeatable")
     return Run(Calls(manager, int(seed), device), outputs, exit_hooks, origin.forecast)
 
 
 def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
     # Filling every new tensor guards against reading garbage, which is a bug in any case.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
@@ -137,9 +144,10 @@ def _platform(device: torch.device) -> str:
     return f"torch {torch.__version__} and NumPy {np.__version__} on {hardware}"
 
 
-def _before_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:
+def _before_step(exit_hooks: ExitHooks, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if exit_hooks.driver:
-        exit_hooks.driver.before_optimizer_step(optimizer)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        exit_hooks.driver.before_optimizer_step(optimizer, has_closure=has_closure)
 
 
 def _after_step(exit_hooks: ExitHooks, optimizer: Optimizer, *_: Any) -> None:

@@ -1,13 +1,15 @@
 """One optimizer step, as the script sees it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.errors import UsageError
-from shoal.training.core.driver import Driver, StepState
+from shoal.training.core import global_loss
+from shoal.training.core.driver import Driver
+from shoal.training.core.passes import StepState
 
 
 class Step:
@@ -20,11 +22,17 @@ class Step:
     index: int
     """From 0, over the whole job."""
     epoch: int
-    ends_epoch: bool
 
     def __init__(self, driver: Driver, state: StepState) -> None:
-        self.index, self.epoch, self.ends_epoch = state.index, state.epoch, state.ends_epoch
+        self.index, self.epoch = state.index, state.epoch
         self._driver, self._state = driver, state
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Over `shoal.Streams`, it is known once the inner loop is done."""
+        if self._state.ends_epoch is None:
+            self._committed("step.ends_epoch, over shoal.Streams,")
+        return bool(self._state.ends_epoch)
 
     @property
     def loss(self) -> float:
@@ -49,6 +57,22 @@ class Step:
         tokens. A weight of 0 adds nothing, whatever the loss.
         """
         self._current().backward(loss, weight, scaler)
+
+    def backward_global(
+        self, encode: Callable[[Any], Sequence[Tensor]], loss_fn: Callable[..., Tensor]
+    ) -> None:
+        """In place of the inner loop, for a loss over the whole global batch.
+
+        `encode(batch)` returns tensors with a row for each sample. `loss_fn(*features)` gets those
+        of all micro-batches, in order, and returns the loss.
+        """
+        driver = self._current()
+        driver.require_outside("step.backward_global")
+        try:
+            global_loss.backward_global(driver, encode, loss_fn)
+        except BaseException:
+            driver.abandon_pass()
+            raise
 
     def add(self, **values: Any) -> None:
         """Add numbers, or tensors of a fixed shape, to `totals`."""

@@ -26,6 +26,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     working_dir: str | None = None
     output_dir: str | None = None
+    start_from: str | None = None
     max_restarts: int = 3
     liveness_timeout: float = 3.0
     step_timeout: float = 1200.0

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from shoal.client.request import etjob
 from shoal.client.request.options import Options
 from shoal.client.request.placement import place
-from shoal.common.job import output
+from shoal.common.checkpoint_format.layout import START_VARIABLE
+from shoal.common.job import output, start_point
 from shoal.common.job.command import parse_command, suggest_name
 from shoal.common.job.settings import read_settings
 from shoal.common.job.spec import DEFAULT_MAX_WORKERS, JobSpec
@@ -33,6 +36,11 @@ def to_spec(options: Options, *, in_foreground: bool = False) -> JobSpec:
         step_timeout=options.step_timeout,
         **place(options, settings.on, in_foreground=in_foreground),
     )
+    if options.start_from is not None:
+        path = options.start_from.rstrip("/")
+        if spec.backend != "kubernetes":  # There it is a path in the pods.
+            start_point.check(path := output.normalize(path), spec.output_dir)
+        spec = replace(spec, env=spec.env | {START_VARIABLE: path})
     return etjob.with_variables(spec, options.gpus) if spec.is_etjob else spec
 
 

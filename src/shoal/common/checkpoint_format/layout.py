@@ -1,34 +1,69 @@
 """The names of checkpoints and their files.
 
-    checkpoints/step-00000120-call-0-9f2c41/
+    checkpoints/step-00000120-call-0-9f2c41[-timeline-1][-as-best]/
         model.safetensors         one per tracked module, with its state_dict's keys
         shoal-state.safetensors   every other tensor
         manifest.json             written last; until then, manifest.json.new stands in its place
+    checkpoints/frozen/CHECKSUM.safetensors     a module's frozen weights, which checkpoints share
 
-No checkpoint is ever changed, and two writers never share a name. Training is deterministic, so
-even one from a replica that was given up for dead is right, and the furthest is simply the best.
+No checkpoint is ever changed, and two writers never share a name. Within a timeline, even one from
+a replica that was given up for dead is right, so the furthest is simply the best. A job that is
+taken back begins a new timeline, which outranks whatever is still written to the old one.
 """
 
 import re
 import secrets
+from typing import NamedTuple
+
+from shoal.errors import UsageError
 
 FOLDER = "checkpoints"
+FROZEN = "frozen"
 MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
 PROBE = ".probe"
 STATE_FILE = "shoal-state.safetensors"
+START_VARIABLE = "SHOAL_START_FROM"
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
+_FOLDER = re.compile(rf"step-(\d+)-call-(\d+)-[0-9a-f]+(?:-timeline-(\d+))?(?:-as-({_NAME}))?")
 
 Position = tuple[int, int]
 """A step and a call."""
 
 
-def new_name(position: Position) -> str:
-    return f"step-{position[0]:08d}-call-{position[1]}-{secrets.token_hex(3)}"
+class Entry(NamedTuple):
+    """What a checkpoint's folder says of it. The greatest is the one to resume from."""
+
+    timeline: int
+    position: Position
+    name: str
+    folder: str
+
+    @classmethod
+    def new(cls, timeline: int, position: Position, name: str = "") -> "Entry":
+        folder = f"step-{position[0]:08d}-call-{position[1]}-{secrets.token_hex(3)}"
+        folder += f"-timeline-{timeline}" if timeline else ""
+        return cls(timeline, position, name, f"{folder}-as-{name}" if name else folder)
+
+    @classmethod
+    def parse(cls, folder: str) -> "Entry | None":
+        if (found := _FOLDER.fullmatch(folder)) is None:
+            return None
+        return cls(int(found[3] or 0), (int(found[1]), int(found[2])), found[4] or "", folder)
 
 
-def position(name: str) -> Position | None:
-    found = re.fullmatch(r"step-(\d+)-call-(\d+)-[0-9a-f]+", name)
-    return (int(found[1]), int(found[2])) if found else None
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(_NAME, name):
+        raise UsageError(
+            f"{name!r} cannot name a checkpoint; use up to 64 letters, digits, '_', '.' and '-', "
+            "with a letter first"
+        )
+
+
+def frozen_file(checksum: str) -> str:
+    """Relative to the folder of all checkpoints."""
+    return f"{FROZEN}/{checksum}.safetensors"
 
 
 def without_unfinished(paths: list[str]) -> list[str]:
@@ -37,7 +72,7 @@ def without_unfinished(paths: list[str]) -> list[str]:
 
     def is_finished(path: str) -> bool:
         parts = path.split("/")
-        inside = parts[0] == FOLDER and len(parts) > 2 and position(parts[1])
+        inside = parts[0] == FOLDER and len(parts) > 2 and Entry.parse(parts[1])
         return not inside or f"{FOLDER}/{parts[1]}/{MANIFEST}" in known
 
     return list(filter(is_finished, paths))

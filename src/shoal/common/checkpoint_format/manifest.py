@@ -1,17 +1,15 @@
 """The envelope of a checkpoint's manifest: a format version, and contents with their checksum."""
 
-import hashlib
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
-from shoal.common.checkpoint_format.layout import MANIFEST
+from shoal.common.checkpoint_format.layout import MANIFEST, frozen_file
 from shoal.errors import ShoalError
 
-FORMAT = 1
+FORMAT = 2
 
 T = TypeVar("T")
 
@@ -26,8 +24,20 @@ class _Envelope(Struct):
     contents: msgspec.Raw = msgspec.Raw()
 
 
-class _Files(Struct):
+class FrozenFile(Struct):
+    checksum: str
+    keys: list[str]
+
+
+class Files(Struct):
     checksums: dict[str, str]
+    frozen: dict[str, FrozenFile] = {}
+    """What is left out of a module's file, by that file's name. Format 1 has none."""
+
+    def by_path(self, folder: str) -> dict[str, str]:
+        """All checksums, by paths that are relative to the folder of all checkpoints."""
+        own = {f"{folder}/{name}": checksum for name, checksum in self.checksums.items()}
+        return own | {frozen_file(file.checksum): file.checksum for file in self.frozen.values()}
 
 
 def seal(contents: Struct) -> bytes:
@@ -52,16 +62,3 @@ def unseal(text: bytes, kind: type[T], checkpoint: str) -> T:
         return msgspec.json.decode(compact, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise DamageError(f"{MANIFEST} is truncated or altered ({error})") from error
-
-
-def verify(folder: Path) -> None:
-    """Check a local checkpoint without loading it."""
-    try:
-        files = unseal((folder / MANIFEST).read_bytes(), _Files, folder.name)
-        for name, expected in files.checksums.items():
-            with (folder / name).open("rb") as file:
-                checksum = hashlib.file_digest(file, xxhash.xxh3_128)
-            if checksum.hexdigest() != expected:
-                raise DamageError(f"{name} does not match its checksum")
-    except FileNotFoundError as error:
-        raise DamageError(f"a file is missing ({error})") from error

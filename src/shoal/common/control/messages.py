@@ -23,6 +23,8 @@ RETIRE_SIGNAL = 1
 """SIGHUP makes a coordinator leave its lease to the next agent that wants it."""
 STACK_SIGNAL = 39
 """Makes a replica print its Python stack. A real-time signal, which nobody else sends."""
+QUIET_STACK_SIGNAL = 40
+"""The same, to a file of the replica's that its agent reads."""
 ARRIVED = b"shoal: the agent has arrived\n"
 AGENT_VARIABLE = "SHOAL_AGENT"
 REPLICA_VARIABLE = "SHOAL_REPLICA"
@@ -133,6 +135,8 @@ class ReplicaStatus(Message, frozen=True):
     phase: Phase = Phase.STARTING
     pid: int = 0
     port: int = 0
+    stack_file: int = 0
+    """The descriptor to which it writes its stack on request."""
     generation: int = 0
     """The group that it is in, or last gave up on."""
     rank: int | None = None
@@ -412,8 +416,16 @@ class Shutdown(Message, frozen=True):
     """It was given up for dead, and can enrol afresh."""
 
 
-FromAgent = WorkerReport | Output | FromReplica
-ToAgent = Welcome | Orders | Heartbeat | Note | Shutdown
+class GetStacks(Message, frozen=True):
+    """From a client to the coordinator, and from that to each agent."""
+
+
+class Stacks(Message, frozen=True):
+    by_rank: list[tuple[int, str]]
+
+
+FromAgent = WorkerReport | Output | Stacks | FromReplica
+ToAgent = Welcome | Orders | Heartbeat | Note | GetStacks | Shutdown
 
 
 # From a client to the coordinator, which answers with a `Reply`.
@@ -441,6 +453,7 @@ class Reply(Message, frozen=True):
     error: str = ""
     usage: bool = False
     """Whether the request itself was at fault."""
+    text: str = ""
 
     @classmethod
     def refusing(cls, error: ShoalError) -> "Reply":
@@ -451,7 +464,7 @@ class Reply(Message, frozen=True):
             raise (UsageError if self.usage else ShoalError)(self.error)
 
 
-Request = GetStatus | Scale | Suspend | Abort
+Request = GetStatus | GetStacks | Scale | Suspend | Abort
 
 
 # To a job's launcher pod, which also takes `Scale` and `Abort`.

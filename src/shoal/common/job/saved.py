@@ -7,24 +7,25 @@ from pathlib import Path
 
 import msgspec
 
+from shoal.common.checkpoint_format import layout
 from shoal.common.job.term import Saved
 
 ELSEWHERE = "checkpoints/elsewhere.json"
 
-_FINISHED = {
-    "checkpoints/step-*/manifest.json": r"checkpoints/step-(\d+)-call-(\d+)-\w+/manifest\.json",
-    "horovod-commit-*.pt": r"horovod-commit-(\d+)()\.pt",
-}
-
 
 def furthest_in(folder: Path) -> tuple[int, int] | None:
-    positions = []
-    for pattern, form in _FINISHED.items():
-        with contextlib.suppress(OSError):
-            for path in folder.glob(pattern):
-                if found := re.fullmatch(form, str(path.relative_to(folder))):
-                    positions.append((int(found[1]), int(found[2] or 0)))
-    return max(positions, default=None)
+    """In the latest timeline, or else among a Horovod program's commits."""
+    with contextlib.suppress(OSError):
+        manifests = folder.glob(f"{layout.FOLDER}/*/{layout.MANIFEST}")
+        if entries := [
+            entry for path in manifests if (entry := layout.Entry.parse(path.parent.name))
+        ]:
+            return max(entries).position
+        commits = (
+            re.fullmatch(r"horovod-commit-(\d+)\.pt", path.name) for path in folder.iterdir()
+        )
+        return max(((int(found[1]), 0) for found in commits if found), default=None)
+    return None
 
 
 def remember(folder: Path, saved: Saved | None) -> None:

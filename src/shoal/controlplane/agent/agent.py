@@ -14,6 +14,7 @@ from shoal.common.control.messages import (
     HEARTBEAT,
     SIGNALLED,
     FromReplica,
+    GetStacks,
     Hello,
     Note,
     Orders,
@@ -21,6 +22,7 @@ from shoal.common.control.messages import (
     ReplicaOrder,
     ReplicaReport,
     Shutdown,
+    Stacks,
     Welcome,
     WorkerReport,
 )
@@ -109,6 +111,13 @@ class Agent:
             if isinstance(message, Orders):
                 await self._prober.open(message.host)
                 self._carry_out(message)
+                continue
+            if isinstance(message, GetStacks):
+                replicas = list(self._replicas.values())
+                texts = await asyncio.gather(*(process.read_stack() for process in replicas))
+                self._uplink.send(
+                    Stacks([(p.rank, t) for p, t in zip(replicas, texts, strict=True)])
+                )
                 continue
             self._discovery.on_message(message)
             if isinstance(message, Shutdown):

@@ -6,12 +6,14 @@ import os
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import msgspec
 import psutil
 
 from shoal.common.control import progress_page
 from shoal.common.control.messages import (
+    QUIET_STACK_SIGNAL,
     STACK_SIGNAL,
     Assignment,
     Exit,
@@ -121,6 +123,24 @@ class ReplicaProcess:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._replica_status.pid, STACK_SIGNAL)
             loop.call_later(_TIME_TO_PRINT, self.kill)
+
+    async def read_stack(self) -> str:
+        """A signal's handler writes it, so it comes whatever holds the replica's GIL."""
+        status = self._replica_status
+        if self._exit:
+            return "It has ended."
+        if status is None or not status.stack_file:
+            return "It has not called shoal.join."
+        if self.is_frozen():
+            return "It is stopped by a signal."
+        path = Path(f"/proc/{status.pid}/fd/{status.stack_file}")
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)
+            os.kill(status.pid, QUIET_STACK_SIGNAL)
+            await asyncio.sleep(2 * _TIME_TO_PRINT)
+            if text := path.read_text(errors="replace").strip():
+                return text
+        return "It did not answer."
 
     def assign(self, assignment: Assignment | None) -> None:
         if assignment and assignment != self._assignment:

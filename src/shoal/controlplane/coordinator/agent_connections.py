@@ -8,6 +8,7 @@ from shoal.backends.base import Backend
 from shoal.common.control.messages import (
     PROTOCOL,
     FromAgent,
+    GetStacks,
     Heartbeat,
     Hello,
     Metrics,
@@ -15,6 +16,7 @@ from shoal.common.control.messages import (
     Output,
     Rewind,
     Shutdown,
+    Stacks,
     ToAgent,
     Welcome,
 )
@@ -27,6 +29,7 @@ from shoal.controlplane.membership.core import Membership
 from shoal.controlplane.membership.roster import Worker
 
 _OPENING_POLL = 0.25
+_TIME_FOR_STACKS = 5.0
 _MOST_UNSENT = 1 << 16
 
 
@@ -50,6 +53,8 @@ class AgentConnections:
         self._welcome, self._clock, self._on_news = welcome, clock, on_news
         self._lines: dict[int, _Line] = {}
         self._spares: set[Stream] = set()
+        self._stacks: dict[Worker, asyncio.Future[Stacks]] = {}
+        self._collecting = asyncio.Lock()
         self._all_hung_up = asyncio.Event()
         self._shutdown: Shutdown | None = None
 
@@ -62,6 +67,24 @@ class AgentConnections:
         for stream in self._streams():
             if stream.unsent < _MOST_UNSENT:  # A frozen agent reads nothing.
                 stream.send(message)
+
+    async def collect_stacks(self) -> str:
+        workers, loop = list(self._core.workers.values()), asyncio.get_running_loop()
+        async with self._collecting:
+            self._stacks = {w: loop.create_future() for w in workers if w.is_connected}
+            for worker in self._stacks:
+                self.send(worker.index, GetStacks())
+            if self._stacks:
+                await asyncio.wait(self._stacks.values(), timeout=_TIME_FOR_STACKS)
+            sections = []
+            for worker in workers:
+                answer = self._stacks.get(worker)
+                found = answer.result().by_rank if answer and answer.done() else []
+                sections += [f"{worker.name}, rank {rank}:\n{text}" for rank, text in found]
+                sections += (
+                    [] if found else [f"{worker.name}:\nIt is starting, or does not answer."]
+                )
+        return "\n\n".join(sections)
 
     def dismiss(self, index: int, attempt: int) -> None:
         """An agent that was given up for dead may yet wake, and must then ask anew."""
@@ -128,6 +151,9 @@ class AgentConnections:
             self._status_writer.print(log.Line(worker.name, message.stream, message.text))
         elif isinstance(message, Metrics | Rewind):
             self._status_writer.metrics_relay.take(message)
+        elif isinstance(message, Stacks):
+            if (answer := self._stacks.get(worker)) and not answer.done():
+                answer.set_result(message)
         elif isinstance(message, Note):
             self._core.event_log.say(message.text)
             self._on_news()

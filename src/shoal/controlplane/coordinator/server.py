@@ -25,6 +25,7 @@ from shoal.common.control.messages import (
     RETIRE_SIGNAL,
     SIGNALLED,
     Abort,
+    GetStacks,
     GetStatus,
     Heartbeat,
     Hello,
@@ -324,6 +325,8 @@ class Coordinator:
                 self._describe()
                 stream.send(self._status_writer.status)
                 return
+            case GetStacks():
+                reply = Reply(text=await self._agents.collect_stacks())
             case Suspend() if self._core.exit_policy.cannot_save:
                 reply = Reply(
                     f"job {self._spec.name} trains on: {self._core.exit_policy.cannot_save}"

@@ -23,7 +23,7 @@ LOST = "was lost"
 REMOVED = "was removed"
 """A worker's reason for leaving, where the job was made smaller."""
 
-_NO_STANDING = ReplicaStatus()
+_NO_STATUS = ReplicaStatus()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
 
@@ -70,7 +70,7 @@ class Replica:
 
     @property
     def replica_status(self) -> ReplicaStatus:
-        return self.report.replica_status or _NO_STANDING
+        return self.report.replica_status or _NO_STATUS
 
     @property
     def is_running(self) -> bool:

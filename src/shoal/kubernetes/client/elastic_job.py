@@ -3,10 +3,11 @@ launcher pod, which is reached through the API server."""
 
 import base64
 import functools
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.common.control.messages import Abort, Resume, Scale
+from shoal.common.control.messages import Abort, GetStacks, Reply, Resume, Scale
 from shoal.common.job import log, output
 from shoal.common.job.history import HISTORY_FILE, History, read_history
 from shoal.common.job.lines import Follower
@@ -44,12 +45,19 @@ class ElasticJob(ResourceJob):
     def _withdraw_suspension(self) -> None:
         self._change(suspend=False)
 
-    def resume(self, workers: int | None = None) -> None:
+    def resume(self, workers: int | None = None, go_back: Callable[[], None] | None = None) -> None:
         self._require_resumable()
         if failure := ResourceStatus.of(self._resource()).failure:
             raise ShoalError(f"job {self.name} never started ({failure}); delete it, and submit it")
-        self._change(suspend=False, workers=self._size(workers or 0, relative=not workers))
+        size = self._size(workers or 0, relative=not workers)
+        if go_back:
+            go_back()
+        self._change(suspend=False, workers=size)
         self._ask(Resume())
+
+    def stacks(self) -> str:
+        self._require_running("inspected")
+        return self._ask(GetStacks()).text
 
     def abort(self, reason: str) -> None:
         if self._has_begun():
@@ -127,6 +135,6 @@ class ElasticJob(ResourceJob):
             raise ConnectionError(f"cannot reach the launcher of {self.name}: {reason}") from error
         return connection
 
-    def _ask(self, request: Scale | Resume | Abort, timeout: float = 0.0) -> None:
+    def _ask(self, request: Scale | Resume | Abort | GetStacks, timeout: float = 0.0) -> Reply:
         """Once only: a change of size must not be made twice."""
-        self._put_to(self._connect(), request, timeout + 3 * _PATIENCE)
+        return self._put_to(self._connect(), request, timeout + 3 * _PATIENCE)

@@ -1,7 +1,7 @@
 """An MPIJob, whoever's operator serves it. Nothing of Shoal runs in its pods."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shoal.common.job import log
@@ -79,7 +79,9 @@ class MpiJob(ResourceJob):
         self._require_running("suspended")
         self._change(runPolicy={"suspend": True})
 
-    def resume(self, workers: int | None = None) -> None:
+    def resume(self, workers: int | None = None, go_back: Callable[[], None] | None = None) -> None:
+        if go_back:
+            raise UsageError(f"job {self.name} is an MPIJob, whose checkpoints are its own affair")
         if self.stored_status().status is not State.SUSPENDED:
             raise UsageError(f"job {self.name} is an MPIJob, and not suspended; apply it anew")
         if workers:

@@ -8,7 +8,7 @@ import threading
 from shoal.client.folder_job import FolderJob
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, wait_at_most
-from shoal.common.control.messages import Abort, GetSpec, Reply, Resume, Scale
+from shoal.common.control.messages import Abort, GetSpec, GetStacks, Reply, Resume, Scale
 from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
 from shoal.common.network import LOOPBACK, outside_addresses
@@ -18,7 +18,7 @@ from shoal.kubernetes.fileserver.server import FileServer
 from shoal.kubernetes.names import FILESERVER_PORT
 from shoal.kubernetes.pod.desired_state import DesiredState
 
-_Request = FileRequest | GetSpec | Scale | Resume | Abort
+_Request = FileRequest | GetSpec | GetStacks | Scale | Resume | Abort
 
 
 def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) -> None:
@@ -28,9 +28,11 @@ def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) 
     def answer(request: _Request) -> object:
         if isinstance(request, GetSpec):
             return _spec_for(job.folder, request.attempt)
-        if not isinstance(request, Scale | Resume | Abort):
+        if not isinstance(request, GetStacks | Scale | Resume | Abort):
             return file_server.answer(request)
         try:
+            if isinstance(request, GetStacks):
+                return Reply(text=job.stacks())
             desired_state.grant(request)
         except ShoalError as error:
             return Reply.refusing(error)

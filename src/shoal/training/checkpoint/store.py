@@ -1,18 +1,18 @@
-"""The checkpoints in one output folder."""
+"""Writing the state to an output's checkpoints, and reading it back."""
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
-from fsspec.implementations.local import LocalFileSystem
-from msgspec import Struct
 from torch import Tensor
 
 from shoal.common.checkpoint_format import layout, manifest
-from shoal.common.checkpoint_format.manifest import DamageError
+from shoal.common.checkpoint_format.catalog import Catalog
+from shoal.common.checkpoint_format.layout import Entry
+from shoal.common.checkpoint_format.manifest import DamageError, Files, FrozenFile
 from shoal.common.job import output
 from shoal.errors import ShoalError
 from shoal.training.checkpoint import tensor_file
@@ -20,9 +20,12 @@ from shoal.training.checkpoint.retries import retrying
 from shoal.training.state.progress import Progress, Signature
 from shoal.training.state.snapshot import Outline, Snapshot
 
-KEPT = 3
+_WORTH_SHARING = 1 << 16
+"""Bytes of a module's frozen weights."""
 
 T = TypeVar("T")
+
+_Tensors = dict[str, Tensor]
 
 
 @dataclass
@@ -31,46 +34,64 @@ class Checkpoint:
     signature: Signature
     platform: str
     snapshot: Snapshot
+    name: str = ""
+    frozen: Collection[tuple[str, str]] = ()
+    """The owners and keys of weights that later checkpoints are likely to have too."""
 
     @property
     def position(self) -> layout.Position:
         return self.progress.step, self.progress.call
 
 
-class _Contents(Struct):
+class _Contents(Files, kw_only=True):
     progress: Progress
     signature: Signature
     platform: str
     outline: Outline
-    checksums: dict[str, str]
 
 
 class CheckpointStore:
     def __init__(self, output_dir: str) -> None:
         self.location = f"{output_dir}/{layout.FOLDER}"
-        self.files, root = output.open_filesystem(output_dir)
-        self.root = f"{root}/{layout.FOLDER}"
-        self._is_local = isinstance(self.files, LocalFileSystem)
+        self.catalog = Catalog(*output.open_filesystem(output_dir))
+        self.keep = 3
+        self._verified: set[str] = set()
+        """The checksums of frozen files that this process has written or read."""
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Either adds a whole checkpoint, or raises and leaves the earlier ones as they were."""
-        folder = f"{self.root}/{layout.new_name(checkpoint.position)}"
-        try:
-            self._write(folder, checkpoint)
-        except BaseException:
-            self._remove(folder)
-            raise
-        self._prune(checkpoint.position)
+        entry = Entry.new(checkpoint.progress.timeline, checkpoint.position, checkpoint.name)
+        contents = _Contents(
+            {},
+            progress=checkpoint.progress,
+            signature=checkpoint.signature,
+            platform=checkpoint.platform,
+            outline=checkpoint.snapshot.outline,
+        )
+        with self.catalog.adding(entry):
+            for name, tensors in _by_file(checkpoint.snapshot).items():
+                owner = name.removesuffix(".safetensors")
+                frozen = {k: t for k, t in tensors.items() if (owner, k) in checkpoint.frozen}
+                if sum(tensor.nbytes for tensor in frozen.values()) >= _WORTH_SHARING:
+                    contents.frozen[name] = FrozenFile(self._share(entry, frozen), list(frozen))
+                    tensors = {k: t for k, t in tensors.items() if k not in frozen}
+                with self.catalog.writing(f"{entry.folder}/{name}") as file:
+                    contents.checksums[name] = tensor_file.write(file, tensors)
+            self.catalog.commit(entry, manifest.seal(contents))
+        with contextlib.suppress(Exception):  # The next save will try again.
+            self.catalog.prune(entry, self.keep)
 
-    def load_newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The furthest whole checkpoint. Damaged ones are passed over, but never all of them."""
+    def load_newest(self, warn: Callable[[str], None], only: str = "") -> Checkpoint | None:
+        """The furthest whole checkpoint. Damaged ones are passed over, but never all of them.
+        `only` is the folder of the one that will do."""
         damage = []
         try:
-            for _, name in self._retrying(lambda: list(self._finished())):
+            entries = self._retrying(self.catalog.finished if only else self.catalog.current)
+            for entry in (entry for entry in entries if only in ("", entry.folder)):
                 try:
-                    return self._retrying(functools.partial(self._read, name))
+                    return self._retrying(functools.partial(self._read, entry))
                 except DamageError as error:
-                    damage.append(f"checkpoint {name} is damaged: {error}")
+                    damage.append(f"checkpoint {entry.folder} is damaged: {error}")
                     warn(damage[-1])
         except ShoalError:
             raise
@@ -84,109 +105,54 @@ class CheckpointStore:
 
     def is_empty(self) -> bool:
         with contextlib.suppress(Exception):  # `load_newest` will name the cause.
-            return not self._retrying(lambda: any(self._finished()))
+            return not self._retrying(self.catalog.finished)
         return False
 
-    def holds(self, position: layout.Position) -> bool:
+    def holds(self, position: layout.Position, timeline: int = 0) -> bool:
         """A draft does not count: its writer may be dead."""
         with contextlib.suppress(Exception):  # `save` will name the cause.
-            return any(at == position for at, _ in self._finished())
+            return any(entry[:2] == (timeline, position) for entry in self.catalog.finished())
         return False
 
     def _retrying(self, work: Callable[[], T]) -> T:
-        return retrying(work, is_local=self._is_local)
+        return retrying(work, is_local=self.catalog.is_local)
 
-    def _all(self) -> list[tuple[layout.Position, str]]:
-        """Furthest first."""
-        names = self._list(self.root)
-        return sorted(((at, name) for name in names if (at := layout.position(name))), reverse=True)
+    def _share(self, entry: Entry, tensors: _Tensors) -> str:
+        """Their values name their file, so weights that turn out to have changed get another."""
+        checksum = tensor_file.write(None, tensors)
+        path = layout.frozen_file(checksum)
+        is_there = path.rpartition("/")[2] in self.catalog.names_in(layout.FROZEN)
+        if not (
+            is_there and (checksum in self._verified or self.catalog.checksum(path) == checksum)
+        ):
+            self.catalog.files.makedirs(f"{self.catalog.root}/{layout.FROZEN}", exist_ok=True)
+            with self.catalog.writing(path, draft=f"{entry.folder}/{secrets.token_hex(4)}") as file:
+                tensor_file.write(file, tensors)
+        self._verified.add(checksum)
+        return checksum
 
-    def _finished(self) -> Iterator[tuple[layout.Position, str]]:
-        return (found for found in self._all() if self._is_finished(found[1]))
-
-    def _is_finished(self, name: str) -> bool:
-        """One that has lost its manifest since is finished, and damaged."""
-        files = self._list(f"{self.root}/{name}")
-        return layout.MANIFEST in files or (bool(files) and layout.DRAFT not in files)
-
-    def _list(self, folder: str) -> list[str]:
-        try:
-            paths = self.files.ls(folder, detail=False)
-        except FileNotFoundError:
-            return []
-        return [path.rstrip("/").rpartition("/")[2] for path in paths]
-
-    def _write(self, folder: str, checkpoint: Checkpoint) -> None:
-        self.files.makedirs(folder, exist_ok=True)
-        draft = f"{folder}/{layout.DRAFT}"
-        self.files.pipe_file(draft, b"")
-        checksums = {}
-        for name, tensors in _by_file(checkpoint.snapshot).items():
-            with self._create(f"{folder}/{name}") as file:
-                checksums[name] = tensor_file.write(file, tensors)
-        outline = checkpoint.snapshot.outline
-        contents = _Contents(
-            checkpoint.progress, checkpoint.signature, checkpoint.platform, outline, checksums
-        )
-        path = f"{folder}/{layout.MANIFEST}"
-        with self._create(draft if self._is_local else path) as file:
-            file.write(manifest.seal(contents))
-        if not self._is_local:  # An object appears whole by itself.
-            self.files.rm_file(draft)
-        else:
-            self.files.mv(draft, path)
-            for directory in (folder, self.root):  # Durable, before an older one is pruned.
-                fd = os.open(directory, os.O_RDONLY)
-                with contextlib.suppress(OSError):
-                    os.fsync(fd)
-                os.close(fd)
-
-    @contextlib.contextmanager
-    def _create(self, path: str) -> Iterator[BinaryIO]:
-        with self.files.open(path, "wb") as file:
-            yield file
-            if self._is_local:
-                file.flush()
-                os.fsync(file.fileno())
-
-    def _read(self, name: str) -> Checkpoint:
-        folder = f"{self.root}/{name}"
-        try:
-            text = self.files.cat_file(f"{folder}/{layout.MANIFEST}")
-            contents = manifest.unseal(text, _Contents, name)
-            snapshot = Snapshot(contents.outline, [s.allocate() for s in contents.outline.specs])
-            for file_name, tensors in _by_file(snapshot).items():
-                with self.files.open(f"{folder}/{file_name}", "rb") as file:
-                    checksum = tensor_file.read_into(file, tensors)
-                if checksum != contents.checksums[file_name]:
-                    fault = "does not match its checksum" if checksum else "is truncated"
-                    raise DamageError(f"{file_name} {fault}")
-        except FileNotFoundError as error:
-            raise DamageError(f"a file is missing ({error})") from error
+    def _read(self, entry: Entry) -> Checkpoint:
+        contents = manifest.unseal(self.catalog.read_manifest(entry), _Contents, entry.folder)
+        snapshot = Snapshot(contents.outline, [spec.allocate() for spec in contents.outline.specs])
+        for name, tensors in _by_file(snapshot).items():
+            if frozen := contents.frozen.get(name):
+                shared = {key: tensors.pop(key) for key in frozen.keys}
+                self._fill(layout.frozen_file(frozen.checksum), shared, frozen.checksum)
+                self._verified.add(frozen.checksum)
+            self._fill(f"{entry.folder}/{name}", tensors, contents.checksums[name])
+        contents.progress.timeline = entry.timeline
         return Checkpoint(contents.progress, contents.signature, contents.platform, snapshot)
 
-    def _prune(self, saved: layout.Position) -> None:
-        """Only what lies at or before a checkpoint that is known to be good may go."""
-        with contextlib.suppress(Exception):  # The next save will try again.
-            kept: set[layout.Position] = set()
-            for at, name in self._all():
-                if at > saved:
-                    continue
-                if self._is_finished(name) and (at in kept or len(kept) < KEPT):
-                    kept.add(at)
-                else:
-                    self._remove(f"{self.root}/{name}")
-
-    def _remove(self, folder: str) -> None:
-        with contextlib.suppress(Exception):
-            # The draft last: without it, what a kill leaves here would look like damage.
-            for name in sorted(self._list(folder), key=layout.DRAFT.__eq__):
-                self.files.rm(f"{folder}/{name}", recursive=True)
-            self.files.rm(folder, recursive=True)
+    def _fill(self, path: str, tensors: _Tensors, expected: str) -> None:
+        with self.catalog.reading(path) as file:
+            checksum = tensor_file.read_into(file, tensors)
+        if checksum != expected:
+            fault = "does not match its checksum" if checksum else "is truncated"
+            raise DamageError(f"{path.rpartition('/')[2]} {fault}")
 
 
-def _by_file(snapshot: Snapshot) -> dict[str, dict[str, Tensor]]:
-    files: dict[str, dict[str, Tensor]] = {}
+def _by_file(snapshot: Snapshot) -> dict[str, _Tensors]:
+    files: dict[str, _Tensors] = {}
     for number, entry in enumerate(snapshot.outline.entries):
         if entry.owner in snapshot.outline.modules:
             name, key = f"{entry.owner}.safetensors", entry.key

@@ -4,17 +4,16 @@ The safetensors library wants a local path or the whole file in memory. Checkpoi
 stores too, and are as large as memory allows, so the format's few rules are followed here.
 """
 
-import struct
+import itertools
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import msgspec
 import xxhash
 from torch import Tensor
 
+from shoal.common.checkpoint_format.safetensors_file import HEADER_LENGTH, encode_header
 from shoal.training.state.tensors import dtype_name, raw_bytes
 
-_HEADER_LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000
 _BLOCK = 8 << 20
 _DTYPES = {
@@ -37,33 +36,28 @@ _DTYPES = {
 }
 
 
-def write(file: BinaryIO, tensors: dict[str, Tensor]) -> str:
-    """Returns the file's checksum."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
+def write(file: BinaryIO | None, tensors: dict[str, Tensor]) -> str:
+    """Returns the file's checksum. With no file, that is all it does."""
+    described = {}
     for key, tensor in _in_file_order(tensors):
         dtype = _DTYPES.get(dtype_name(tensor.dtype))
-        header[key] = {
-            "dtype": dtype or "U8",  # A type that the format lacks is stored as its bytes.
-            "shape": list(tensor.shape) if dtype else [tensor.nbytes],
-            "data_offsets": [offset, offset + tensor.nbytes],
-        }
-        offset += tensor.nbytes
-    text = msgspec.json.encode(header)
-    text += b" " * (-len(text) % 8)
+        # A type that the format lacks is stored as its bytes.
+        shape = list(tensor.shape) if dtype else [tensor.nbytes]
+        described[key] = dtype or "U8", shape, tensor.nbytes
     checksum = xxhash.xxh3_128()
-    for block in (memoryview(_HEADER_LENGTH.pack(len(text)) + text), *_blocks(tensors)):
+    for block in itertools.chain([memoryview(encode_header(described))], _blocks(tensors)):
         checksum.update(block)
-        file.write(block)
+        if file:
+            file.write(block)
     return checksum.hexdigest()
 
 
 def read_into(file: BinaryIO, tensors: dict[str, Tensor]) -> str | None:
     """Fill tensors like those that were written. Returns the checksum, or None if cut short."""
-    prefix = file.read(_HEADER_LENGTH.size)
-    if len(prefix) < _HEADER_LENGTH.size:
+    prefix = file.read(HEADER_LENGTH.size)
+    if len(prefix) < HEADER_LENGTH.size:
         return None
-    header = file.read(min(_HEADER_LENGTH.unpack(prefix)[0], _LONGEST_HEADER))
+    header = file.read(min(HEADER_LENGTH.unpack(prefix)[0], _LONGEST_HEADER))
     checksum = xxhash.xxh3_128(prefix + header)
     for block in _blocks(tensors):
         data = file.read(len(block))

@@ -47,6 +47,6 @@ class DataCheck:
                     "augmented samples, draws by the time or from a generator that the dataset "
                     "does not hold, and changes to the dataset or its tensors during the loop"
                 )
-        cost = max(reload.seconds for reload in reloads if reload)
+        cost = max((reload.seconds for reload in reloads if reload), default=0.0)
         self._next_at = time.monotonic() + cost / _TIME_SHARE
         return False

@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from shoal.errors import ShoalError
 
+_MOST_IDLE_STEPS = 10
+
 
 class PassConditions(Struct, array_like=True):
     """How a replica came to a pass, which must not depend on its rank."""
@@ -16,13 +18,15 @@ class PassConditions(Struct, array_like=True):
     """The state of each generator that the script has drawn from before the inner loop."""
     modes: dict[str, bytes]
     """The `training` flags of the modules that got gradients."""
+    order: str
+    """A digest of the sampler's order."""
 
 
 class Guards:
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self.linear_hooks: set[Callable[..., object]] = set()
-        self._proven: set[int] = set()
+        self._idle_steps: dict[int, int] = {}
         self._parts: dict[str, tuple[list[nn.Module], set[int]]] = {}
 
     def watch(self, modules: dict[str, nn.Module]) -> None:
@@ -40,6 +44,11 @@ class Guards:
         }
 
     def compare(self, all_conditions: list[PassConditions]) -> None:
+        if len({conditions.order for conditions in all_conditions}) > 1:
+            raise ShoalError(
+                "the samplers differ between replicas; a sampler describes the whole job, so it "
+                "may depend only on the epoch and on random generators, not on the rank or a set"
+            )
         drawn: dict[str, int] = {}
         for conditions in all_conditions:  # One that has drawn nothing has used no wrong value.
             for name, state in conditions.draws.items():
@@ -58,11 +67,14 @@ class Guards:
                         "call train() after leader-only evaluation, or use run.evaluate"
                     )
 
-    def on_optimizer_step(self, optimizer: Optimizer) -> None:
-        if id(optimizer) in self._proven:
+    def on_optimizer_step(self, optimizer: Optimizer, *, may_be_idle: bool) -> None:
+        """`may_be_idle`: the pass gave no gradient, as when all its micro-batches were skipped."""
+        if (idle := self._idle_steps.get(id(optimizer), 0) + 1) > _MOST_IDLE_STEPS:
             return
-        self._proven.add(id(optimizer))
-        if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+        is_idle = all(p.grad is None for group in optimizer.param_groups for p in group["params"])
+        is_settled = not (is_idle and may_be_idle) or idle == _MOST_IDLE_STEPS
+        self._idle_steps[id(optimizer)] = _MOST_IDLE_STEPS if is_settled else idle
+        if is_idle and is_settled:
             self._note(
                 f"warning: the {type(optimizer).__name__} is stepping with no gradients; call "
                 "step.backward(loss) in `for batch in step:`, and no zero_grad() between that loop "

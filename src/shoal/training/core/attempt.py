@@ -4,6 +4,7 @@ import operator
 import time
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -15,6 +16,7 @@ from shoal.training.checks import hooks
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards, PassConditions
 from shoal.training.core.commit import CommitRecord, Report, Verdict
+from shoal.training.core.feed import Feed
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.buffers import NewBuffers
@@ -28,16 +30,19 @@ class Attempt:
         manager: ReplicaManager,
         guards: Guards,
         memory: tuple[Layout, BufferPool],
-        micro_batches: int,
-        samples: int,
+        feed: Feed,
+        *,
+        is_a_mean: bool,
     ) -> None:
-        self.plan = make_plan(micro_batches, manager.paces)
+        self.plan = make_plan(feed.micro_batches, manager.paces)
         self.share = self.plan.shares[manager.rank]
         self.began_at = time.monotonic()
         self.tally = Tally()
         """Of the micro-batch in hand."""
         self.buffers: NewBuffers | None = None
-        self._manager, self._guards, self._samples = manager, guards, samples
+        self.is_a_mean = is_a_mean
+        """Of the micro-batches' losses. If not, their gradients are parts of one sum already."""
+        self._manager, self._guards, self._feed, self._samples = manager, guards, feed, feed.samples
         self._layout, self._pool = memory
         self._reducer = Reducer(self.plan, manager.rank, *memory)
         self._modes: dict[str, bytes] = {}
@@ -55,6 +60,15 @@ class Attempt:
         share = loss * (weight / self._samples)
         with hooks.held_back(self._layout.parameters):
             (scale(share) if scale else share).backward()
+        self._collect()
+
+    def backward_from(self, pairs: list[tuple[Tensor, Tensor]], loss: Tensor, size: int) -> None:
+        """For outputs with their gradients of `loss`, which is that of the whole global batch."""
+        self.tally.weight, self.tally.loss = size, loss.double().reshape(()) * size
+        if pairs:
+            with hooks.held_back(self._layout.parameters):
+                outputs, gradients = zip(*pairs, strict=True)
+                torch.autograd.backward(outputs, gradients)
         self._collect()
 
     def finish_micro_batch(self, index: int) -> None:
@@ -76,8 +90,9 @@ class Attempt:
             [tree.fold(node, self._tallies, operator.add).pack() for node in reducer.nodes],
             self.buffers,
             pace,
-            PassConditions(draws, self._modes),
+            PassConditions(draws, self._modes, self._feed.order),
             reload,
+            self._feed.positions_after(self.share),
         )
 
     def exchange(self, verdict: Verdict) -> None:
@@ -123,9 +138,11 @@ class Attempt:
                 self.tally.add_sparse(index, gradient)
             else:  # Autograd can hand two parameters views of one tensor.
                 address = gradient.data_ptr()
-                fresh[index] = gradient.clone() if address in addresses else gradient
+                own = gradient.clone() if address in addresses else gradient
+                fresh[index] = own.resolve_conj().resolve_neg()
                 addresses.add(address)
         add_into(self._gradients, fresh)
 
     def _correction(self, record: CommitRecord) -> float:
-        return self._samples / record.tally.weight if record.tally.weight else 1.0
+        weight = record.tally.weight
+        return self._samples / weight if weight and self.is_a_mean else 1.0

@@ -1,9 +1,11 @@
 """A script's top-level calls, which are numbered, so that a newcomer can skip the finished ones."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
+from shoal.distributed.topic import Checkpointing
 from shoal.errors import ShoalError
 from shoal.training.checks.data_check import DataCheck
 from shoal.training.checks.untracked import Untracked
@@ -13,7 +15,7 @@ from shoal.training.data import seeding
 from shoal.training.replica.audit import Auditor
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state import reach
-from shoal.training.state.progress import Settings, Signature
+from shoal.training.state.progress import Result, Settings, Signature
 
 
 class Calls:
@@ -63,7 +65,7 @@ class Calls:
             )
         return False
 
-    def finish(self, result: dict[str, float] | None) -> None:
+    def finish(self, result: dict[str, float] | Result | None) -> None:
         """Of a live call."""
         self._job.progress.finish_call(result)
         self._job.progress.audit_due = True
@@ -75,6 +77,12 @@ class Calls:
 
     def new_draws(self) -> Draws:
         return Draws(self.seed, self._job.state, reach.script_variables())
+
+    def keep_checkpoints(self, names: list[str]) -> None:
+        """All wait for each, so that a leader's successor can write it if need be."""
+        for name in dict.fromkeys(names):
+            save = functools.partial(self.manager.checkpoints.save_or_fail, name=name)
+            self.manager.barrier(Checkpointing(self._job.progress.step, name), save)
 
     def reach_boundary(self) -> None:
         """Newcomers enter here, so whatever they must take part in is recorded in the progress."""

@@ -12,6 +12,7 @@ from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import PassConditions
 from shoal.training.core.tally import PackedTally
 from shoal.training.state.buffers import NewBuffers
+from shoal.training.state.progress import StreamPosition
 
 
 class Report(Struct, array_like=True):
@@ -25,6 +26,8 @@ class Report(Struct, array_like=True):
     pace: float
     conditions: PassConditions
     reload: Reload | None
+    positions: list[StreamPosition]
+    """Of the streams in its share, after this step."""
 
 
 class CommitRecord(Struct, array_like=True):
@@ -34,6 +37,7 @@ class CommitRecord(Struct, array_like=True):
     present: bytes
     """Which parameters have a dense gradient."""
     buffers: NewBuffers | None
+    positions: list[StreamPosition]
     ends_epoch: bool
 
 
@@ -55,7 +59,10 @@ class Verdict(Struct, array_like=True):
     """Some nodes lack a gradient that others have."""
 
 
-def decide(plan: Plan, reports: list[Report], schedule: Schedule, *, ends_epoch: bool) -> Verdict:
+def decide(
+    plan: Plan, reports: list[Report], schedule: Schedule, *, ends_epoch: bool | None
+) -> Verdict:
+    """`ends_epoch` is None where only the streams' positions can tell."""
     if len({report.layout for report in reports}) > 1:
         raise ShoalError(
             "the replicas disagree on which parameters are frozen; "
@@ -74,6 +81,9 @@ def decide(plan: Plan, reports: list[Report], schedule: Schedule, *, ends_epoch:
             "a parameter's gradient is sparse in some micro-batches and dense in others; "
             "build its embedding with sparse=False"
         )
-    # Rank 0 always computes micro-batch 0.
-    record = CommitRecord(tally.pack(), present, reports[0].buffers, ends_epoch)
+    buffers = next((report.buffers for report in reports if report.buffers), None)
+    positions = [position for report in reports for position in report.positions]
+    if ends_epoch is None:
+        ends_epoch = all(position.has_ended for position in positions)
+    record = CommitRecord(tally.pack(), present, buffers, positions, ends_epoch)
     return Verdict(record, schedule, [report.buffer_names for report in reports], len(masks) > 1)

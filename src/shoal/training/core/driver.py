@@ -20,7 +20,7 @@ import functools
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,47 +34,33 @@ from shoal.training.checks import hooks
 from shoal.training.checks.guards import Guards
 from shoal.training.core.calls import Calls
 from shoal.training.core.commit import CommitRecord
-from shoal.training.core.feed import Feed
+from shoal.training.core.feed import Feed, count_samples
 from shoal.training.core.loop_spec import LoopSpec
-from shoal.training.core.passes import MOVE_IT, MicroBatch, Pass
+from shoal.training.core.passes import MOVE_IT, MicroBatch, Pass, StepState
 from shoal.training.core.tally import as_value
 from shoal.training.data import seeding
-from shoal.training.data.loader import Fetcher
 from shoal.training.replica.job_state import StepPhase
 from shoal.training.state.buffers import Buffers
+from shoal.training.state.encoded import Encoded
 from shoal.training.state.marks import Probe
 from shoal.training.state.opening import Opening
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class StepState:
-    index: int
-    epoch: int
-    ends_epoch: bool
-    began_at: float
-    """Moved on by the time that is lost to failures."""
-    opened_finite: bool
-    passes: int = 0
-    """Committed ones."""
-    loss: float = math.nan
-    totals: dict[str, Any] = field(default_factory=dict)
-    had_a_bad_loss: bool = False
-
-
 class Driver:
-    def __init__(self, calls: Calls, spec: LoopSpec, fetcher: Fetcher) -> None:
+    def __init__(self, calls: Calls, spec: LoopSpec) -> None:
         self._calls, self._manager, self._job = calls, calls.manager, calls.manager.job
         self._spec, self._state = spec, self._job.state
         if not self._state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
         self.call = calls.begin(spec.limits)
+        self.device = calls.device
         self.step: StepState | None = None
         self.steps_taken = 0
         """By this process."""
         self._page = self._manager.link.progress_page
-        self._feed = Feed(calls, spec, fetcher)
+        self._feed = Feed.open(calls, spec)
         self.draws = calls.new_draws()
         self._buffers, self._probe = Buffers(self._state, calls.device), Probe()
         self._guards = Guards(self._manager.link.note)
@@ -88,9 +74,9 @@ class Driver:
         """True once this replica holds the job's state, and False if the job has finished this
         loop. `counter` names a wrapper that counts the steps from where this process begins."""
         calls, job, spec = self._calls, self._job, self._spec
-        self._manager.micro_batches = spec.global_batch_size // spec.batch_size
+        self._manager.micro_batches = spec.micro_batches
         job.check_entry = functools.partial(spec.check_entry, counter=counter)
-        streams = self._feed.steps_per_epoch is None
+        streams = self._feed.is_slow_to_seek
         if not calls.enter("run.steps", self._feed.describe, self._get_ready, streams=streams):
             self._leave()
             return False
@@ -98,6 +84,7 @@ class Driver:
         calls.workspace.reset()
         self._guards.watch(self._state.modules)
         self._state.note_finite()
+        job.frozen.begin_loop()
         self._state.helpers.begin_loop()
         self._non_finite = Opening(self._state, self._buffers, self._probe).count_non_finite()
         calls.untracked.begin_loop(is_first=job.progress.first_step == 0)
@@ -116,10 +103,16 @@ class Driver:
         with self._page.doing(Activity.LOADING_DATA):
             self._feed.seek()
         job.opening, job.phase = Opening(self._state, self._buffers, self._probe), StepPhase.OPEN
-        self.step = StepState(
-            progress.step, progress.epoch, self._feed.ends_epoch, time.monotonic(), is_finite
-        )
         self.steps_taken += 1
+        self.step = StepState(
+            progress.step,
+            progress.epoch,
+            self._feed.ends_epoch,
+            self._feed.samples,
+            began_at=time.monotonic(),
+            opened_finite=is_finite,
+            is_inspected=self.steps_taken.bit_count() == 1,
+        )
         self._save_if_suspect()
         self._page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         self.draws.begin_step(progress.step)
@@ -127,10 +120,14 @@ class Driver:
             self.draws.mark()
         return self.step
 
-    def begin_pass(self) -> None:
+    def begin_pass(self) -> Pass:
         self.require_outside("iterating over the step again")
         parts = self._calls, self._feed, self.draws, self._buffers, self._guards
-        self._pass, self._job.phase = Pass(*parts, self._open_step.passes), StepPhase.COMPUTING
+        self._pass, self._job.phase = Pass(*parts, self.open_step), StepPhase.COMPUTING
+        return self._pass
+
+    def gather(self, compute: Callable[[Any], Encoded]) -> dict[int, Encoded]:
+        return self._require_pass("gathering").gather(compute)
 
     def next_micro_batch(self) -> MicroBatch | None:
         return self._require_pass("taking a micro-batch").next_micro_batch()
@@ -142,7 +139,8 @@ class Driver:
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         current = self._require_pass("step.backward")
-        assert current.micro_batch is not None
+        if current.micro_batch is None or not current.attempt.is_a_mean:
+            raise UsageError("step.backward belongs inside the inner loop, `for batch in step:`")
         current.check_no_gradients()
         weight = float(current.micro_batch.size if weight is None else weight)
         if not 0 <= weight < math.inf:
@@ -162,7 +160,7 @@ class Driver:
 
     def commit(self) -> CommitRecord | None:
         """None means that the group has changed, and the pass begins again with a new share."""
-        current, step, job = self._require_pass("committing"), self._open_step, self._job
+        current, step, job = self._require_pass("committing"), self.open_step, self._job
         if (committed := current.commit()) is None:
             self._save_if_suspect()
             return None
@@ -173,9 +171,12 @@ class Driver:
         if tally.weight:
             step.loss = float(tally.loss) / tally.weight
             step.had_a_bad_loss |= not math.isfinite(step.loss)
-            if tally.weight != self._feed.samples:
+            if tally.weight != self._feed.samples and current.attempt.is_a_mean:
                 hooks.check_linear(self._state.parameters, self._guards.linear_hooks)
+        if record.positions:
+            step.samples = count_samples(job.progress.streams, record.positions)
         step.totals.update(tally.totals)
+        step.record, step.ends_epoch, step.loads = record, record.ends_epoch, current.repeat + 1
         step.began_at += current.lost_seconds
         self._pass, self._pace, job.phase = None, current.pace, StepPhase.COMMITTED
         self.draws.end_pass(step.index, step.passes)
@@ -192,17 +193,23 @@ class Driver:
             self._pass, self._job.phase = None, StepPhase.ABANDONED
 
     def end_step(self) -> None:
+        if self.open_step.ends_epoch is None:  # The streams must move on, even with no gradient.
+            self.begin_pass()
+            while self.next_micro_batch() or not self.commit():
+                pass
         step = self._close_step()
         if step.passes == 0:  # Changes of members ride on rounds, so each step has one.
             self._manager.barrier(Skipping(step.index))
+        self._calls.keep_checkpoints(step.checkpoint_names)
 
     def end(self) -> None:
         """Returns once the result is checked, and safe from the loss of every replica. With a step
         still open, the loop counts as broken out of."""
         manager, job = self._manager, self._job
         if self.step:
-            self._close_step()
+            step = self._close_step()
             job.progress.stopped = True
+            self._calls.keep_checkpoints(step.checkpoint_names)
         self.close()
         self._state.helpers.end_loop()
         job.check_finite(job.progress.step - 1)
@@ -235,18 +242,20 @@ class Driver:
         if self._job.phase is StepPhase.COMPUTING:
             raise UsageError(f"{what} is not allowed inside the inner loop; {MOVE_IT}")
 
-    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+    def before_optimizer_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         if self.step:
             self.require_outside("optimizer.step()")
-            if self._manager.rank == 0:
-                self._guards.on_optimizer_step(optimizer)
+            if self._manager.rank == 0 and not has_closure:
+                record = self.step.record
+                may_be_idle = record is not None and not record.tally.weight
+                self._guards.on_optimizer_step(optimizer, may_be_idle=may_be_idle)
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         if self.step:
             self._calls.untracked.after_step_of(optimizer, self.step.index)
 
     @property
-    def _open_step(self) -> StepState:
+    def open_step(self) -> StepState:
         assert self.step is not None
         return self.step
 
@@ -258,7 +267,7 @@ class Driver:
     def _get_ready(self) -> None:
         """What a newcomer can do before it joins. Its first step is slow, and the whole job waits
         for that. Most of it is page faults, which it can take while the others train."""
-        if self._feed.steps_per_epoch is None:
+        if self._feed.is_slow_to_seek:
             self._feed.seek()
         assignment = self._manager.link.assignment
         if assignment and assignment.rank is None and not self._is_warm:
@@ -272,19 +281,22 @@ class Driver:
             self.save_mid_step()
 
     def _close_step(self) -> StepState:
-        step, job, untracked = self._open_step, self._job, self._calls.untracked
+        step, job, untracked = self.open_step, self._job, self._calls.untracked
         self.require_outside("leaving the outer loop")
         self._state.check_parameters()
         if not step.opened_finite or step.had_a_bad_loss:
             job.check_finite(step.index if step.opened_finite else step.index - 1)
         untracked.check()
-        if self.steps_taken.bit_count() == 1:  # The script may have built more since.
+        if step.is_inspected:  # The script may have built more since.
             untracked.search(step.index)
-        self.step, self._feed.passes_per_step = None, step.passes
-        job.progress.finish_step(ends_epoch=step.ends_epoch)
+        self.step, self._feed.loads_per_step = None, step.loads
+        job.progress.order = self._feed.order
+        if step.record:
+            job.progress.streams = step.record.positions
+        job.progress.finish_step(ends_epoch=bool(step.ends_epoch))
         job.opening, job.phase = None, StepPhase.BETWEEN_STEPS
         logger.debug("step %d ended with a loss of %g", step.index, step.loss)
-        self._page.count_step(self._feed.samples, step.began_at, step.loss, self._pace)
+        self._page.count_step(step.samples, step.began_at, step.loss, self._pace)
         self._show_progress()
         return step
 

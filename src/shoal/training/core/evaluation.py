@@ -1,79 +1,127 @@
-"""`run.evaluate`: batches dealt out to the replicas, and means that do not depend on the deal."""
+"""`run.evaluate` and `run.predict`: batches that are dealt out to the replicas, with results that
+do not depend on the deal."""
 
 import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
 from shoal.common.control.progress_page import Activity
 from shoal.distributed.topic import Evaluating
 from shoal.errors import UsageError
+from shoal.training.core import predictions
 from shoal.training.core.calls import Calls
 from shoal.training.core.draws import Draws
+from shoal.training.core.predictions import Prediction
 from shoal.training.data import seeding
 from shoal.training.data.batches import to_device
-from shoal.training.data.loader import Fetcher, LoadRequest
-from shoal.training.data.streams import StreamReader
+from shoal.training.data.inputs import Data
+from shoal.training.data.loader import Fetcher, Loader, LoadRequest
+from shoal.training.data.parts import Part
+from shoal.training.data.samplers import Sampler
+from shoal.training.data.stream_reader import StreamReader
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
 
-_Result = tuple[int, dict[str, float]]
-"""A batch's size and means."""
+R = TypeVar("R")
+V = TypeVar("V")
+
+_Means = tuple[int, dict[str, float]]
+"""With the batch's size."""
 
 
 def evaluate(
-    calls: Calls,
-    fetcher: Fetcher,
-    measure: Callable[[Any], Mapping[str, Any]],
-    batch_size: int,
-    draws: Draws,
+    calls: Calls, data: Data, measure: Callable[[Any], Mapping[str, Any]], draws: Draws
 ) -> dict[str, float]:
-    manager, job, seed, device = calls.manager, calls.manager.job, calls.seed, calls.device
-    models, buffers = list(job.state.modules.values()), Buffers(job.state, device)
-    length = None if isinstance(fetcher.dataset, IterableDataset) else len(fetcher.dataset)
-    topic = Evaluating(job.progress.step, length, batch_size)
-    done: dict[int, _Result] = {}
-    with job.evaluating(), seeding.preserved(), _in_eval_mode(models), torch.no_grad():
+    def compute(part: Part, batch: Any) -> _Means:
+        return len(part), _as_floats(measure(batch))
+
+    return _spread(calls, data, draws, compute, _means, (_Means, dict[str, float]))
+
+
+def predict(calls: Calls, data: Data, function: Callable[[Any], Any], draws: Draws) -> Any:
+    def compute(part: Part, batch: Any) -> Prediction:
+        return Prediction.of(part, function(batch), is_prebatched=data.is_prebatched)
+
+    kinds = Prediction, list[Prediction]
+    return predictions.join(_spread(calls, data, draws, compute, list, kinds))
+
+
+def _spread(
+    calls: Calls,
+    data: Data,
+    draws: Draws,
+    compute: Callable[[Part, Any], R],
+    combine: Callable[[list[R]], V],
+    kinds: tuple[Any, Any],
+) -> V:
+    """`combine` runs on the leader, with each batch's result in order."""
+    manager, job, page = calls.manager, calls.manager.job, calls.manager.link.progress_page
+    buffers, workers = Buffers(job.state, calls.device), 0 if data.is_a_stream else data.num_workers
+    loader = Loader(Fetcher(data), workers, calls.device, manager.link.note)
+    done: dict[int, R] = {}
+
+    def decide(shares: list[dict[int, R]]) -> V:
+        if not (results := {index: found for share in shares for index, found in share.items()}):
+            raise UsageError("the dataset is empty; give one with at least one sample")
+        return combine([results[index] for index in sorted(results)])
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(loader.close)
+        stack.enter_context(job.evaluating())
+        stack.enter_context(seeding.preserved())
+        stack.enter_context(_in_eval_mode(job.state.modules.values()))
+        stack.enter_context(torch.no_grad())
         buffers.remember()
         while True:
-            share = []
-            for index, request in enumerate(_requests(fetcher.dataset, batch_size, seed)):
-                if index % manager.size != manager.rank:
-                    continue
-                if index not in done:
-                    with manager.link.progress_page.doing(Activity.LOADING_DATA):
-                        batch = to_device(fetcher.load(request), device)
-                    with (
-                        manager.link.progress_page.doing(Activity.COMPUTING_A_BATCH),
-                        draws.keyed("evaluate", index),
-                    ):
-                        done[index] = len(request.numbers), _as_floats(measure(batch))
-                    buffers.restore()
-                share.append(done[index])
-            try:
-                return manager.run_round(topic, share, _means, (list[_Result], dict[str, float]))
-            except RedoError:
-                continue
+            requests, order = _requests(data, calls.seed)
+            own = itertools.islice(enumerate(requests), manager.rank, None, manager.size)
+            waiting: Iterable[tuple[int, LoadRequest]] = (
+                task for task in own if task[0] not in done
+            )
+            listed = list(waiting) if workers else []
+            for turn, (index, request) in enumerate(listed or waiting):
+                with page.doing(Activity.LOADING_DATA):
+                    upcoming = (listed[later][1] for later in range(turn + 1, len(listed)))
+                    batch = to_device(loader.get(request, upcoming), calls.device)
+                with page.doing(Activity.COMPUTING_A_BATCH), draws.keyed("evaluate", index):
+                    done[index] = compute(request.part, batch)
+                buffers.restore()
+            length = None if data.is_a_stream else len(data.dataset)
+            topic = Evaluating(job.progress.step, length, data.batch_size, order, combine is list)
+            with contextlib.suppress(RedoError):
+                return manager.run_round(topic, done, decide, (dict[int, kinds[0]], kinds[1]))  # type: ignore[valid-type]
 
 
-def _requests(dataset: Any, size: int, seed: int) -> Iterator[LoadRequest]:
-    if not isinstance(dataset, IterableDataset):
-        for start in range(0, len(dataset), size):
-            numbers = range(start, min(start + size, len(dataset)))
-            yield LoadRequest((seed, "load to evaluate", start), numbers, None)
-        return
-    reader = StreamReader(dataset, size, (seed, "stream to evaluate"), epoch=None, stride=size)
+def _requests(data: Data, seed: int) -> tuple[Iterable[LoadRequest], int]:
+    """With a checksum of a sampler's order."""
+    size, key = data.batch_size, (seed, "load to evaluate")
+    if data.is_a_stream:
+        return _read(data, seed), 0
+    if data.loader is None:
+        everything = range(len(data.dataset))
+        return (
+            LoadRequest((*key, n), Part(everything[n : n + size])) for n in everything[::size]
+        ), 0
+    reader = Sampler(data.loader).read(1024, (seed, "sampler to evaluate"), None)
+    parts: list[Part] = list(itertools.chain.from_iterable(iter(reader.read, [])))
+    starts = itertools.accumulate(map(len, parts), initial=0)
+    requests = [LoadRequest((*key, n), part) for n, part in zip(starts, parts, strict=False)]
+    return requests, seeding.digest(repr([part.keys for part in parts]).encode())
+
+
+def _read(data: Data, seed: int) -> Iterator[LoadRequest]:
+    size = data.batch_size
+    reader = StreamReader(data.dataset, size, (seed, "stream to evaluate"), epoch=None, stride=size)
     for start in itertools.count(0, size):
-        if not (samples := reader.read()):
+        if len(samples := reader.read()) < data.unit:
             return
-        yield LoadRequest(
-            (seed, "load to evaluate", start), range(start, start + len(samples)), samples
-        )
+        part = Part(range(start, start + len(samples)), samples)
+        yield LoadRequest((seed, "load to evaluate", start), part)
 
 
 def _as_floats(metrics: Any) -> dict[str, float]:
@@ -86,10 +134,7 @@ def _as_floats(metrics: Any) -> dict[str, float]:
         ) from error
 
 
-def _means(shares: list[list[_Result]]) -> dict[str, float]:
-    results = [result for share in shares for result in share]
-    if not results:
-        raise UsageError("the dataset is empty")
+def _means(results: list[_Means]) -> dict[str, float]:
     means = {}
     for name in sorted({name for _, metrics in results for name in metrics}):
         found = [(size, metrics[name]) for size, metrics in results if name in metrics]

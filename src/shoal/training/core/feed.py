@@ -1,61 +1,79 @@
 """The micro-batches of one loop: which samples they hold, and loading them ahead of their turn."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
+from shoal.common.control.progress_page import Activity
 from shoal.distributed.plan import make_plan
+from shoal.errors import UsageError
 from shoal.training.checks.data_check import Reload
 from shoal.training.core.calls import Calls
 from shoal.training.core.loop_spec import LoopSpec
 from shoal.training.data import batches
 from shoal.training.data.loader import Fetcher, Loader, LoadRequest
-from shoal.training.data.sources import GlobalBatch
-from shoal.training.state.progress import DATA_DIGEST, OBJECTS_DIGEST, Signature
+from shoal.training.data.parts import GlobalBatch, Part
+from shoal.training.data.samplers import other_order
+from shoal.training.data.streams import OpenStreams, Streams
+from shoal.training.state.progress import (
+    DATA_DIGEST,
+    DATASET_LENGTH,
+    OBJECTS_DIGEST,
+    ORDER_DIGEST,
+    Progress,
+    Signature,
+    StreamPosition,
+)
+
+_Step = tuple[int, Callable[[int], Part]]
+"""The number of a step's micro-batches, and a way to get each."""
 
 
-class Feed:
-    def __init__(self, calls: Calls, spec: LoopSpec, fetcher: Fetcher) -> None:
+class Feed(ABC):
+    steps_per_epoch: int | None = None
+    is_slow_to_seek = False
+    """A newcomer should catch up before it joins."""
+    can_rebalance = True
+
+    # Of the current step.
+    micro_batches: int
+    samples: int
+    """Their number, or what stands in for it until they have all been read."""
+    ends_epoch: bool | None = None
+    order = ""
+    first_index = 0
+    """The micro-batch whose changes to buffers are kept, and whose data is checked."""
+
+    def __init__(self, calls: Calls, spec: LoopSpec) -> None:
         self._calls, self._manager, self._spec = calls, calls.manager, spec
-        self._source, self._dataset = spec.open(fetcher.dataset, calls.seed), fetcher.dataset
-        self._loader = Loader(fetcher, spec.num_workers, calls.device, calls.manager.link.note)
-        self.steps_per_epoch = self._source.steps_per_epoch
-        self.passes_per_step = 1
-        """As of the last step."""
-        self._batch: GlobalBatch
+        data, note = spec.data, calls.manager.link.note
+        self._loader = Loader(Fetcher(data), data.num_workers, calls.device, note)
+        self.loads_per_step = 1
+        """How often the last step went through its micro-batches."""
 
-    @property
-    def samples(self) -> int:
-        return len(self._batch.numbers)
+    @staticmethod
+    def open(calls: Calls, spec: LoopSpec) -> "Feed":
+        kind = _StreamsFeed if isinstance(spec.data.dataset, Streams) else _SourceFeed
+        return kind(calls, spec)
 
-    @property
-    def micro_batches(self) -> int:
-        return self._count(self._batch)
+    @abstractmethod
+    def describe(self) -> Signature: ...
 
-    @property
-    def ends_epoch(self) -> bool:
-        return self._batch.ends_epoch
-
-    def describe(self) -> Signature:
-        """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
-        spec, first = self._spec, self._source.batch_at(0, 0)
-        probe = LoadRequest.of(first, spec.batch_size, 0, (self._calls.seed, "probe"))
-        digest = self._loader.digest(probe)
-        shared = ("batch_size", "global_batch_size", "shuffle", "drop_last", "epochs", "max_steps")
-        signature = {name: str(getattr(spec, name)) for name in shared}
-        if first.samples is None:
-            signature["the dataset's length"] = str(len(self._dataset))
-        return signature | {DATA_DIGEST if digest.is_plain else OBJECTS_DIGEST: digest.value}
-
+    @abstractmethod
     def seek(self) -> None:
         """To the job's current step."""
-        progress = self._manager.job.progress
-        self._batch = self._source.batch_at(progress.epoch, progress.offset)
+
+    def positions_after(self, share: range) -> list[StreamPosition]:
+        return []
 
     def request(self, index: int, repeat: int) -> LoadRequest:
-        return self._request(self._manager.job.progress.step, self._batch, index, repeat)
+        """Its part is empty if a stream has ended."""
+        _, part = next(self._steps())
+        return self._request(self._progress.step, index, part(index), repeat)
 
     def load(self, request: LoadRequest, index: int) -> Any:
         batch = self._loader.get(request, self._forecast(request.repeat, index))
@@ -63,30 +81,129 @@ class Feed:
             self._calls.data_check.original = batches.digest(batch).value
         return batches.to_device(batch, self._calls.device)
 
+    def request_to_check(self, repeat: int) -> LoadRequest | None:
+        return self.request(0, repeat) if self._manager.rank == 0 or self._progress.exact else None
+
     def reload(self, request: LoadRequest) -> Reload:
         return self._calls.data_check.reload(self._loader, request)
 
     def close(self) -> None:
         self._loader.close()
 
-    def _request(self, step: int, batch: GlobalBatch, index: int, repeat: int) -> LoadRequest:
-        key = self._calls.seed, "load", step, index
-        return LoadRequest.of(batch, self._spec.batch_size, index, key, repeat)
+    @property
+    def _progress(self) -> Progress:
+        return self._manager.job.progress
+
+    @abstractmethod
+    def _steps(self) -> Iterator[_Step]:
+        """The current one, and those after it that are known."""
+
+    def _request(self, step: int, index: int, part: Part, repeat: int) -> LoadRequest:
+        return LoadRequest((self._calls.seed, "load", step, index), part, repeat)
 
     def _forecast(self, repeat: int, index: int) -> Iterator[LoadRequest]:
         """What this replica will load after micro-batch `index`, if nothing changes."""
-        manager = self._manager
-        progress, after = replace(manager.job.progress), (repeat, index)
-        batch: GlobalBatch | None = self._batch
-        while batch and not self._spec.is_done(progress):
-            share = make_plan(self._count(batch), manager.paces).shares[manager.rank]
-            for place in itertools.product(range(max(self.passes_per_step, repeat + 1)), share):
-                if place > after:
-                    yield self._request(progress.step, batch, place[1], place[0])
-            if not share:
+        manager, after = self._manager, (repeat, index)
+        for step, (count, part_of) in enumerate(self._steps(), self._progress.step):
+            if not (share := make_plan(count, manager.paces).shares[manager.rank]):
                 return
-            progress.finish_step(ends_epoch=batch.ends_epoch)
-            batch, after = self._source.peek(progress.epoch, progress.offset), (0, -1)
+            for place in itertools.product(range(max(self.loads_per_step, repeat + 1)), share):
+                if place > after and (part := part_of(place[1])):
+                    yield self._request(step, place[1], part, place[0])
+            after = 0, -1
 
-    def _count(self, batch: GlobalBatch) -> int:
-        return -(-len(batch.numbers) // self._spec.batch_size)
+
+class _SourceFeed(Feed):
+    """Every replica knows the whole global batch."""
+
+    def __init__(self, calls: Calls, spec: LoopSpec) -> None:
+        super().__init__(calls, spec)
+        self._source = spec.open(calls.seed)
+        self.steps_per_epoch = self._source.steps_per_epoch
+        self.is_slow_to_seek = spec.data.is_a_stream
+
+    def describe(self) -> Signature:
+        """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
+        data, signature = self._spec.data, self._spec.describe()
+        # A sampler may depend on tracked state, so its epoch is drawn only once that is there.
+        first = (self._source if data.is_a_stream else self._spec.open(self._calls.seed)).batch_at(
+            0, 0
+        )
+        digest = self._loader.digest(LoadRequest((self._calls.seed, "probe"), first.parts[0]))
+        if not data.is_a_stream:
+            signature[DATASET_LENGTH] = str(len(data.dataset))
+        if first.order:
+            signature[ORDER_DIGEST] = first.order
+        return signature | {DATA_DIGEST if digest.is_plain else OBJECTS_DIGEST: digest.value}
+
+    def seek(self) -> None:
+        progress = self._progress
+        batch = self._batch = self._source.batch_at(progress.epoch, progress.offset)
+        if batch.order_before != progress.order:
+            raise other_order()
+        self.micro_batches, self.samples = len(batch.parts), sum(map(len, batch.parts))
+        self.ends_epoch, self.order = batch.ends_epoch, batch.order
+
+    def _steps(self) -> Iterator[_Step]:
+        batch: GlobalBatch | None = self._batch
+        progress = replace(self._progress)
+        while batch and not self._spec.is_done(progress):
+            yield len(batch.parts), batch.parts.__getitem__
+            progress.finish_step(ends_epoch=batch.ends_epoch)
+            batch = self._source.peek(progress.epoch, progress.offset)
+
+
+class _StreamsFeed(Feed):
+    """A replica knows only its own share, and learns the rest from each commit."""
+
+    def __init__(self, calls: Calls, spec: LoopSpec) -> None:
+        super().__init__(calls, spec)
+        self.micro_batches, self.samples = spec.micro_batches, spec.global_batch_size
+        self._streams = self._open()
+
+    def describe(self) -> Signature:
+        return self._spec.describe() | {"the data": "shoal.Streams"}
+
+    def seek(self) -> None:
+        if self._streams.epoch != self._progress.epoch:
+            self._streams = self._open()
+        positions = self._progress.streams or [StreamPosition()] * self.micro_batches
+        self._positions = positions
+        self.first_index = next(i for i, p in enumerate(positions) if not p.has_ended)
+        self.can_rebalance = self._streams.can_seek and all(
+            p.state or p.has_ended for p in positions
+        )
+
+    def positions_after(self, share: range) -> list[StreamPosition]:
+        offset = self._progress.offset
+        return [self._streams.position_after(i, offset, self._positions[i]) for i in share]
+
+    def request_to_check(self, repeat: int) -> LoadRequest | None:
+        """Only the leader has that stream."""
+        request = self.request(0, repeat) if self._manager.rank == 0 else None
+        return request if request and request.part else None
+
+    def _open(self) -> OpenStreams:
+        spec, link = self._spec, self._manager.link
+        return OpenStreams(
+            spec.data.dataset,
+            (self._calls.seed, self._progress.epoch),
+            (spec.micro_batches, spec.data.batch_size),
+            functools.partial(link.progress_page.show_activity, Activity.LOADING_DATA),
+            link.note,
+            drop_last=spec.drop_last,
+        )
+
+    def _steps(self) -> Iterator[_Step]:
+        for ahead in (0, 1):
+            yield self.micro_batches, functools.partial(self._part, ahead)
+
+    def _part(self, ahead: int, index: int) -> Part:
+        return self._streams.part(index, self._progress.offset, self._positions[index], ahead)
+
+
+def count_samples(before: list[StreamPosition], after: list[StreamPosition]) -> int:
+    """Of a step over Streams."""
+    if not (count := sum(p.samples for p in after) - sum(p.samples for p in before)):
+        raise UsageError("every stream is empty; check what open_stream returns")
+    return count

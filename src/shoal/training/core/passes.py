@@ -1,16 +1,19 @@
 """One pass over a step: this replica's micro-batches in turn, and then the two-phase commit."""
 
 import contextlib
+import functools
 import logging
+import math
+import operator
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.profiler import record_function
 
 from shoal.common.control.progress_page import Activity
-from shoal.distributed.topic import Passing
+from shoal.distributed.topic import Gathering, Passing
 from shoal.errors import UsageError
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards
@@ -23,10 +26,34 @@ from shoal.training.core.feed import Feed
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
+from shoal.training.state.encoded import Encoded
+from shoal.training.state.marks import is_dense, same_bits, sample
 
 MOVE_IT = "the inner loop runs any number of times on a replica, so do it after that loop"
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class StepState:
+    index: int
+    epoch: int
+    ends_epoch: bool | None
+    """Over `shoal.Streams`, it is known only once a pass has committed."""
+    samples: int
+    began_at: float
+    """Moved on by the time that is lost to failures."""
+    opened_finite: bool
+    is_inspected: bool
+    """It gets the checks that are too slow for every step."""
+    passes: int = 0
+    """Committed ones."""
+    loads: int = 0
+    record: CommitRecord | None = None
+    loss: float = math.nan
+    totals: dict[str, Any] = field(default_factory=dict)
+    had_a_bad_loss: bool = False
+    checkpoint_names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -41,12 +68,21 @@ class Pass:
     """It outlasts its attempts: when the group changes, it begins again with another share."""
 
     def __init__(
-        self, calls: Calls, feed: Feed, draws: Draws, buffers: Buffers, guards: Guards, number: int
+        self,
+        calls: Calls,
+        feed: Feed,
+        draws: Draws,
+        buffers: Buffers,
+        guards: Guards,
+        step: StepState,
     ) -> None:
         self._calls, self._manager, self._job = calls, calls.manager, calls.manager.job
         self._feed, self._draws, self._buffers, self._guards = feed, draws, buffers, guards
         self._page = calls.manager.link.progress_page
-        self._topic = Passing(self._job.progress.step, number)
+        self._topic = Passing(step.index, step.passes)
+        self.repeat = step.loads
+        """How often the step has been loaded before."""
+        self._has_gathered = False
         self.micro_batch: MicroBatch | None = None
         """The one in hand."""
         self.pace = 0.0
@@ -57,6 +93,9 @@ class Pass:
         for parameter in state.parameters.values():
             parameter.grad = None
         self._fingerprint = state.fingerprint()
+        # A write through `.data` leaves no mark. Reading values waits for a GPU, so it is rare.
+        watched = state.parameters.items() if step.is_inspected else ()
+        self._values = {name: sample(p).clone() for name, p in watched if is_dense(p)}
         self._drawn = draws.since_mark() if self._manager.size > 1 else {}
         buffers.remember()
         self._begin_attempt()
@@ -65,18 +104,40 @@ class Pass:
         """Finishes the one in hand. None means that the share is done, or that its group is."""
         if self.micro_batch:
             self._finish_micro_batch(self.micro_batch.index)
-        if self._manager.has_lost_a_member() or (index := next(self._indices, None)) is None:
-            return None
-        step, request = self._topic.step, self._feed.request(index, self._topic.number)
-        self._page.show_micro_batch(step, index, request.numbers)
-        self._page.show_activity(Activity.LOADING_DATA)
-        with record_function("shoal.load"):
-            data = self._feed.load(request, index)
-        self._page.show_activity(Activity.COMPUTING_A_BATCH)
-        self._computing.enter_context(self._draws.keyed("compute", step, self._topic.number, index))
-        self._computing.enter_context(record_function("shoal.compute"))
-        self.micro_batch = MicroBatch(index, len(request.numbers), data)
-        return self.micro_batch
+        while not self._manager.has_lost_a_member() and (index := next(self._indices, -1)) >= 0:
+            if self._take(index):
+                return self.micro_batch
+            self.attempt.finish_micro_batch(index)
+        return None
+
+    def gather(self, compute: Callable[[Any], Encoded]) -> dict[int, Encoded]:
+        """What `compute` gives for each micro-batch of the step, on every replica. It comes before
+        the pass's own micro-batches, and makes the draws that they will."""
+        done: dict[int, Encoded] = {}
+        self._has_gathered = True
+        while True:
+            for index in self.attempt.share:
+                if index not in done and (micro_batch := self._take(index)):
+                    done[index] = compute(micro_batch.data)
+                    self.close()
+                    self.restore_buffers()
+            self._page.clear_micro_batch()
+            try:
+                kind = dict[int, Encoded]
+                merge = functools.partial(functools.reduce, operator.or_)
+                whole: dict[int, Encoded] = self._manager.run_round(
+                    Gathering(self._topic.step), done, merge, (kind, kind)
+                )
+            except RedoError:
+                continue
+            finally:
+                self._begin_attempt()
+            self.repeat += 1
+            self._page.show_activity(Activity.COMPUTING_A_BATCH)
+            return whole
+
+    def restore_buffers(self) -> None:
+        self._buffers.restore()
 
     def commit(self) -> tuple[CommitRecord, Tally] | None:
         """Afterwards the parameters hold the whole batch's gradient. None means that the group has
@@ -120,27 +181,42 @@ class Pass:
                     "parameters outside that loop"
                 )
 
+    def _take(self, index: int) -> MicroBatch | None:
+        """None if its stream has ended."""
+        self._page.show_activity(Activity.LOADING_DATA)
+        with record_function("shoal.load"):
+            step, request = self._topic.step, self._feed.request(index, self.repeat)
+            if not request.part:
+                return None
+            self._page.show_micro_batch(step, index, request.part.numbers)
+            data = self._feed.load(request, index)
+        self._page.show_activity(Activity.COMPUTING_A_BATCH)
+        self._computing.enter_context(self._draws.keyed("compute", step, self._topic.number, index))
+        self._computing.enter_context(record_function("shoal.compute"))
+        self.micro_batch = MicroBatch(index, len(request.part), data)
+        return self.micro_batch
+
     def _begin_attempt(self) -> None:
         memory = self._calls.workspace.prepare(self._job.state.trainable())
-        sizes = self._feed.micro_batches, self._feed.samples
-        self.attempt: Attempt = Attempt(self._manager, self._guards, memory, *sizes)
+        self.attempt: Attempt = Attempt(
+            self._manager, self._guards, memory, self._feed, is_a_mean=not self._has_gathered
+        )
         self._indices: Iterator[int] = iter(self.attempt.share)
 
     def _finish_micro_batch(self, index: int) -> None:
         self.close()
         self.check_no_gradients()
-        if index == 0:
+        if index == self._feed.first_index:
             self.attempt.buffers = self._buffers.take_changes()
         else:
             self._buffers.restore()
         self.attempt.finish_micro_batch(index)
 
     def _reload(self) -> Reload | None:
-        is_comparable = self._manager.rank == 0 or self._job.progress.exact
-        if not (self._calls.data_check.is_due and is_comparable):
+        is_due = self._calls.data_check.is_due
+        if not (is_due and (request := self._feed.request_to_check(self.repeat))):
             return None
-        request = self._feed.request(0, self._topic.number)
-        self._page.show_micro_batch(self._topic.step, 0, request.numbers)
+        self._page.show_micro_batch(self._topic.step, 0, request.part.numbers)
         self._page.show_activity(Activity.LOADING_DATA)
         return self._feed.reload(request)
 
@@ -149,13 +225,20 @@ class Pass:
         if after != before:
             name = next(name for name in before if before[name] != after[name])
             raise UsageError(f"{name} was changed inside the inner loop; {MOVE_IT}")
+        for name, values in self._values.items():
+            if not same_bits([values], [sample(self._job.state.parameters[name])]):
+                raise UsageError(
+                    f"{name} was changed inside the inner loop, through .data. If a layer sets it "
+                    "from its first batch, run one batch through the model before run.track"
+                )
 
     def _decide(self, reports: list[Report]) -> Verdict:
         """On the leader."""
         manager, plan = self._manager, self.attempt.plan
         self._guards.compare([report.conditions for report in reports])
+        paces = [report.pace for report in reports]
         schedule = Schedule(
-            manager.balancer.observe(plan.root[1], [report.pace for report in reports]),
+            manager.balancer.observe(plan.root[1], paces) if self._feed.can_rebalance else None,
             self._calls.auditor.is_due(),
             self._calls.data_check.compare([r.reload for r in reports], self._topic.step),
             manager.checkpoints.saver.age,

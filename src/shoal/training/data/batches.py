@@ -78,6 +78,8 @@ def _contents(batch: Any, objects: dict[int, Any]) -> Iterator[bytes | memoryvie
         yield batch.tobytes()
     elif isinstance(batch, int | float | str | bytes):
         yield repr(batch).encode()
+    elif type(batch) is list and set(map(type, batch)) <= {int, float}:
+        yield "".join(map(repr, batch)).encode()  # The same bytes as one by one, and far quicker.
     else:
         for part in _parts(batch, objects):
             yield from _contents(part, objects)

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,9 @@ from shoal.common import linux
 from shoal.training.data import batches, seeding
 from shoal.training.data.batches import Digest, map_tensors
 from shoal.training.data.generators import Generators
-from shoal.training.data.sources import GlobalBatch
+from shoal.training.data.inputs import Data
+from shoal.training.data.parts import Part
+from shoal.training.data.samplers import key_of
 
 _PREFETCH_PER_WORKER = 2
 
@@ -30,22 +32,18 @@ _PREFETCH_PER_WORKER = 2
 class LoadRequest:
     key: tuple[int | str, ...]
     """Seeds the random draws made in loading."""
-    numbers: Sequence[int]
-    samples: list[Any] | None
+    part: Part
     repeat: int = 0
     """Tells the passes over one step apart. Each gets a fresh copy, which it may change."""
 
-    @classmethod
-    def of(
-        cls, batch: GlobalBatch, size: int, index: int, key: tuple[int | str, ...], repeat: int = 0
-    ) -> "LoadRequest":
-        part = slice(index * size, (index + 1) * size)
-        return cls(key, batch.numbers[part], batch.samples and batch.samples[part], repeat)
-
 
 class Fetcher:
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self.dataset, self._collate = dataset, collate
+    def __init__(self, data: Data) -> None:
+        self.dataset, self._collate, self._is_prebatched = (
+            data.dataset,
+            data.collate,
+            data.is_prebatched,
+        )
         self._generators = Generators()
         self._is_new = True
 
@@ -76,23 +74,21 @@ class Fetcher:
             with generators.preserved():
                 seeding.reseed(*request.key)
                 generators.reseed(*request.key, only=generators.advancing)
-                return (self._collate or default_collate)(self._fetch(request))
+                return (self._collate or default_collate)(self._fetch(request.part))
         finally:
             if threads > 1:
                 torch.set_num_threads(threads)
 
-    def _fetch(self, request: LoadRequest) -> list[Any]:
-        if request.samples is not None:
+    def _fetch(self, part: Part) -> Any:
+        if (samples := part.samples) is not None:
             # They may be loaded again.
-            return (
-                list(map(batches.private_copy, request.samples))
-                if self._collate
-                else request.samples
-            )
+            samples = list(map(batches.private_copy, samples)) if self._collate else samples
+            return samples[0] if self._is_prebatched else samples
+        if self._is_prebatched:
+            return self.dataset[key_of(part)]
         if fetch_many := getattr(self.dataset, "__getitems__", None):
-            samples: list[Any] = fetch_many(list(request.numbers))
-            return samples
-        return [self.dataset[number] for number in request.numbers]
+            return fetch_many(list(part.keys))
+        return [self.dataset[key] for key in part.keys]
 
 
 class Loader:

@@ -1,50 +1,167 @@
-"""Reading an IterableDataset so that an epoch's samples do not depend on the epochs read before."""
+"""`shoal.Streams`: one stream for each micro-batch of a step, so a replica reads only its own."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from shoal.training.data import seeding
-from shoal.training.data.generators import Generators, States
+from shoal.errors import UsageError
+from shoal.training.data import batches, seeding
+from shoal.training.data.generators import Generators
+from shoal.training.data.parts import Part
+from shoal.training.state.encoded import Encoded
+from shoal.training.state.progress import StreamPosition
 
 
-class StreamReader:
-    """One epoch, in blocks of `size` samples. Block n draws under (*key, n * stride)."""
+class Streams:
+    """In place of a dataset. `open_stream(index, count)` returns the samples for micro-batch
+    `index` of every step, where `count` is the number of micro-batches in a step."""
+
+    def __init__(self, open_stream: Callable[[int, int], Iterable[Any]]) -> None:
+        if not callable(open_stream):
+            raise UsageError(
+                "shoal.Streams takes a function open_stream(index, count), and got a "
+                f"{type(open_stream).__name__}"
+            )
+        self._open_stream = open_stream
+
+
+@dataclass(frozen=True)
+class _Block:
+    samples: list[Any]
+    state: Encoded | None
+    """The stream's, once these had been read."""
+
+    @property
+    def digest(self) -> str:
+        return batches.digest(self.samples).value
+
+
+@dataclass
+class _Cursor:
+    """An open stream. It is read one block ahead, so as to see its end coming."""
+
+    blocks: Iterator[_Block]
+    offset: int
+    current: _Block
+    next: _Block
+
+    def advance(self) -> None:
+        self.offset, self.current, self.next = self.offset + 1, self.next, next(self.blocks)
+
+
+class OpenStreams:
+    """Those of one epoch that this replica has needed so far."""
 
     def __init__(
-        self, dataset: Any, size: int, key: seeding.Key, *, epoch: int | None, stride: int = 1
+        self,
+        streams: Streams,
+        key: tuple[int, int],
+        shape: tuple[int, int],
+        on_block: Callable[[], None],
+        note: Callable[[str], None],
+        *,
+        drop_last: bool,
     ) -> None:
-        self._dataset, self._size, self._epoch = dataset, size, epoch
-        self._key, self._stride = key, stride
+        """`key` is the seed and the epoch; `shape` the streams' number and a block's size."""
+        self._open_stream, self._on_block, self._note = streams._open_stream, on_block, note
+        self.epoch, self._key = key[1], (key[0], "streams", key[1])
+        (self._count, self._size), self._drop_last = shape, drop_last
+        self._cursors: dict[int, _Cursor] = {}
+        self.can_seek = True
+        """False once a stream's `state_dict` has proved to leave something out."""
         self._generators = Generators()
-        self._generators.search({"data": dataset})
-        self._states: States = {}
-        """The dataset's own generators, as the last read left them."""
-        self._samples: Iterator[Any] = iter(())
-        self._blocks = 0
+        """Those that outlast a stream, and so may be shared by several."""
+        self._generators.search({"data": self._open_stream})
 
-    def read(self) -> list[Any]:
-        """The last block is short, and those after it are empty."""
-        advancing, self._blocks = self._generators.advancing, self._blocks + 1
-        known, samples = len(advancing), self._read(self._blocks - 1)
-        while len(advancing) > known:  # It should have been keyed from the epoch's start.
-            known = len(advancing)
-            for block in range(self._blocks):
-                samples = self._read(block)
-        return samples
+    def part(self, index: int, offset: int, position: StreamPosition, ahead: int = 0) -> Part:
+        """Of the step at `offset`, before which the stream stood at `position`, or of the next."""
+        if position.has_ended:
+            return Part((), [])
+        cursor = self._cursor(index, offset, position)
+        samples = (cursor.next if ahead else cursor.current).samples
+        start = (offset + ahead) * self._size
+        return Part(range(start, start + len(samples)), samples)
 
-    def _read(self, block: int) -> list[Any]:
+    def position_after(self, index: int, offset: int, position: StreamPosition) -> StreamPosition:
+        if position.has_ended:
+            return position
+        cursor = self._cursor(index, offset, position)
+        samples = position.samples + len(cursor.current.samples)
+        if not cursor.next.samples:
+            return StreamPosition(samples, has_ended=True)
+        return StreamPosition(samples, cursor.current.state, cursor.next.digest)
+
+    def _cursor(self, index: int, offset: int, position: StreamPosition) -> _Cursor:
+        while True:  # Whichever read first shows that a shared generator advances is done again.
+            known = len(self._generators.advancing)
+            cursor = self._cursors.get(index)
+            if cursor and cursor.offset == offset - 1:
+                cursor.advance()
+            elif cursor is None or cursor.offset != offset:
+                cursor = self._cursors[index] = self._seek(index, offset, position)
+            if len(self._generators.advancing) == known:
+                return cursor
+            self._cursors = {}
+
+    def _seek(self, index: int, offset: int, position: StreamPosition) -> _Cursor:
+        known = len(self._generators.advancing)
+        if position.state and self.can_seek:
+            cursor = self._open(index, offset, position.state)
+            if (
+                cursor.current.digest == position.upcoming
+                or len(self._generators.advancing) > known
+            ):
+                return cursor
+            self.can_seek = False
+            self._note(
+                f"stream {index} goes on otherwise from its state_dict, as one with a shuffle "
+                "buffer does, so it is read again from the epoch's start"
+            )
+        cursor = self._cursors.get(index) or self._open(index, 0, None)
+        while cursor.offset < offset:
+            cursor.advance()
+        # The first is opened twice, so that even a job that is never disturbed is told.
+        is_probed = (index, offset) == (0, 0)
+        expected = next(self._blocks(0, 0, None)).digest if is_probed else position.upcoming
+        is_keyed = len(self._generators.advancing) == known
+        if expected and is_keyed and cursor.current.digest != expected:
+            raise UsageError(
+                f"stream {index} is not repeatable: it gave other samples when it was opened "
+                "again. Give its shuffle a seed, list its files in order, and let open_stream make "
+                "a new object each time"
+            )
+        return cursor
+
+    def _open(self, index: int, offset: int, state: Encoded | None) -> _Cursor:
+        blocks = self._blocks(index, offset, state)
+        return _Cursor(blocks, offset, next(blocks), next(blocks))
+
+    def _blocks(self, index: int, first: int, state: Encoded | None) -> Iterator[_Block]:
         generators = self._generators
         with generators.preserved():
-            if block:
-                generators.restore(self._states)
-            else:
-                seeding.reseed(*self._key)
-                generators.reseed(*self._key, only=generators.advancing)
-                if self._epoch is not None and hasattr(self._dataset, "set_epoch"):
-                    self._dataset.set_epoch(self._epoch)
-                self._samples = iter(self._dataset)
-            seeding.reseed(*self._key, block * self._stride)
-            samples = list(itertools.islice(self._samples, self._size))
-            self._states = generators.states()
-        return samples
+            self._reseed()  # Alike for all streams, which may each take a part of one shuffle.
+            stream: Any = self._open_stream(index, self._count)
+            if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
+                raise UsageError(
+                    f"open_stream must return an iterable of samples, not a {type(stream).__name__}"
+                )
+            if hasattr(stream, "set_epoch"):
+                stream.set_epoch(self.epoch)
+            if state:
+                stream.load_state_dict(state.decode())
+            samples = iter(stream)
+        has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        for number in itertools.count(first):
+            self._on_block()
+            with generators.preserved():
+                self._reseed(index, number)
+                block = list(itertools.islice(samples, self._size))
+            if self._drop_last and len(block) < self._size:
+                block = []
+            saved = Encoded.of(stream.state_dict(), "a stream's state") if has_state else None
+            yield _Block(block, saved)
+
+    def _reseed(self, *place: int) -> None:
+        seeding.reseed(*self._key, *place)
+        self._generators.reseed(*self._key, *place, only=self._generators.advancing)

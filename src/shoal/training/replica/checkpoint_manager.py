@@ -1,16 +1,19 @@
 """When a replica writes a checkpoint, how hard it tries, and how a job starts from one."""
 
 import copy
+import os
 import time
 from collections.abc import Callable
 
+from shoal.common.checkpoint_format.layout import START_VARIABLE
+from shoal.common.job import start_point
 from shoal.common.units import format_duration
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
 from shoal.training.checkpoint import retries
 from shoal.training.checkpoint.preflight import check_output
 from shoal.training.checkpoint.saver import Saver
-from shoal.training.checkpoint.store import Checkpoint
+from shoal.training.checkpoint.store import Checkpoint, CheckpointStore
 from shoal.training.outputs import Outputs
 from shoal.training.replica import resumption
 from shoal.training.replica.job_state import JobState
@@ -36,13 +39,17 @@ class CheckpointManager:
         """One that was applied, and the step at which it was."""
         self._job, self._outputs, self._link, self._note = job, outputs, link, link.note
         self._on_edit = on_edit
+        self._origin = os.environ.get(START_VARIABLE, "")
         self._found: tuple[Group, Checkpoint | None] | None = None
+
+    def starts_afresh(self) -> bool:
+        return not self._origin and self.saver.store.is_empty()
 
     def find_start(self, group: Group) -> Progress:
         """Where a group with no state begins. The checkpoint is verified before anyone is told,
         since a script that has skipped a call cannot go back to it."""
         if self._found is None or self._found[0] is not group:
-            self._found = group, self.saver.store.load_newest(self._note)
+            self._found = group, self._load_start()
         checkpoint = self._found[1]
         return checkpoint.progress if checkpoint else Progress()
 
@@ -53,24 +60,29 @@ class CheckpointManager:
         if checkpoint:
             self._resume(checkpoint)
         check_output(self.saver.store, self._job.state.expected_bytes())
+        if checkpoint and self._origin and self.saver.store.is_empty():
+            self.saver.saved = None
+            self.save_or_fail()  # The other job may prune it.
         self.saver.age = 0.0
         self._outputs.rewind_metrics(self._job.progress.step)
 
-    def save(self) -> bool:
+    def save(self, name: str = "") -> bool:
         """Whether the state is now in a checkpoint."""
         self.saver.flush()
         self._job.check_finite(self._job.progress.step - 1)
-        if checkpoint := self._unsaved():
+        if checkpoint := self._unsaved(name):
             self.saver.save(checkpoint)
         return self.saver.saved is not None
 
-    def save_or_fail(self, pause: Callable[[float], bool | None] = time.sleep) -> bool:
+    def save_or_fail(
+        self, pause: Callable[[float], bool | None] = time.sleep, name: str = ""
+    ) -> bool:
         """Before the last copy of the state goes. It leaves time to mend the output: as much as
         the unsaved work took. Returns False if `pause` says that the state is to stay after all."""
         patience = min(max(self.saver.age, retries.PATIENCE), _LONGEST_WAIT)
         deadline, pauses = time.monotonic() + patience, retries.pauses(_LONGEST_PAUSE)
         is_told = False
-        while not self.save():
+        while not self.save(name):
             if time.monotonic() >= deadline:
                 raise ShoalError(
                     f"the weights of step {self._job.progress.step} are lost: "
@@ -89,7 +101,8 @@ class CheckpointManager:
         return True
 
     def save_unless_another_has(self) -> None:
-        if not self.saver.store.holds((self._job.progress.step, self._job.progress.call)):
+        progress = self._job.progress
+        if not self.saver.store.holds((progress.step, progress.call), progress.timeline):
             self.save()
 
     def save_if_due(self) -> bool:
@@ -107,19 +120,34 @@ class CheckpointManager:
             self.saver.save_in_background(checkpoint)
         return True
 
-    def _unsaved(self) -> Checkpoint | None:
-        if self.saver.saved == (self._job.progress.step, self._job.progress.call):
+    def _unsaved(self, name: str = "") -> Checkpoint | None:
+        job = self._job
+        if self.saver.saved == (job.progress.step, job.progress.call) and not name:
             return None
-        progress = copy.deepcopy(self._job.progress)
+        progress, snapshot = copy.deepcopy(job.progress), job.state.snapshot()
         return Checkpoint(
-            progress, self._job.signature, self._job.platform, self._job.state.snapshot()
+            progress, job.signature, job.platform, snapshot, name, job.frozen.unchanged()
         )
+
+    def _load_start(self) -> Checkpoint | None:
+        store, origin = self.saver.store, self._origin
+        checkpoint = store.load_newest(self._note)
+        if checkpoint and origin not in ("", checkpoint.progress.origin):
+            raise ShoalError(
+                f"cannot start from {origin}: {store.location} holds the checkpoints of another "
+                "run; give a new --output-dir"
+            )
+        if checkpoint is None and origin:
+            location, folder = start_point.locate(origin)
+            if checkpoint := CheckpointStore(location).load_newest(self._note, folder):
+                checkpoint.progress.timeline, checkpoint.progress.origin = 0, origin
+        return checkpoint
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         is_alike = checkpoint.platform == self._job.platform
-        if difference := resumption.find_difference(
-            self._job.signature, checkpoint, is_alike=is_alike
-        ):
+        added = resumption.find_added(self._job.state, checkpoint)
+        signature = resumption.without(added, self._job.signature, self._job.state)
+        if difference := resumption.find_difference(signature, checkpoint, is_alike=is_alike):
             raise ShoalError(
                 f"cannot resume from {self.saver.store.location}: {difference}. "
                 "Use another output folder to start afresh"
@@ -130,7 +158,9 @@ class CheckpointManager:
         )
         self._job.progress.settings = checkpoint.progress.settings
         self.untried_edit = (edits[0], self._job.progress.step) if edits else None
-        self.saver.saved = checkpoint.position
+        self.saver.saved = None if added else checkpoint.position
+        for name in added:
+            self._note(f"{name} is not in the checkpoint, and starts from the script's value")
         self._note(f"resuming from the checkpoint of step {checkpoint.progress.step}")
         if not is_alike:
             self._job.end_exactness(

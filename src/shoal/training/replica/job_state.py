@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
 from shoal.errors import ShoalError
+from shoal.training.state.frozen import FrozenWeights
 from shoal.training.state.opening import Opening
 from shoal.training.state.progress import Progress, Signature
 from shoal.training.state.settings import Script
@@ -32,6 +33,7 @@ class JobState:
         self.phase = StepPhase.OUTSIDE_A_LOOP
         self.opening: Opening | None = None
         """That of the current step, until its first pass commits."""
+        self.frozen = FrozenWeights(state)
         self.script = Script(state)
         self.signature: Signature = {}
         """That of the live call."""

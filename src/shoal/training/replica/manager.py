@@ -97,12 +97,15 @@ class ReplicaManager:
         """Arrive at a top-level call. True once this replica holds the job's state there, False
         if the job has finished that call. `get_ready` runs only while nobody waits for it."""
         self._call, self._streams = call, streams
+        self.transfer.frozen = {}  # The script has run on since.
         while not self.holds_state:
             if call < self.job.progress.call:
                 return False
             if self._group is None:
                 if get_ready:
                     get_ready()
+                if self._peer_listener:
+                    self.transfer.take_stock()
                 self.link.publish(phase=Phase.READY)
             with self.link.progress_page.doing(Activity.WAITING):
                 self._try_for_quorum(time.monotonic(), prepared=False, between_steps=True)
@@ -261,6 +264,7 @@ class ReplicaManager:
                 self.job.platform,
                 self._progress_to_offer(group),
                 self.transfer.is_overwritten,
+                {} if self.holds_state else self.transfer.frozen,
             )
             quorum = group.agree(Regrouping(), request, decide_quorum, (QuorumRequest, Quorum))
             logger.debug(

@@ -15,6 +15,7 @@ import msgspec
 import torch
 
 from shoal.common.control.messages import (
+    QUIET_STACK_SIGNAL,
     REPLICA_VARIABLE,
     STACK_SIGNAL,
     Failure,
@@ -68,6 +69,8 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     link = AgentLink(config)
     peer_listener = PeerListener(config.listen_host, config.token)
     faulthandler.register(STACK_SIGNAL, 2, all_threads=False)
+    stack_file = tempfile.TemporaryFile("ab", buffering=0)  # noqa: SIM115 (faulthandler keeps it)
+    faulthandler.register(QUIET_STACK_SIGNAL, stack_file, all_threads=False)
     try:
         if config.disk_is_lent and not config.output_is_shared:
             raise ShoalError(
@@ -82,6 +85,7 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
     link.publish(
         pid=os.getpid(),
         port=peer_listener.port,
+        stack_file=stack_file.fileno(),
         shares_output=config.output_is_shared,
         is_on_a_gpu=device.type != "cpu",
     )

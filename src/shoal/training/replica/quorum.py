@@ -30,6 +30,8 @@ class QuorumRequest(Struct):
     """Rank 0's; or, if that holds no state, the progress of the checkpoint that it has found."""
     is_overwritten: bool = False
     """A transfer broke off, and left it with neither the job's state nor the script's start."""
+    frozen: dict[str, int] = {}
+    """A newcomer's checksums of the weights that its script has frozen."""
 
 
 class Outcome(Enum):
@@ -48,6 +50,8 @@ class Quorum(Struct):
     obsolete: list[int] = []
     refusals: dict[int, str] = {}
     mixed_platforms: str = ""
+    frozen: dict[str, int] = {}
+    """Those on which all the newcomers agree."""
 
 
 def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
@@ -90,7 +94,11 @@ def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
     others = sorted({request.platform for request in newcomers.values()} - {lead.platform})
     mixed = f"a newcomer runs {others[0]}, and the job {lead.platform}" if others else ""
     receivers = [rank for rank in newcomers if rank]
-    return Quorum(Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed)
+    held = [set(newcomers[rank].frozen.items()) for rank in receivers]
+    frozen = dict(set.intersection(*held)) if held else {}
+    return Quorum(
+        Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed, frozen=frozen
+    )
 
 
 def _difference(request: QuorumRequest, lead: QuorumRequest, where: str) -> str | None:

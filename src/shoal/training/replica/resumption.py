@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, get_args
 
+from torch.optim import Optimizer
+
 from shoal.errors import ShoalError, UsageError
 from shoal.training.checkpoint.store import Checkpoint
 from shoal.training.state.progress import (
@@ -12,7 +14,7 @@ from shoal.training.state.progress import (
     Signature,
     first_difference,
 )
-from shoal.training.state.settings import Edit, Original, Script
+from shoal.training.state.settings import Edit, Original, Script, is_a_scheduler
 from shoal.training.state.tracked import TrackedState
 
 OnEdit = Literal["refuse", "apply", "keep"]
@@ -21,6 +23,26 @@ OnEdit = Literal["refuse", "apply", "keep"]
 def check_on_edit(choice: str) -> None:
     if choice not in get_args(OnEdit):
         raise UsageError(f"on_edit is {choice!r}; it can be 'refuse', 'apply' or 'keep'")
+
+
+def find_added(state: TrackedState, checkpoint: Checkpoint) -> list[str]:
+    """What the script tracks, and did not when it wrote the checkpoint."""
+    added = [name for name in state.objects if name not in checkpoint.snapshot.outline.values]
+    if len(state.objects) - len(added) < len(checkpoint.snapshot.outline.names()):
+        return []  # Something was renamed or dropped, which the signatures will show.
+    for name in added:
+        if isinstance(obj := state.objects[name], Optimizer) or is_a_scheduler(obj):
+            raise ShoalError(
+                f"cannot resume: {name} is not in the checkpoint, and an optimizer or a scheduler "
+                "cannot begin half way through a loop; end that loop with max_steps, and track "
+                "it before another"
+            )
+    return added
+
+
+def without(added: list[str], signature: Signature, state: TrackedState) -> Signature:
+    ours = state.describe()
+    return {k: v for k, v in signature.items() if k not in ours} | state.describe(leaving=added)
 
 
 def find_difference(ours: Signature, checkpoint: Checkpoint, *, is_alike: bool) -> str | None:

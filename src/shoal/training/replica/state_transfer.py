@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
+from torch import Tensor
 
 from shoal.common.control.progress_page import Activity
 from shoal.distributed.group import Group
@@ -10,6 +11,7 @@ from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.replica.quorum import Quorum
+from shoal.training.state.frozen import Digests, find_held
 from shoal.training.state.progress import Settings
 from shoal.training.state.snapshot import Outline, Snapshot
 from shoal.training.state.tensors import raw_bytes
@@ -20,13 +22,21 @@ class _Header(Struct):
     exact: bool
     settings: list[Settings]
     checkpoint_age: float
+    held: list[int]
+    """The tensors that are not sent, since every receiver has them."""
 
 
 class StateTransfer:
     def __init__(self, job: JobState, checkpoints: CheckpointManager, link: Link) -> None:
         self.is_overwritten = False
         """Some of the job's state has been received."""
+        self.frozen: Digests = {}
+        """Of this replica's own frozen weights, while it waits to join."""
         self._job, self._checkpoints, self._link = job, checkpoints, link
+
+    def take_stock(self) -> None:
+        """For a newcomer, while nobody waits for it."""
+        self.frozen = self._job.frozen.digests()
 
     def admit(self, group: Group, quorum: Quorum, *, holds_state: bool) -> None:
         """Collective. A newcomer that this breaks off on still counts as having no state."""
@@ -37,38 +47,45 @@ class StateTransfer:
                 self._checkpoints.start_the_job()
             else:
                 self._job.check_entry(self._job.progress)
-        self.copy_from_leader(group, quorum.newcomers, None)
+        self.copy_from_leader(group, quorum.newcomers, None, quorum.frozen)
         group.barrier()
         if quorum.mixed_platforms:
             self._job.end_exactness(quorum.mixed_platforms if group.rank == 0 else "")
 
     def copy_from_leader(
-        self, group: Group, ranks: list[int], names: Collection[str] | None
+        self, group: Group, ranks: list[int], names: Collection[str] | None, frozen: Digests
     ) -> None:
         """`names` None is everything, for replicas whose own values are of no account."""
         progress, progress_page = self._job.progress, self._link.progress_page
         if group.rank == 0 and ranks:
             with progress_page.doing(Activity.COPYING_STATE):
                 snapshot = self._job.state.snapshot(names)
-            header = _Header(
-                snapshot.outline, progress.exact, progress.settings, self._checkpoints.saver.age
-            )
+                held = find_held(snapshot, frozen)
+            age = self._checkpoints.saver.age
+            header = _Header(snapshot.outline, progress.exact, progress.settings, age, held)
             with self._link.expecting_progress("the state transfer"):
-                group.hand_out(ranks, header, self._blocks(snapshot))
+                group.hand_out(ranks, header, self._blocks(_without(held, snapshot.tensors)))
         elif group.rank in ranks:
             header = group.take_header(_Header)
             progress.exact, progress.settings = header.exact, header.settings
             self._checkpoints.saver.age = header.checkpoint_age
-            self.is_overwritten = True
-            tensors = self._job.state.make_room(header.outline, in_place=names is None)
+            self.is_overwritten, self.frozen = True, {}
+            tensors = self._job.state.make_room(
+                header.outline, in_place=names is None, held=set(header.held)
+            )
             with self._link.expecting_progress("the state transfer"):
-                for tensor in tensors:
+                for tensor in _without(header.held, tensors):
                     group.take_block(raw_bytes(tensor))
             with progress_page.doing(Activity.COPYING_STATE):
                 self._job.state.load(Snapshot(header.outline, tensors))
 
-    def _blocks(self, snapshot: Snapshot) -> Iterator[memoryview]:
-        for tensor in snapshot.tensors:
+    def _blocks(self, tensors: list[Tensor]) -> Iterator[memoryview]:
+        for tensor in tensors:
             with self._link.progress_page.doing(Activity.COPYING_STATE):
                 block = raw_bytes(tensor)
             yield block
+
+
+def _without(numbers: list[int], tensors: list[Tensor]) -> list[Tensor]:
+    skipped = set(numbers)
+    return [tensor for number, tensor in enumerate(tensors) if number not in skipped]

@@ -4,13 +4,11 @@ Every micro-batch starts from the step's opening buffers, and those that micro-b
 kept. So they too are independent of who computes what.
 """
 
-from typing import Any
-
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from shoal.training.state import codec
+from shoal.training.state.encoded import Encoded
 from shoal.training.state.tensors import Packed, dtype_name, dtype_named
 from shoal.training.state.tracked import TrackedState
 
@@ -22,9 +20,7 @@ class NewBuffers(Struct, array_like=True):
     values: Packed | None = None
     shapes: list[tuple[str, tuple[int, ...]] | None] | None = None
     """Given only if some buffer changed its shape or type."""
-    attributes: Any = None
-    """Encoded, with their tensors apart."""
-    tensors: list[Packed] = []
+    attributes: Encoded | None = None
 
 
 class _Bundle:
@@ -76,13 +72,8 @@ class Buffers:
             if new.shapes or not torch.equal(latest.block, self._opening.block):
                 new.values = Packed.of(latest.block)
             self._scatter(self._opening)
-
-        def keep(_: codec.Path, tensor: Tensor) -> int:
-            new.tensors.append(Packed.of(tensor))
-            return len(new.tensors) - 1
-
         if replaced := self._attributes.restore():
-            new.attributes = codec.encode(replaced, (), keep)
+            new.attributes = Encoded.of(replaced, "a module's attribute")
         return new
 
     def adopt(self, new: NewBuffers) -> None:
@@ -94,8 +85,7 @@ class Buffers:
             self._opening.block.copy_(new.values.unpack())
             self._scatter(self._opening)
         if new.attributes:
-            tensors = [packed.spec.place(packed.unpack(), self._device) for packed in new.tensors]
-            self._attributes.adopt(codec.decode(new.attributes, tensors))
+            self._attributes.adopt(new.attributes.decode(self._device))
 
     def current(self) -> list[Tensor | None]:
         return [owner[name] for owner, name in self._slots]

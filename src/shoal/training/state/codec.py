@@ -76,7 +76,7 @@ def encode(value: Any, path: Path, keep: Callable[[Path, Tensor], int]) -> Any:
     if isinstance(value, torch.device | pathlib.Path):
         return ["device" if kind is torch.device else "path", str(value)]
     raise UsageError(
-        f"cannot track {label(path)}, of type {kind.__name__}: state may hold tensors, arrays, "
+        f"cannot track {label(path)}, of type {kind.__name__}: plain data is tensors, arrays, "
         "numbers, text and plain containers. An object with a state_dict is tracked by itself"
     )
 

@@ -29,6 +29,7 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
     # torch casts state to its parameter's type, which the original need not have had.
     for index, parameter in enumerate(parameters_of(optimizer)):
         for key, value in state.get("state", {}).get(index, {}).items():
-            if isinstance(value, Tensor):
-                cast = optimizer.state[parameter][key]
+            # A wrapper may keep that state in another optimizer.
+            cast = optimizer.state.get(parameter, {}).get(key)
+            if isinstance(value, Tensor) and isinstance(cast, Tensor):
                 optimizer.state[parameter][key] = value.to(cast.device)

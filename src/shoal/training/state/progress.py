@@ -2,27 +2,52 @@
 
 from msgspec import Struct
 
+from shoal.training.state.encoded import Encoded
+
 Signature = dict[str, str]
 """Facts about a call that all replicas, and the checkpoint that it resumes, must share."""
 
 Settings = dict[str, str]
 """What a script has said of its optimizers, schedules and limits by the time of a call."""
 
+DATASET_LENGTH = "the dataset's length"
 DATA_DIGEST = "the digest of the first micro-batch"
 OBJECTS_DIGEST = "the digest of the first micro-batch's objects"
 """In its place, for a batch that is not plain data, or that a dataset's own generator drew."""
 DIGESTS = (DATA_DIGEST, OBJECTS_DIGEST)
+ORDER_DIGEST = "the digest of the sampler's first batches"
 PARAMETER_ORDER = "the checksum of the parameters' order"
 LIMITS = ("epochs", "max_steps")
 
 
+class StreamPosition(Struct, frozen=True):
+    """Of one of `shoal.Streams`, between two steps."""
+
+    samples: int = 0
+    state: Encoded | None = None
+    upcoming: str = ""
+    """A digest of its next micro-batch's samples, which whoever opens it there must find."""
+    has_ended: bool = False
+
+
+class Result(Struct, frozen=True):
+    call: str
+    """Its name."""
+    value: Encoded
+
+
 class Progress(Struct):
     history: list[dict[str, float] | None] = []
-    """The finished top-level calls: the result of an `evaluate`, None for a `steps`."""
+    """The finished top-level calls: None for a `steps`, and the result of an `evaluate`."""
+    results: dict[int, Result] = {}
+    """Those of the other calls, by their number."""
     step: int = 0
     epoch: int = 0
     offset: int = 0
     """Steps done in this epoch."""
+    order: str = ""
+    """A digest of what a sampler has given in those steps."""
+    streams: list[StreamPosition] = []
     first_step: int = 0
     first_epoch: int = 0
     """With `first_step`, where the live call began."""
@@ -34,6 +59,10 @@ class Progress(Struct):
     """False once the job has mixed hardware or library versions."""
     settings: list[Settings] = []
     """Of each call so far."""
+    timeline: int = 0
+    """Goes up each time that the job is taken back to an earlier checkpoint."""
+    origin: str = ""
+    """Another job's checkpoint, if this one began from that."""
 
     @property
     def call(self) -> int:
@@ -41,16 +70,23 @@ class Progress(Struct):
 
     def name_of(self, call: int) -> str:
         """Of a finished one."""
+        if call in self.results:
+            return self.results[call].call
         return "run.steps" if self.history[call] is None else "run.evaluate"
 
     def finish_step(self, *, ends_epoch: bool) -> None:
         self.step += 1
+        if ends_epoch:
+            self.order, self.streams = "", []
         self.epoch, self.offset = (
             (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.offset + 1)
         )
 
-    def finish_call(self, result: dict[str, float] | None) -> None:
+    def finish_call(self, result: dict[str, float] | Result | None) -> None:
+        if isinstance(result, Result):
+            self.results[self.call], result = result, {}
         self.history.append(result)
+        self.order, self.streams = "", []
         self.epoch += self.offset > 0
         self.offset, self.first_step, self.first_epoch = 0, self.step, self.epoch
         self.stopped = False
@@ -63,10 +99,16 @@ def first_difference(
         if ours.get(key) != theirs.get(key) and key not in ignoring:
             here, there = ours.get(key, "missing"), theirs.get(key, "missing")
             difference = f"{key} is {here} {names[0]}, but {there} {names[1]}"
-            if key.startswith(("the dataset", DATA_DIGEST)):
+            if key in (DATASET_LENGTH, *DIGESTS):
                 return (
                     f"the datasets differ: {difference}. Look for an unseeded split or transform, "
                     "or an order that comes from a set or a folder listing"
+                )
+            if key == ORDER_DIGEST:
+                return (
+                    f"the samplers differ: {difference}. A sampler describes the whole job, so it "
+                    "may depend only on the epoch and on random generators, not on the rank or "
+                    "a set"
                 )
             if key == PARAMETER_ORDER:
                 return f"{difference}. Look for layers that are built in the order of a set"

@@ -136,7 +136,7 @@ class Script:
             found[_TRAINABLE] = _checksum([n for n, p in obj.named_parameters() if p.requires_grad])
         elif isinstance(obj, dict):
             found = {key: value for key, value in obj.items() if _RATE.fullmatch(str(key))}
-        elif _is_a_scheduler(obj):
+        elif is_a_scheduler(obj):
             found = dict(_flattened(obj.state_dict()))
             found |= {
                 f"{_FUNCTION}({step}){f' number {number}' if number else ''}": factor
@@ -157,7 +157,7 @@ class Script:
         return {
             f"{name} {id(obj)}": repr(obj.state_dict())
             for name, obj in self._state.objects.items()
-            if _is_a_scheduler(obj)
+            if is_a_scheduler(obj)
         }
 
 
@@ -177,7 +177,7 @@ class Original:
                 self._values[name] = [parameter.requires_grad for parameter in obj.parameters()]
             elif isinstance(obj, dict):
                 self._values[name] = dict(obj)
-            elif _is_a_scheduler(obj):
+            elif is_a_scheduler(obj):
                 self._values[name] = copy.deepcopy(obj.state_dict())
 
     def apply(self, edits: list[Edit]) -> None:
@@ -236,7 +236,7 @@ def _groups(state: TrackedState, optimizer: Optimizer) -> dict[str, dict[str, An
     }
 
 
-def _is_a_scheduler(obj: Any) -> bool:
+def is_a_scheduler(obj: Any) -> bool:
     return hasattr(obj, "optimizer") and not isinstance(obj, Optimizer | nn.Module)
 
 

@@ -38,6 +38,10 @@ class Outline(Struct):
     groups: dict[str, list[list[str]]] = {}
     """The names of each optimizer's parameters, which its state knows by position."""
 
+    def names(self) -> list[str]:
+        """Of the tracked objects. The other owners' names are not identifiers."""
+        return [name for name in self.values if name.isidentifier()]
+
 
 @dataclass
 class Snapshot:

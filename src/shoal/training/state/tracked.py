@@ -121,16 +121,20 @@ class TrackedState:
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         return [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
 
-    def describe(self) -> dict[str, str]:
-        """What must be alike for one replica's state to fit another."""
-        kinds = {f"tracked {name}": f"a {type(obj).__name__}" for name, obj in self.objects.items()}
-        shapes = {
-            f"parameter {name}": f"{dtype_name(dtype)}{list(shape)}"
-            for name, (dtype, shape) in self._shapes.items()
+    def describe(self, leaving: Collection[str] = ()) -> dict[str, str]:
+        """What must be alike for one replica's state to fit another, but for some objects."""
+        kinds = {
+            n: f"a {type(obj).__name__}" for n, obj in self.objects.items() if n not in leaving
         }
-        # Gradients are exchanged by position.
-        order = zlib.crc32(repr(list(self.parameters)).encode())
-        return kinds | shapes | {PARAMETER_ORDER: f"{order:08x}"}
+        shapes = {
+            name: f"{dtype_name(dtype)}{list(shape)}"
+            for name, (dtype, shape) in self._shapes.items()
+            if name.partition(".")[0] not in leaving
+        }
+        order = zlib.crc32(repr(list(shapes)).encode())  # Gradients are exchanged by position.
+        signature = {f"tracked {name}": kind for name, kind in kinds.items()}
+        signature |= {f"parameter {name}": shape for name, shape in shapes.items()}
+        return signature | {PARAMETER_ORDER: f"{order:08x}"}
 
     def snapshot(
         self, names: Collection[str] | None = None, *, with_attributes: bool = True
@@ -167,9 +171,11 @@ class TrackedState:
                     moments = (spec.allocate().zero_() for _ in range(2))
                     self._reserve.setdefault(spec, []).extend(moments)
 
-    def make_room(self, outline: Outline, *, in_place: bool) -> list[Tensor]:
+    def make_room(
+        self, outline: Outline, *, in_place: bool, held: Collection[int] = ()
+    ) -> list[Tensor]:
         """Tensors to receive a snapshot in. `in_place` uses the modules' own, which saves a copy
-        and leaves them garbled if the transfer breaks off."""
+        and leaves them garbled if the transfer breaks off. The `held` ones are not received."""
         room: dict[int, Tensor] = {}
         if in_place:
             own = self.snapshot(self.modules, with_attributes=False)
@@ -178,8 +184,9 @@ class TrackedState:
                 number = places.get((entry.owner, entry.key))
                 if number is not None and own.outline.specs[number] == outline.specs[entry.tensor]:
                     tensor = own.tensors[number]
-                    if tensor.is_cpu and tensor.is_contiguous():
+                    if entry.tensor in held or (tensor.is_cpu and tensor.is_contiguous()):
                         room[entry.tensor] = tensor
+        assert room.keys() >= set(held)
         reserve, self._reserve = self._reserve, {}
         for number, spec in enumerate(outline.specs):
             if number not in room:

@@ -1,0 +1,161 @@
+"""The checkpoints of one output, as files: listing, checking, adding and removing them."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import xxhash
+
+from shoal.common.checkpoint_format import layout, manifest
+from shoal.common.checkpoint_format.layout import Entry
+from shoal.common.checkpoint_format.manifest import DamageError, Files
+
+
+class Catalog:
+    def __init__(self, files: Any, output_root: str) -> None:
+        """`files` is an fsspec file system."""
+        self.files, self.root = files, f"{output_root}/{layout.FOLDER}"
+        self.is_local = files.protocol[0] == "file"
+
+    def all(self) -> list[Entry]:
+        """The greatest first, unfinished ones too."""
+        return sorted(filter(None, map(Entry.parse, self.names_in(""))), reverse=True)
+
+    def finished(self) -> list[Entry]:
+        return list(filter(self.is_finished, self.all()))
+
+    def current(self) -> list[Entry]:
+        """The finished ones of the latest timeline. The others are set aside."""
+        entries = self.finished()
+        return [entry for entry in entries if entry.timeline == entries[0].timeline]
+
+    def is_finished(self, entry: Entry) -> bool:
+        """One that has lost its manifest since is finished, and damaged."""
+        names = self.names_in(entry.folder)
+        return layout.MANIFEST in names or (bool(names) and layout.DRAFT not in names)
+
+    def names_in(self, folder: str) -> list[str]:
+        return list(self.sizes_in(folder))
+
+    def sizes_in(self, folder: str) -> dict[str, int]:
+        try:
+            found = self.files.ls(f"{self.root}/{folder}".rstrip("/"), detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {file["name"].rstrip("/").rpartition("/")[2]: file["size"] for file in found}
+
+    def read_manifest(self, entry: Entry) -> bytes:
+        with self.reading(f"{entry.folder}/{layout.MANIFEST}") as file:
+            return bytes(file.read())
+
+    def files_of(self, entry: Entry) -> Files:
+        return manifest.unseal(self.read_manifest(entry), Files, entry.folder)
+
+    def verify(self, entry: Entry) -> Files:
+        """Raises DamageError. Nothing is loaded."""
+        files = self.files_of(entry)
+        for path, expected in files.by_path(entry.folder).items():
+            if self.checksum(path) != expected:
+                raise DamageError(f"{path.rpartition('/')[2]} does not match its checksum")
+        return files
+
+    def checksum(self, path: str) -> str:
+        with self.reading(path) as file:
+            return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+
+    @contextlib.contextmanager
+    def reading(self, path: str) -> Iterator[Any]:
+        try:
+            with self.files.open(f"{self.root}/{path}", "rb") as file:
+                yield file
+        except FileNotFoundError as error:
+            raise DamageError(f"a file is missing ({error})") from error
+
+    @contextlib.contextmanager
+    def writing(self, path: str, *, draft: str = "") -> Iterator[BinaryIO]:
+        """With a `draft` to write to first, the file appears whole, as an object does by itself."""
+        target = f"{self.root}/{path}"
+        written = f"{self.root}/{draft}" if draft and self.is_local else target
+        with self.files.open(written, "wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        if written != target:
+            self.files.mv(written, target)
+            for folder in (target.rpartition("/")[0], self.root):  # Before an older one is pruned.
+                fd = os.open(folder, os.O_RDONLY)
+                with contextlib.suppress(OSError):
+                    os.fsync(fd)
+                os.close(fd)
+
+    @contextlib.contextmanager
+    def adding(self, entry: Entry) -> Iterator[None]:
+        """Round the writing of its files and its `commit`. If that raises, nothing is left."""
+        try:
+            self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
+            self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
+            yield
+        except BaseException:
+            self.remove(entry)
+            raise
+
+    def commit(self, entry: Entry, sealed: bytes) -> None:
+        draft = f"{entry.folder}/{layout.DRAFT}"
+        with self.writing(f"{entry.folder}/{layout.MANIFEST}", draft=draft) as file:
+            file.write(sealed)
+        if not self.is_local:
+            self.files.rm_file(f"{self.root}/{draft}")
+
+    def begin_timeline(self, start: Entry) -> None:
+        """With a copy, which no late writer of the old timeline will prune."""
+        files = self.verify(start)
+        copy = Entry.new(self.all()[0].timeline + 1, start.position)
+        with self.adding(copy):
+            for name in files.checksums:
+                with (
+                    self.reading(f"{start.folder}/{name}") as source,
+                    self.writing(f"{copy.folder}/{name}") as target,
+                ):
+                    shutil.copyfileobj(source, target, 8 << 20)
+            self.commit(copy, self.read_manifest(start))
+
+    def prune(self, saved: Entry, keep: int) -> None:
+        """Only what lies at or before a checkpoint that is known to be good may go."""
+        positions: set[layout.Position] = set()
+        names = {saved.name} - {""}
+        for entry in self.all():
+            if entry.timeline != saved.timeline or entry.position > saved.position:
+                continue
+            if not self.is_finished(entry):
+                self.remove(entry)
+            elif entry.name:
+                if entry.name in names and entry != saved:
+                    self.remove(entry)
+                names.add(entry.name)
+            elif entry.position in positions or len(positions) < keep:
+                positions.add(entry.position)
+            else:
+                self.remove(entry)
+        self._prune_frozen()
+
+    def remove(self, entry: Entry) -> None:
+        with contextlib.suppress(Exception):
+            # The draft last: without it, what a kill leaves here would look like damage.
+            for name in sorted(self.names_in(entry.folder), key=layout.DRAFT.__eq__):
+                self.files.rm(f"{self.root}/{entry.folder}/{name}", recursive=True)
+            self.files.rm(f"{self.root}/{entry.folder}", recursive=True)
+
+    def _prune_frozen(self) -> None:
+        """A writer's draft comes before its frozen files, and has no manifest to read yet. So with
+        those files listed first, this raises before it could remove one that is about to count."""
+        unused = {f"{layout.FROZEN}/{name}" for name in self.names_in(layout.FROZEN)}
+        for entry in self.all() if unused else ():
+            unused -= self.files_of(entry).by_path(entry.folder).keys()
+            if not unused:
+                return
+        for path in unused:
+            self.files.rm_file(f"{self.root}/{path}")
