@@ -219,6 +219,7 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     space.wait_for(lambda s: s["status"] == "RUNNING" and s["step"] > reached, "kept")
     assert listening(space, "kept-launcher") == {(OWN, 7462), (OWN, 7463), ("127.0.0.1", 7463)}
     assert {host for host, _ in listening(space, "kept-worker-0")} == {OWN}
+    assert "count.py" in space.shoal("stacks", "kept").stdout
     step = re.search(r"suspended at step (\d+)", space.shoal("suspend", "kept").stdout)[1]
     assert 1 << 29 < int(re.search(r"free (\d+)", space.log("kept"))[1]) < 1 << 30
     change = '--patch={"spec": {"storage": 0}}'
@@ -229,10 +230,11 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     space.kubectl("delete", "pods", "kept-launcher", "lost-launcher")
     assert "were lost" in space.wait_for(lambda s: s["status"] == "FAILED" and s["message"], "lost")
     assert "was lost" in space.shoal("download", "lost", status=1).stderr
-    space.shoal("resume", "kept", "--workers=2")
+    space.shoal("resume", "kept", "--workers=2", "--from", step)
     resumed = wait_until(lambda: re.search(r"resuming from .* step (\d+)", space.log("kept")))
     assert resumed[1] == step
     space.wait_for_workers(2, "kept")
+    assert "-timeline-1" in space.shoal("checkpoints", "kept").stdout.splitlines()[-1]
 
 
 def test_an_output_that_would_go_with_a_pod_is_refused(space):

@@ -14,6 +14,7 @@ import torch
 from shoal.common.job.status import State
 from tests.acts import gate, suspend
 from tests.harness import python, shoal, wait_until
+from tests.training.test_day_two import LOOP, SET_UP, listed
 from tests.training.test_unsaved_work import classifier_after
 
 CLASSIFIER = python("classifier.py", "--checkpoint-every", 4)
@@ -87,6 +88,15 @@ def test_suspend_resume_and_download(lab, calm, server):
     torch.testing.assert_close(weights, dict(torch.load(folder / "model.pt")), rtol=0, atol=0)
     metrics = (folder / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in metrics] == list(range(20))
+
+
+def test_a_job_with_frozen_weights_goes_back(lab, server):
+    trial = lab.start(lab.script(SET_UP + LOOP), output_dir="s3://bucket/back")
+    expected = trial.result()
+    assert shoal("resume", trial.name, "--from", "best").returncode == 0
+    assert trial.result() == expected and len(trial.trace("step", step=3)) == 2
+    assert [entry["set_aside"] for entry in listed(trial.name)] == [True] * 5 + [False] * 4
+    assert len(server.files.ls("bucket/back/checkpoints/frozen")) == 1
 
 
 def test_a_store_that_refuses_us_is_not_taken_for_an_empty_one(lab, server):
