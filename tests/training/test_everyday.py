@@ -76,7 +76,8 @@ def test_a_value_that_dies_with_its_leader_is_never_taken_for_none(lab):
 @pytest.mark.parametrize("first", [0, 4], ids=["at once", "later"])
 def test_samplers_that_differ_are_refused(lab, first):
     script = (
-        "import rig, torch\n"
+        "import rig, torch, shoal.training.data.samplers as samplers\n"
+        "samplers._PROBED_BATCHES = 2\n"
         "run, order = rig.join(), list(range(12))\n"
         f"if rig.WORKER: order[{first} : {first} + 2] = reversed(order[{first} : {first} + 2])\n"
         "run.track(model=torch.nn.Linear(1, 1))\n"

@@ -78,10 +78,13 @@ class ByEpoch:
         return iter(random.Random(self.epoch).sample(range(40), 40))
 
 
-class InPlace(list):
+class InPlace:
+    def __init__(self, indices):
+        self.indices = list(indices)
+
     def __iter__(self):
-        random.shuffle(self)
-        return super().__iter__()
+        random.shuffle(self.indices)
+        return iter(self.indices)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,11 @@ def test_a_sampler_may_be_endless(run):
     assert len(steps) == 30 and not any(step.ends_epoch for step in steps)
 
 
+class Unseeded:
+    def __iter__(self):
+        return iter(random.Random().sample(range(40), 40))
+
+
 class SelfCounting(ByEpoch):
     set_epoch = property()
 
@@ -126,13 +134,14 @@ class SelfCounting(ByEpoch):
         (DataLoader(Counting(), num_workers=2), {}, "num_workers=2.*shoal.Streams"),
         (DataLoader(range(40), sampler=SelfCounting()), {}, "counts its own epochs"),
         (DataLoader(range(9), sampler=(n for n in range(9))), {}, "cannot be copied"),
+        (DataLoader(range(40), sampler=Unseeded()), {}, "the sampler is not repeatable"),
         (DataLoader(range(9), 10, drop_last=True), {}, "yields no batch"),
         (DataLoader(range(9)), {"collate_fn": list}, "own settings, and collate_fn"),
         (DataLoader(range(9)), {"shuffle": False}, "own settings, and shuffle"),
         (DataLoader(range(9)), {"micro_batches": None}, "micro_batches=8"),
         (range(9), {"batch_size": 1}, "micro_batches is for a DataLoader"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_loader_that_cannot_keep_the_promise_is_refused(epochs, loader, options, cause):
     with pytest.raises(shoal.ShoalError, match=cause):
@@ -148,13 +157,40 @@ for step in run.steps(dataset, max_steps=steps, **sizes):
 """
 
 
-def test_a_sampler_that_has_changed_half_way_through_an_epoch_is_refused(execute):
+def test_a_sampler_that_has_changed_half_way_through_an_epoch_is_refused(execute, monkeypatch):
     def loader(order):
         return {"dataset": DataLoader(range(9), sampler=order), "sizes": {"micro_batches": 2}}
 
+    monkeypatch.setattr("shoal.training.data.samplers._PROBED_BATCHES", 2)
     execute(RESUMED, steps=3, **loader([0, 1, 2, 3, 4, 5, 6, 7]))
     with pytest.raises(shoal.ShoalError, match="does not give the order that the job has followed"):
         execute(RESUMED, steps=4, **loader([0, 1, 3, 2, 4, 5, 6, 7]))
+
+
+CURRICULUM = """
+class Easiest:
+    count = 6
+    def __iter__(self): return iter(torch.randperm(self.count).tolist())
+    def state_dict(self): return {"count": self.count}
+    def load_state_dict(self, state): self.count = state["count"]
+
+run, seen, sampler = shoal.join(), {"batches": []}, Easiest()
+run.track(seen=seen, **({"sampler": sampler} if is_tracked else {}))
+loader = torch.utils.data.DataLoader(range(99), sampler=sampler)
+for step in run.steps(loader, micro_batches=2, max_steps=steps):
+    seen["batches"].append([batch.item() for batch in step])
+    sampler.count = 7 + step.index
+"""
+
+
+def test_a_sampler_that_the_loop_changes_is_tracked_or_refused(execute):
+    calm = execute(CURRICULUM, steps=9, is_tracked=True, out="calm").seen["batches"]
+    assert sorted(sample for step in calm[3:8] for sample in step) == list(range(9))
+    for steps in (2, 3, 5, 9):
+        resumed = execute(CURRICULUM, steps=steps, is_tracked=True).seen["batches"]
+    assert resumed == calm
+    with pytest.raises(shoal.ShoalError, match=r"add the sampler itself to run\.track"):
+        execute(CURRICULUM.replace("def load_", "def no_"), steps=2, is_tracked=False, out="other")
 
 
 def test_streams_end_one_by_one(epochs):
@@ -211,6 +247,22 @@ def test_streams_resume_by_their_state_if_that_is_whole(execute, slip, capsys):
     Numbers.reads = 0
     assert execute(RESUMED, steps=32, **streams).seen == calm
     assert (Numbers.reads > 12 * 30, "read again" in capsys.readouterr().err) == (slip, slip)
+
+
+class RarelyAugmented(Numbers):
+    def __init__(self, index, _):
+        super().__init__(1000 * index)
+        self.generator = random.Random(index)
+
+    def __iter__(self):
+        return (-n if self.generator.random() < 0.03 else n for n in super().__iter__())
+
+
+def test_a_generator_that_a_streams_state_leaves_out_is_noticed(execute):
+    streams = {"dataset": shoal.Streams(RarelyAugmented), "sizes": SIZES}
+    calm = execute(RESUMED, steps=20, out="calm", **streams).seen
+    execute(RESUMED, steps=2, **streams)
+    assert execute(RESUMED, steps=20, **streams).seen == calm
 
 
 def test_a_generator_that_streams_share_is_keyed(execute):

@@ -158,7 +158,7 @@ def test_bad_arguments_to_steps(run, model, dataset, options, cause):
     ("thing", "cause"),
     [
         (3, "Keep plain values in a dict"),
-        ({"callback": print}, "cannot track thing.callback"),
+        ({"callback": print}, "cannot keep thing.callback"),
         (nn.DataParallel(nn.Linear(1, 1)), "use the plain model"),
         (nn.LazyLinear(1), "lazy parameters"),
         (torch.optim.SGD(nn.Linear(1, 1).parameters()), "that is not tracked"),

@@ -45,7 +45,8 @@ def test_predictions_give_scikit_learns_auc(run, shuffle):
         (range(5), lambda b: b.expand(len(b), -1), r"shape \[2\] for one batch.*\[1\].*pad it"),
         (range(5), torch.sum, "use run.evaluate for a mean"),
         (range(5), str, "is a str; return a tensor or a list"),
-        (range(5), lambda b: [print], "plain data is"),
+        (range(5), lambda b: [print] * len(b), "plain data is"),
+        (range(5), lambda b: [b, b, b], "return a tuple for several results"),
         (shoal.Streams(print), list, "is for run.steps"),
     ],
 )

@@ -70,9 +70,9 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
 
 
 def checkpoints(found: "list[CheckpointInfo]") -> str:
-    rows = [["STEP", "NAME", "SIZE", "STATUS", "PATH"]]
+    rows = [["STEP", "NAME", "BYTES", "STATUS", "PATH"]]
     for each in found:
-        size, status = f"{each.bytes / 2**20:.1f}Mi", "SET-ASIDE" if each.set_aside else "CURRENT"
+        size, status = f"{each.bytes:,}", "SET-ASIDE" if each.set_aside else "CURRENT"
         rows.append([str(each.step), each.name or "-", size, status, each.path])
     return table(rows)
 

@@ -6,9 +6,12 @@ and beside any other rows. The rows' sums are then added as one vector.
 
 import functools
 from collections.abc import Iterable
+from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from shoal.errors import UsageError
 
 _EXACT_BITS = 53
 _VALUES_AT_ONCE = 1 << 20
@@ -17,6 +20,8 @@ _ON_AN_ACCELERATOR = 1 << 24
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+    if isinstance(parameters, nn.Module) or not isinstance(max_norm, Real | Tensor) or max_norm < 0:
+        raise UsageError("run.clip_grad_norm_ takes model.parameters(), and a norm of at least 0")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     gradients = [p.grad for p in parameters if p.grad is not None]
     if not gradients:

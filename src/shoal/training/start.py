@@ -89,6 +89,8 @@ def join(
     check_count("seed", seed, 0)
     check_count("threads", threads, 1)
     check_on_edit(on_edit)
+    if deterministic not in (True, False):
+        raise UsageError(f"deterministic is True or False, not {deterministic!r}")
     saver.store.keep = check_count("keep_checkpoints", keep_checkpoints, 1)
     wants_shared_memory()
     saver.interval = Interval.parse(checkpoint_every)

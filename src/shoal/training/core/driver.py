@@ -210,6 +210,7 @@ class Driver:
             step = self._close_step()
             job.progress.stopped = True
             self._calls.keep_checkpoints(step.checkpoint_names)
+        self._feed.check_unchanged()
         self.close()
         self._state.helpers.end_loop()
         job.check_finite(job.progress.step - 1)
@@ -287,6 +288,8 @@ class Driver:
         if not step.opened_finite or step.had_a_bad_loss:
             job.check_finite(step.index if step.opened_finite else step.index - 1)
         untracked.check()
+        if step.ends_epoch:
+            self._feed.check_unchanged()
         if step.is_inspected:  # The script may have built more since.
             untracked.search(step.index)
         self.step, self._feed.loads_per_step = None, step.loads

@@ -16,9 +16,10 @@ from shoal.training.core.calls import Calls
 from shoal.training.core.loop_spec import LoopSpec
 from shoal.training.data import batches
 from shoal.training.data.loader import Fetcher, Loader, LoadRequest
-from shoal.training.data.parts import GlobalBatch, Part
-from shoal.training.data.samplers import other_order
+from shoal.training.data.parts import GlobalBatch, Part, Source
+from shoal.training.data.samplers import SamplerSource, other_order, tracked_layers
 from shoal.training.data.streams import OpenStreams, Streams
+from shoal.training.state.encoded import Encoded
 from shoal.training.state.progress import (
     DATA_DIGEST,
     DATASET_LENGTH,
@@ -57,8 +58,10 @@ class Feed(ABC):
 
     @staticmethod
     def open(calls: Calls, spec: LoopSpec) -> "Feed":
-        kind = _StreamsFeed if isinstance(spec.data.dataset, Streams) else _SourceFeed
-        return kind(calls, spec)
+        if isinstance(spec.data.dataset, Streams):
+            return _StreamsFeed(calls, spec)
+        has_sampler = spec.data.loader is not None and not spec.data.is_a_stream
+        return (_SamplerFeed if has_sampler else _SourceFeed)(calls, spec)
 
     @abstractmethod
     def describe(self) -> Signature: ...
@@ -69,6 +72,9 @@ class Feed(ABC):
 
     def positions_after(self, share: range) -> list[StreamPosition]:
         return []
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raises if the script has changed the data's order in a way that a newcomer would miss."""
 
     def request(self, index: int, repeat: int) -> LoadRequest:
         """Its part is empty if a stream has ended."""
@@ -123,17 +129,14 @@ class _SourceFeed(Feed):
         self.is_slow_to_seek = spec.data.is_a_stream
 
     def describe(self) -> Signature:
+        return self._describe(self._source)
+
+    def _describe(self, source: Source) -> Signature:
         """Equal weights do not prove equal data, so this loads one micro-batch to compare."""
-        data, signature = self._spec.data, self._spec.describe()
-        # A sampler may depend on tracked state, so its epoch is drawn only once that is there.
-        first = (self._source if data.is_a_stream else self._spec.open(self._calls.seed)).batch_at(
-            0, 0
-        )
+        data, signature, first = self._spec.data, self._spec.describe(), source.batch_at(0, 0)
         digest = self._loader.digest(LoadRequest((self._calls.seed, "probe"), first.parts[0]))
         if not data.is_a_stream:
             signature[DATASET_LENGTH] = str(len(data.dataset))
-        if first.order:
-            signature[ORDER_DIGEST] = first.order
         return signature | {DATA_DIGEST if digest.is_plain else OBJECTS_DIGEST: digest.value}
 
     def seek(self) -> None:
@@ -151,6 +154,46 @@ class _SourceFeed(Feed):
             yield len(batch.parts), batch.parts.__getitem__
             progress.finish_step(ends_epoch=batch.ends_epoch)
             batch = self._source.peek(progress.epoch, progress.offset)
+
+
+class _SamplerFeed(_SourceFeed):
+    """A sampler either stays as it is, or is tracked."""
+
+    _source: SamplerSource
+
+    def __init__(self, calls: Calls, spec: LoopSpec) -> None:
+        super().__init__(calls, spec)
+        assert spec.data.loader is not None
+        self._tracked = tracked_layers(spec.data.loader, calls.manager.job.state.holds)
+        self._probe = ""
+
+    def describe(self) -> Signature:
+        if self._tracked:  # A newcomer's has yet to get the job's state.
+            return self._spec.describe() | {DATASET_LENGTH: str(len(self._spec.data.dataset))}
+        self._probe = self._source.probe()
+        if self._source.probe() != self._probe:
+            raise UsageError(
+                "the sampler is not repeatable: it gave another order when it was drawn again. "
+                "Let it draw from a global generator, or from one that it keeps as an attribute"
+            )
+        # With a source of its own, since the real first epoch may come later.
+        return {ORDER_DIGEST: self._probe} | self._describe(self._spec.open(self._calls.seed))
+
+    def seek(self) -> None:
+        progress = self._progress
+        if self._tracked and progress.offset == 0:
+            states = {depth: layer.state_dict() for depth, layer in self._tracked.items()}
+            progress.sampler = Encoded.of(states, "the sampler's state")
+        if progress.sampler and (progress.offset == 0 or not self._source.states):
+            self._source.states = progress.sampler.decode(self._calls.device)
+        super().seek()
+
+    def check_unchanged(self) -> None:
+        if self._probe and self._source.probe() != self._probe:
+            raise UsageError(
+                "the sampler was changed during the loop, and a newcomer's would not be; give it "
+                "state_dict and load_state_dict, and add the sampler itself to run.track(...)"
+            )
 
 
 class _StreamsFeed(Feed):

@@ -24,7 +24,10 @@ class Prediction(Struct, array_like=True):
     @classmethod
     def of(cls, part: Part, output: Any, *, is_prebatched: bool) -> "Prediction":
         is_numbered = part.numbers is part.keys and not is_prebatched
-        return cls(list(part.keys) if is_numbered else [], Encoded.of(_plain(output), _NAME))
+        return cls(
+            list(part.keys) if is_numbered else [],
+            Encoded.of(_plain(output, None if is_prebatched else len(part)), _NAME),
+        )
 
 
 def join(predictions: list[Prediction]) -> Any:
@@ -34,11 +37,11 @@ def join(predictions: list[Prediction]) -> Any:
     return _join([prediction.output.decode() for prediction in predictions], rows, _NAME)
 
 
-def _plain(output: Any) -> Any:
+def _plain(output: Any, samples: int | None) -> Any:
     if isinstance(output, Mapping):
-        return {key: _plain(value) for key, value in output.items()}
+        return {key: _plain(value, samples) for key, value in output.items()}
     if isinstance(output, tuple):
-        return tuple(map(_plain, output))
+        return tuple(_plain(value, samples) for value in output)
     if isinstance(output, Tensor | np.ndarray) and output.ndim == 0:
         raise UsageError(
             f"{_NAME} is one number for a whole batch; return a row for each sample, or use "
@@ -49,7 +52,13 @@ def _plain(output: Any) -> Any:
             f"{_NAME} is a {type(output).__name__}; return a tensor or a list with an entry for "
             "each sample, or a tuple or dict of those"
         )
-    return output
+    if isinstance(output, list) and samples not in (None, len(output)):
+        raise UsageError(
+            f"{_NAME} is a list of {len(output)} for a batch of {samples}; a list has an entry for "
+            "each sample, so return a tuple for several results"
+        )
+    is_text = isinstance(output, np.ndarray) and output.dtype.kind in "OUS"
+    return np.asarray(output).tolist() if is_text else output
 
 
 def _join(outputs: Sequence[Any], rows: list[int] | None, name: str) -> Any:

@@ -49,6 +49,9 @@ class Generators:
                 twin = path.partition(".")[0], _as_bytes(_state_of(generator))
                 self._keys[path] = twins.setdefault(twin, path)
 
+    def found(self) -> list[Any]:
+        return list(self._found.values())
+
     def states(self) -> States:
         return {path: _state_of(generator) for path, generator in self._found.items()}
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from shoal.training.data.stream_reader import StreamReader
 from shoal.training.state import reach
 
 _DEPTH = 4
+_PROBED_BATCHES = 4096
 
 
 class Sampler:
@@ -23,7 +24,7 @@ class Sampler:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._is_batched = loader.batch_sampler is not None
-        original = loader.batch_sampler if self._is_batched else loader.sampler
+        original = _outermost(loader)
         large = reach.find({"sampler": original}, (Dataset, nn.Module), _DEPTH).values()
         try:
             self._copy: Any = copy.deepcopy(original, {id(x): x for x in (loader.dataset, *large)})
@@ -49,11 +50,31 @@ class Sampler:
         return StreamReader(self, size, key, epoch=epoch, wrapping=self._copy)
 
     def set_epoch(self, epoch: int) -> None:
-        sampler = self._copy
-        for _ in range(_DEPTH):  # A batch sampler wraps another.
+        for sampler in _layers(self._copy):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-            sampler = getattr(sampler, "sampler", None)
+
+    def load(self, states: dict[int, Any]) -> None:
+        layers = _layers(self._copy)
+        for depth, state in states.items():
+            layers[depth].load_state_dict(state)
+
+
+def tracked_layers(loader: DataLoader[Any], is_tracked: Callable[[Any], bool]) -> dict[int, Any]:
+    layers = enumerate(_layers(_outermost(loader)))
+    return {n: x for n, x in layers if is_tracked(x) and hasattr(x, "load_state_dict")}
+
+
+def _outermost(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _layers(sampler: Any) -> list[Any]:
+    """A batch sampler wraps another."""
+    layers = [sampler]
+    while len(layers) < _DEPTH and (inner := getattr(layers[-1], "sampler", None)) is not None:
+        layers.append(inner)
+    return layers
 
 
 class _Single(Part):
@@ -78,6 +99,14 @@ class SamplerSource:
         self._epoch, self._offset = -1, 0
         self._sampler: Sampler | None = None
         self._opening = ""
+        self.states: dict[int, Any] = {}
+        """Those that the sampler's tracked layers had when the epoch began."""
+
+    def probe(self) -> str:
+        """A digest of how an epoch would begin now, which changes if the sampler does."""
+        with seeding.preserved():
+            reader = Sampler(self._loader).read(_PROBED_BATCHES, (self._seed, "probe"), 0)
+            return _chain("", reader.read())
 
     def batch_at(self, epoch: int, offset: int) -> GlobalBatch:
         if epoch != self._epoch or offset < self._offset:
@@ -96,11 +125,12 @@ class SamplerSource:
     def _rewind(self, epoch: int) -> None:
         used, earlier = self._sampler, self._opening
         self._sampler, self._epoch, self._offset = Sampler(self._loader), epoch, 0
+        self._sampler.load(self.states)
         self._reader = self._open(self._sampler, epoch)
         self._next: list[Part] = self._reader.read()
         self._advance("")
         self._opening = self._current.order
-        is_the_same = self._opening == earlier
+        is_the_same = self._opening == earlier and not self.states
         if (
             used is not None
             and is_the_same
@@ -122,7 +152,7 @@ class SamplerSource:
 def other_order() -> UsageError:
     return UsageError(
         "the sampler does not give the order that the job has followed in this epoch; it may "
-        "depend only on the epoch and on random generators, not on the rank, the time or a set"
+        "depend only on the epoch, on seeded generators and on its own tracked state"
     )
 
 

@@ -1,5 +1,7 @@
 """`shoal.Streams`: one stream for each micro-batch of a step, so a replica reads only its own."""
 
+import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,11 +20,13 @@ class Streams:
     `index` of every step, where `count` is the number of micro-batches in a step."""
 
     def __init__(self, open_stream: Callable[[int, int], Iterable[Any]]) -> None:
-        if not callable(open_stream):
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature.
+                inspect.signature(open_stream).bind(0, 1)
+        except TypeError as error:
             raise UsageError(
-                "shoal.Streams takes a function open_stream(index, count), and got a "
-                f"{type(open_stream).__name__}"
-            )
+                f"shoal.Streams takes a function open_stream(index, count): {error}"
+            ) from None
         self._open_stream = open_stream
 
 
@@ -30,7 +34,8 @@ class Streams:
 class _Block:
     samples: list[Any]
     state: Encoded | None
-    """The stream's, once these had been read."""
+    generators: int
+    """The stream's state, and a digest of its own generators, once these had been read."""
 
     @property
     def digest(self) -> str:
@@ -90,7 +95,9 @@ class OpenStreams:
         samples = position.samples + len(cursor.current.samples)
         if not cursor.next.samples:
             return StreamPosition(samples, has_ended=True)
-        return StreamPosition(samples, cursor.current.state, cursor.next.digest)
+        return StreamPosition(
+            samples, cursor.current.state, cursor.next.digest, cursor.next.generators
+        )
 
     def _cursor(self, index: int, offset: int, position: StreamPosition) -> _Cursor:
         while True:  # Whichever read first shows that a shared generator advances is done again.
@@ -108,15 +115,14 @@ class OpenStreams:
         known = len(self._generators.advancing)
         if position.state and self.can_seek:
             cursor = self._open(index, offset, position.state)
-            if (
-                cursor.current.digest == position.upcoming
-                or len(self._generators.advancing) > known
-            ):
+            found = cursor.current.digest, cursor.current.generators
+            is_whole = found == (position.upcoming, position.generators)
+            if is_whole or len(self._generators.advancing) > known:
                 return cursor
             self.can_seek = False
             self._note(
-                f"stream {index} goes on otherwise from its state_dict, as one with a shuffle "
-                "buffer does, so it is read again from the epoch's start"
+                f"stream {index} goes on otherwise from its state_dict, which leaves out a shuffle "
+                "buffer or a generator, so it is read again from the epoch's start"
             )
         cursor = self._cursors.get(index) or self._open(index, 0, None)
         while cursor.offset < offset:
@@ -152,6 +158,8 @@ class OpenStreams:
                 stream.load_state_dict(state.decode())
             samples = iter(stream)
         has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        own = Generators()
+        own.search({"stream": stream} if has_state else {}, leaving=generators.found())
         for number in itertools.count(first):
             self._on_block()
             with generators.preserved():
@@ -160,7 +168,7 @@ class OpenStreams:
             if self._drop_last and len(block) < self._size:
                 block = []
             saved = Encoded.of(stream.state_dict(), "a stream's state") if has_state else None
-            yield _Block(block, saved)
+            yield _Block(block, saved, seeding.digest(repr(own.digests()).encode()))
 
     def _reseed(self, *place: int) -> None:
         seeding.reseed(*self._key, *place)

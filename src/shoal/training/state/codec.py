@@ -76,8 +76,8 @@ def encode(value: Any, path: Path, keep: Callable[[Path, Tensor], int]) -> Any:
     if isinstance(value, torch.device | pathlib.Path):
         return ["device" if kind is torch.device else "path", str(value)]
     raise UsageError(
-        f"cannot track {label(path)}, of type {kind.__name__}: plain data is tensors, arrays, "
-        "numbers, text and plain containers. An object with a state_dict is tracked by itself"
+        f"cannot keep {label(path)}, of type {kind.__name__}: plain data is tensors, numbers, "
+        "arrays of numbers, text and plain containers. Track an object with a state_dict by itself"
     )
 
 

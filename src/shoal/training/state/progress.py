@@ -27,6 +27,8 @@ class StreamPosition(Struct, frozen=True):
     state: Encoded | None = None
     upcoming: str = ""
     """A digest of its next micro-batch's samples, which whoever opens it there must find."""
+    generators: int = 0
+    """A digest of its own generators after that micro-batch, which its state must restore."""
     has_ended: bool = False
 
 
@@ -47,6 +49,8 @@ class Progress(Struct):
     """Steps done in this epoch."""
     order: str = ""
     """A digest of what a sampler has given in those steps."""
+    sampler: Encoded | None = None
+    """A tracked sampler's state, as this epoch found it."""
     streams: list[StreamPosition] = []
     first_step: int = 0
     first_epoch: int = 0
@@ -77,7 +81,7 @@ class Progress(Struct):
     def finish_step(self, *, ends_epoch: bool) -> None:
         self.step += 1
         if ends_epoch:
-            self.order, self.streams = "", []
+            self.order, self.sampler, self.streams = "", None, []
         self.epoch, self.offset = (
             (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.offset + 1)
         )
@@ -86,7 +90,7 @@ class Progress(Struct):
         if isinstance(result, Result):
             self.results[self.call], result = result, {}
         self.history.append(result)
-        self.order, self.streams = "", []
+        self.order, self.sampler, self.streams = "", None, []
         self.epoch += self.offset > 0
         self.offset, self.first_step, self.first_epoch = 0, self.step, self.epoch
         self.stopped = False
