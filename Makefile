@@ -7,8 +7,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-clusters test-wheel tools chaos simulate demo lint bench crds
 
+# A third process fills the time in which the other two wait for a timeout.
 test: .venv/.dev
-	$(PYTEST) tests --ignore tests/clusters
+	$(PYTEST) -n 3 tests --ignore tests/clusters
 
 # This and chaos need root, and Debian or Ubuntu.
 test-clusters: tools
