@@ -1,7 +1,9 @@
 import signal
+import sys
 import textwrap
 from types import SimpleNamespace
 
+import greenlet
 import pytest
 import torch
 from torch import nn
@@ -9,12 +11,15 @@ from torch.utils.data import TensorDataset
 
 import shoal
 from shoal.training import start
+from shoal.training.state import reach
 
 
 @pytest.fixture
 def rejoining(tmp_path, monkeypatch):
     """Lets a test call `shoal.join` in this process, and undoes that."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(reach, "_seen_modules", set(sys.modules))  # The tests are not the script's.
+    monkeypatch.setattr(reach, "_own_modules", [])
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
     yield
     start._installed.close()
@@ -31,7 +36,10 @@ def execute(rejoining, monkeypatch):
         imports = "import itertools, math, random, numpy as np, shoal, torch; from torch import nn"
         variables["__name__"] = "script"
         try:
-            exec("\n".join([imports, *map(textwrap.dedent, parts)]), variables)
+            # On a stack of its own, or Shoal would search pytest's variables too.
+            greenlet.greenlet(exec).switch(
+                "\n".join([imports, *map(textwrap.dedent, parts)]), variables
+            )
         finally:
             start._installed.close()
         return SimpleNamespace(**variables)
