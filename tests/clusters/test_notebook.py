@@ -119,7 +119,9 @@ def check(run, folder, at_home, **settings):
 
 
 def test_on_slurm(site, at_home):
-    check(site.run, site.folder, at_home, on="slurm", attrs={"a": "b c"}, msd_pack_id="p")
+    """The cluster's GPUs are fakes, which a replica would refuse."""
+    unused = {"attrs": {"a": "b c"}, "msd_pack_id": "p"}
+    check(site.run, site.folder, at_home, on="slurm", worker_device_type="cpu", **unused)
 
 
 def test_over_ssh_with_no_shared_folder(site, at_home):
