@@ -199,6 +199,9 @@ class _SamplerFeed(_SourceFeed):
 class _StreamsFeed(Feed):
     """A replica knows only its own share, and learns the rest from each commit."""
 
+    can_rebalance = False
+    """A stream that moves is opened again, which may take far longer than a slow replica loses."""
+
     def __init__(self, calls: Calls, spec: LoopSpec) -> None:
         super().__init__(calls, spec)
         self.micro_batches, self.samples = spec.micro_batches, spec.global_batch_size
@@ -213,9 +216,6 @@ class _StreamsFeed(Feed):
         positions = self._progress.streams or [StreamPosition()] * self.micro_batches
         self._positions = positions
         self.first_index = next(i for i, p in enumerate(positions) if not p.has_ended)
-        self.can_rebalance = self._streams.can_seek and all(
-            p.state or p.has_ended for p in positions
-        )
 
     def positions_after(self, share: range) -> list[StreamPosition]:
         offset = self._progress.offset

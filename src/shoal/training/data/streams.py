@@ -73,7 +73,7 @@ class OpenStreams:
         self.epoch, self._key = key[1], (key[0], "streams", key[1])
         (self._count, self._size), self._drop_last = shape, drop_last
         self._cursors: dict[int, _Cursor] = {}
-        self.can_seek = True
+        self._can_seek = True
         """False once a stream's `state_dict` has proved to leave something out."""
         self._generators = Generators()
         """Those that outlast a stream, and so may be shared by several."""
@@ -113,13 +113,13 @@ class OpenStreams:
 
     def _seek(self, index: int, offset: int, position: StreamPosition) -> _Cursor:
         known = len(self._generators.advancing)
-        if position.state and self.can_seek:
+        if position.state and self._can_seek:
             cursor = self._open(index, offset, position.state)
             found = cursor.current.digest, cursor.current.generators
             is_whole = found == (position.upcoming, position.generators)
             if is_whole or len(self._generators.advancing) > known:
                 return cursor
-            self.can_seek = False
+            self._can_seek = False
             self._note(
                 f"stream {index} goes on otherwise from its state_dict, which leaves out a shuffle "
                 "buffer or a generator, so it is read again from the epoch's start"
