@@ -13,7 +13,7 @@ from shoal.common.checkpoint_format.catalog import Catalog
 from shoal.common.job.output import open_filesystem
 from shoal.common.job.status import State
 from shoal.training.checkpoint.store import CheckpointStore
-from tests.acts import gate
+from tests.acts import expect_size, gate, kill
 from tests.harness import python, shoal
 
 SET_UP = """
@@ -54,9 +54,13 @@ def test_a_job_goes_back_and_another_starts_from_it(lab):
         refusal = shoal("resume", trial.name, "--from", which)
         assert (refusal.returncode, refusal.stderr.count("\n")) == (2, 1)
         assert f"no checkpoint '{which}'; it has 12, 10, 8, 6, best" in refusal.stderr
+    record = trial.job.folder.read_record()
+    record.spec.env["ACTS"] = json.dumps([kill(5, 0, "stepped"), expect_size(7, 3)])
+    trial.job.folder.write_record(record)
     assert shoal("resume", trial.name, "--from", "best", "--workers", 3).returncode == 0
     assert trial.result() == expected
-    assert [entry["step"] for entry in trial.trace("step", size=3, rank=0)] == list(range(3, 12))
+    assert trial.trace("step", size=3, step=3) and trial.trace("step", size=3, step=11)
+    assert trial.trace("act", do="signal") and len(trial.pids(0)) == 3
     after = listed(trial.name)
     assert [entry["path"] for entry in after if entry["set_aside"]] == [e["path"] for e in before]
     assert [line["step"] for line in library.get(trial.name).metrics()] == list(range(12))
@@ -184,7 +188,7 @@ run = rig.join(deterministic=sys.argv[1] == "yes")
 model = torch.nn.Linear(1, 2).to(run.device)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 run.track(model=model, optimizer=optimizer)
-for step in rig.steps(torch.ones(9, 1), batch_size=1, global_batch_size=3, max_steps=4):
+for step in rig.steps(torch.ones(9, 1), batch_size=1, global_batch_size=3, max_steps=8):
     for batch in step:
         step.backward(model(batch).put_(batch.long()[0], batch[0]).sum())
     optimizer.step()
@@ -192,10 +196,12 @@ rig.finish(model)
 """
 
 
-def test_an_operation_with_no_deterministic_kernel_points_to_the_way_out(lab):
+def test_an_operation_with_no_deterministic_kernel_points_to_the_way_out(lab, calm):
     message = lab.start([*lab.script(NO_KERNEL), "yes"]).wait(State.FAILED).message
     assert "put_ does not have a deterministic" in message and "deterministic=False" in message
-    trial = lab.start([*lab.script(NO_KERNEL), "no"], workers=2)
+    command = [*lab.script(NO_KERNEL), "no"]
+    trial = lab.start(command, [kill(1, 0, "stepped"), expect_size(2, 2)], workers=2)
     expected = trial.result()
+    assert expected == calm(command)["hash"] and len(trial.pids(0)) == 2
     assert [entry["hash"] for entry in trial.trace("finish")] == [expected] * 2
     assert trial.events().count("is not repeatable") == 1
