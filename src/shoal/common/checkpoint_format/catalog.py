@@ -27,6 +27,9 @@ class Catalog:
     def finished(self) -> list[Entry]:
         return list(filter(self.is_finished, self.all()))
 
+    def is_empty(self) -> bool:
+        return not any(map(self.is_finished, self.all()))
+
     def current(self) -> list[Entry]:
         """The finished ones of the latest timeline. The others are set aside."""
         entries = self.finished()

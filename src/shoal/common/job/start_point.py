@@ -22,5 +22,5 @@ def locate(path: str) -> tuple[str, str]:
 
 def check(path: str, output_dir: str | None) -> None:
     """An output that has checkpoints no longer needs it. Whose they are, a replica checks."""
-    if not (output_dir and Catalog(*output.open_filesystem(output_dir)).finished()):
+    if not output_dir or Catalog(*output.open_filesystem(output_dir)).is_empty():
         locate(path)

@@ -105,7 +105,7 @@ class CheckpointStore:
 
     def is_empty(self) -> bool:
         with contextlib.suppress(Exception):  # `load_newest` will name the cause.
-            return not self._retrying(self.catalog.finished)
+            return self._retrying(self.catalog.is_empty)
         return False
 
     def holds(self, position: layout.Position, timeline: int = 0) -> bool:

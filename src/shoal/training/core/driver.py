@@ -20,7 +20,6 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,7 +40,6 @@ from shoal.training.core.tally import as_value
 from shoal.training.data import seeding
 from shoal.training.replica.job_state import StepPhase
 from shoal.training.state.buffers import Buffers
-from shoal.training.state.encoded import Encoded
 from shoal.training.state.marks import Probe
 from shoal.training.state.opening import Opening
 
@@ -125,9 +123,6 @@ class Driver:
         parts = self._calls, self._feed, self.draws, self._buffers, self._guards
         self._pass, self._job.phase = Pass(*parts, self.open_step), StepPhase.COMPUTING
         return self._pass
-
-    def gather(self, compute: Callable[[Any], Encoded]) -> dict[int, Encoded]:
-        return self._require_pass("gathering").gather(compute)
 
     def next_micro_batch(self) -> MicroBatch | None:
         return self._require_pass("taking a micro-batch").next_micro_batch()

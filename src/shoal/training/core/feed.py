@@ -47,7 +47,7 @@ class Feed(ABC):
     ends_epoch: bool | None = None
     order = ""
     first_index = 0
-    """The micro-batch whose changes to buffers are kept, and whose data is checked."""
+    """The micro-batch whose changes to buffers are kept."""
 
     def __init__(self, calls: Calls, spec: LoopSpec) -> None:
         self._calls, self._manager, self._spec = calls, calls.manager, spec
@@ -78,8 +78,7 @@ class Feed(ABC):
 
     def request(self, index: int, repeat: int) -> LoadRequest:
         """Its part is empty if a stream has ended."""
-        _, part = next(self._steps())
-        return self._request(self._progress.step, index, part(index), repeat)
+        return self._request(self._progress.step, index, self._part(index), repeat)
 
     def load(self, request: LoadRequest, index: int) -> Any:
         batch = self._loader.get(request, self._forecast(request.repeat, index))
@@ -99,6 +98,10 @@ class Feed(ABC):
     @property
     def _progress(self) -> Progress:
         return self._manager.job.progress
+
+    @abstractmethod
+    def _part(self, index: int) -> Part:
+        """Of the current step."""
 
     @abstractmethod
     def _steps(self) -> Iterator[_Step]:
@@ -146,6 +149,9 @@ class _SourceFeed(Feed):
             raise other_order()
         self.micro_batches, self.samples = len(batch.parts), sum(map(len, batch.parts))
         self.ends_epoch, self.order = batch.ends_epoch, batch.order
+
+    def _part(self, index: int) -> Part:
+        return self._batch.parts[index]
 
     def _steps(self) -> Iterator[_Step]:
         batch: GlobalBatch | None = self._batch
@@ -239,9 +245,9 @@ class _StreamsFeed(Feed):
 
     def _steps(self) -> Iterator[_Step]:
         for ahead in (0, 1):
-            yield self.micro_batches, functools.partial(self._part, ahead)
+            yield self.micro_batches, functools.partial(self._part, ahead=ahead)
 
-    def _part(self, ahead: int, index: int) -> Part:
+    def _part(self, index: int, ahead: int = 0) -> Part:
         return self._streams.part(index, self._progress.offset, self._positions[index], ahead)
 
 

@@ -35,7 +35,7 @@ def backward_global(driver: Driver, encode: Encode, loss_fn: Callable[..., Tenso
     step, current = driver.open_step, driver.begin_pass()
     gathered = {
         index: encoded.decode(driver.device)
-        for index, encoded in sorted(driver.gather(encode_without_gradients).items())
+        for index, encoded in sorted(current.gather(encode_without_gradients).items())
     }
     torch.clear_autocast_cache()  # It holds casts of the weights that lead to no gradient.
     features = _concatenate(list(gathered.values()))
