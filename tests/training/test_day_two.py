@@ -13,7 +13,7 @@ from shoal.common.checkpoint_format.catalog import Catalog
 from shoal.common.job.output import open_filesystem
 from shoal.common.job.status import State
 from shoal.training.checkpoint.store import CheckpointStore
-from tests.acts import expect_size, gate, kill
+from tests.acts import expect_size, gate, kill, scale, suspend
 from tests.harness import python, shoal
 
 SET_UP = """
@@ -76,6 +76,24 @@ def test_a_job_goes_back_and_another_starts_from_it(lab):
     assert listed(trial.name) == after
     missing = shoal("submit", "--from", lab.folder / "nowhere", "--", *command)
     assert (missing.returncode, "there is no checkpoint at" in missing.stderr) == (2, True)
+
+
+def test_a_job_that_starts_from_another_and_adds_an_average_is_disturbed(lab):
+    first = lab.start(lab.script(SET_UP + LOOP))
+    first.wait()
+    env = {"SHOAL_START_FROM": listed(first.name)[0]["path"]}
+    added = "run.track(ema=(ema := torch.optim.swa_utils.AveragedModel(model)))"
+    loop = LOOP.replace("run.log(loss=step.loss)", "ema.update_parameters(model)")
+    command = lab.script(SET_UP + added + loop.replace("finish(model)", "finish(model, ema)"))
+    expected = lab.start(command, env=env).result()
+    trial = lab.start(command, [scale(3, 3), kill(6, 0, "stepped"), suspend(9)], env, workers=2)
+    trial.wait(State.SUSPENDED)
+    assert trial.trace("act", do="signal") and trial.trace("step", size=3)
+    record = trial.job.folder.read_record()
+    record.spec.env["ACTS"] = "[]"
+    trial.job.folder.write_record(record)
+    trial.job.resume(2)
+    assert (trial.result(), trial.sizes()[-1]) == (expected, 2)
 
 
 IN_PROCESS = """
