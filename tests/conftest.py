@@ -1,6 +1,9 @@
 import contextlib
 import gc
 import os
+import secrets
+import socket
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -9,10 +12,12 @@ import pytest
 
 from shoal.backends.local import TEMPLATE_VARIABLE
 from shoal.client.folder_job import FolderJob
+from shoal.common.job import launch
 from shoal.common.job.store import JobFolder
 from shoal.common.spawn import client
+from tests import forks
 from tests import template as shared_template
-from tests.harness import PROGRAMS, Lab, WarmPython, wait_until
+from tests.harness import PROGRAMS, ROOT, Lab, WarmPython, wait_until
 
 
 def pytest_collection_finish():
@@ -40,8 +45,30 @@ def template():
     shared.stop()
 
 
+@pytest.fixture(scope="session")
+def fork_server(template):
+    """Its address. It starts after the template, whose environment the jobs have."""
+    address = f"shoal-test-forks-{secrets.token_hex(16)}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"\0{address}")
+        listener.listen(socket.SOMAXCONN)
+        fd = listener.fileno()
+        command = [sys.executable, "-m", "tests.forks.server", str(fd), str(os.getpid())]
+        server = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, pass_fds=[fd])
+    yield address
+    server.kill()
+    server.wait()
+
+
 @pytest.fixture
-def lab(tmp_path, monkeypatch, template):
+def real_starts(lab, monkeypatch):
+    monkeypatch.delenv(shared_template.FORKS)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, template, fork_server):
+    monkeypatch.setenv(shared_template.FORKS, fork_server)
+    monkeypatch.setattr(launch, "module_command", forks.daemon_command)
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv(TEMPLATE_VARIABLE, template.address)
     monkeypatch.chdir(tmp_path)
@@ -54,7 +81,7 @@ def lab(tmp_path, monkeypatch, template):
 
 @pytest.fixture(scope="session")
 def warm_python(template):
-    with contextlib.closing(WarmPython()) as python:
+    with contextlib.closing(WarmPython(template)) as python:
         yield python
 
 
@@ -69,7 +96,7 @@ def calm(lab):
         if tuple(command) not in _calm_runs:
             trial = lab.start(command)
             trial.wait()
-            losses = [entry["loss"] for entry in trial.trace("step")]
+            losses = [entry.get("loss") for entry in trial.trace("step")]
             _calm_runs[tuple(command)] = trial.trace("finish")[0] | {"losses": losses}
         return _calm_runs[tuple(command)]
 

@@ -1,9 +1,11 @@
 """Real jobs in a private SHOAL_HOME, and what they leave to inspect."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -17,11 +19,14 @@ from shoal.client import submission
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.common.spawn.client import Spawner
-from shoal.common.spawn.protocol import Ended
+from shoal.common.spawn.protocol import SPAWNER_VARIABLE, Ended
 from shoal.errors import ShoalError
+from tests import forks
+from tests.template import LEND_THE_SPAWNER, WHOLE_EXITS
 
 PROGRAMS = Path(__file__).parent / "programs"
-EXAMPLES = Path(__file__).parents[1] / "examples"
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
 PATIENCE = int(os.environ.get("SHOAL_TEST_PATIENCE", "150"))
 
 
@@ -34,7 +39,7 @@ def wait_until(condition, what="a condition", rest=0.04):
 
 
 def shoal(*arguments, **options):
-    command = [sys.executable, "-m", "shoal", *map(str, arguments)]
+    command = forks.command("shoal", *map(str, arguments))
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
@@ -45,8 +50,12 @@ def python(program, *arguments):
 class WarmPython:
     """Runs scripts that have no launcher, each forked from one process that has imported torch."""
 
-    def __init__(self):
-        self._spawner = Spawner(tuple(python("classifier.py")), "/")
+    def __init__(self, template):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            asyncio.run(template.clone(LEND_THE_SPAWNER, {}, theirs.fileno()))
+            os.environ[SPAWNER_VARIABLE] = str(socket.recv_fds(ours, 1, 1)[1][0])
+        self._spawner = Spawner((), "/")
         self.close = self._spawner.close
 
     def run(self, command, *envs):
@@ -56,7 +65,8 @@ class WarmPython:
             files = [[stack.enter_context(TemporaryFile("w+")) for _ in "oe"] for _ in envs]
             for key, env in enumerate(envs):
                 outputs = [file.fileno() for file in files[key]]
-                self._spawner.spawn(key, tuple(map(str, command)), os.environ | env, outputs)
+                whole = os.environ | {WHOLE_EXITS: "1"} | env
+                self._spawner.spawn(key, tuple(map(str, command)), whole, outputs)
             while len(statuses) < len(envs):
                 if isinstance(news := self._spawner.receive(), Ended):
                     statuses[news.key] = news.code
@@ -85,7 +95,7 @@ class Trial:
 
     def wait_for(self, condition, what="a condition"):
         def check():
-            active = self.status().status.is_active
+            active = self.job.stored_status().status.is_active
             found = condition()
             assert found or active, f"the job ended before {what}:\n{self.log()}"
             return found

@@ -27,14 +27,22 @@ _STORE_PARAMETERS = (
     *("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers"),
     *("multi_tenant", "master_listen_fd", "use_libuv"),
 )
-_LIGHTNING_CURE = (
-    'give it strategy="ddp", devices=int(os.environ["LOCAL_WORLD_SIZE"]) and '
+_TRAINER, _LIGHTNING, _FABRIC = "Hugging Face Trainer", "Lightning", "Lightning Fabric"
+_ADAPTERS = {
+    _TRAINER: "start it with `python -m shoal.transformers --virtual-devices N`",
+    _LIGHTNING: "give its Trainer strategy=shoal.lightning.ShoalStrategy(virtual_devices=N)",
+    _FABRIC: "write it on Shoal's loop",
+}
+"""By framework, the line that lets its script be resized in place."""
+_DDP = (
+    'strategy="ddp", devices=int(os.environ["LOCAL_WORLD_SIZE"]) and '
     'num_nodes=int(os.environ["GROUP_WORLD_SIZE"])'
 )
-_TRAINER_CURE = (
-    "give each process a GPU with --gpus, or set use_cpu=True in its TrainingArguments and "
-    "leave RANK, LOCAL_RANK and WORLD_SIZE as they are"
-)
+_AT_A_FIXED_SIZE = {
+    _TRAINER: "a GPU for each process, or use_cpu=True",
+    _LIGHTNING: _DDP,
+    _FABRIC: _DDP,
+}
 
 
 def install() -> None:
@@ -47,17 +55,16 @@ def install() -> None:
             bind_stores(store, settings["host"], is_local=settings["is_local"])
 
     def on_transformers(module: Any) -> None:
-        name = "Hugging Face Trainer"
-        _guard(module.Trainer, "__init__", name)
-        _guard(module.Trainer, "train", name, lambda t: t.args.world_size < ranks, _TRAINER_CURE)
+        _guard(module.Trainer, "__init__", _TRAINER)
+        _guard(module.Trainer, "train", _TRAINER, lambda trainer: trainer.args.world_size < ranks)
 
-    def on_lightning(module: Any, kind: str, methods: tuple[str, ...]) -> None:
-        for method in methods:
-            owner = getattr(module, kind)
-            _guard(owner, method, "Lightning", lambda t: t.world_size < ranks, _LIGHTNING_CURE)
+    def on_trainer(module: Any) -> None:
+        _guard(module.Trainer, "fit", _LIGHTNING, lambda trainer: trainer.world_size < ranks)
 
-    on_trainer = functools.partial(on_lightning, kind="Trainer", methods=("fit",))
-    on_fabric = functools.partial(on_lightning, kind="Fabric", methods=("setup", "setup_module"))
+    def on_fabric(module: Any) -> None:
+        for method in ("setup", "setup_module"):
+            _guard(module.Fabric, method, _FABRIC, lambda fabric: fabric.world_size < ranks)
+
     patches: dict[str, Callable[[Any], None]] = {
         "torch.distributed": on_torch,
         "transformers.trainer": on_transformers,
@@ -66,6 +73,11 @@ def install() -> None:
         "lightning.fabric.fabric": on_fabric,
         "lightning_fabric.fabric": on_fabric,
     }
+    after_import(patches)
+
+
+def after_import(patches: dict[str, Callable[[Any], None]]) -> None:
+    """Calls each patch with its module, now or once that has been imported."""
     for name in patches.keys() & sys.modules.keys():
         patches.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(patches))
@@ -115,33 +127,30 @@ def _own_address(name: str) -> str | None:
 
 
 def _guard(
-    owner: type,
-    method: str,
-    framework: str,
-    is_apart: Callable[[Any], bool] = lambda _: False,
-    cure: str = "",
+    owner: type, method: str, framework: str, is_apart: Callable[[Any], bool] | None = None
 ) -> None:
     real = getattr(owner, method)
 
     @functools.wraps(real)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _REPLICA_VARIABLE in os.environ:  # Joining the job takes it away.
-            if is_apart(self):
+            if is_apart and is_apart(self):
                 refusal = (
                     f"{framework} would run a separate training in each process of this job; "
-                    f"{cure}, or run one process"
+                    f"{_ADAPTERS[framework]}. At a fixed size it needs "
+                    + _AT_A_FIXED_SIZE[framework]
                 )
                 report(refusal=refusal)
                 sys.exit(f"shoal: {refusal}")
-            report(framework=framework)
+            report(framework=framework, cure=_ADAPTERS[framework])
+        elif is_apart and (start := sys.modules.get("shoal.training.start")):
+            start.refuse_if_idle(f"{framework} knows nothing of that; {_ADAPTERS[framework]}")
         return real(self, *args, **kwargs)
 
     setattr(owner, method, guarded)
 
 
 class _AfterImport:
-    """Calls each patch with its module, once that has been imported."""
-
     def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
         self._patches = patches
 
@@ -150,7 +159,7 @@ class _AfterImport:
     ) -> ModuleSpec | None:
         if name not in self._patches:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec and (loader := spec.loader):
             execute = loader.exec_module

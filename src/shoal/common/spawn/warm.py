@@ -38,6 +38,8 @@ def python_call(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Pyt
     match list(command[2:] if command[1:2] and command[1] == "-u" else command[1:]):
         case ["-m", payload.MODULE]:
             return PythonCall(payload.MODULE, True, ())
+        case ["-m", "shoal.transformers", *arguments]:  # It imports torch before the script runs.
+            return PythonCall("shoal.transformers", True, arguments)
         case ["-m", module, *arguments]:
             call = PythonCall(module, True, arguments)
             base = Path(cwd, *module.split("."))
@@ -60,10 +62,12 @@ def python_call(command: Sequence[str], env: Mapping[str, str], cwd: str) -> Pyt
 
 def preload() -> None:
     """Nothing here may touch CUDA or start a thread pool: neither survives a fork."""
+    gc.disable()  # Imports leave little garbage, and searching for it takes a tenth of their time.
     for module in _PRELOAD:
         with contextlib.suppress(Exception):  # The script's own import will say what is wrong.
             importlib.import_module(module)
     gc.freeze()  # Collections would dirty the shared pages, and make every exit slow.
+    gc.enable()
 
 
 def run(call: PythonCall) -> None:
@@ -84,7 +88,7 @@ def run(call: PythonCall) -> None:
             sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(call.target, run_name="__main__", alter_sys=True)
         else:
-            _run_script(Path(call.target).absolute())
+            run_script(Path(call.target).absolute())
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
@@ -93,7 +97,7 @@ def run(call: PythonCall) -> None:
         sys.exit(1)
 
 
-def _run_script(path: Path) -> None:
+def run_script(path: Path) -> None:
     # Not runpy.run_path, which swaps __main__ back before the exit handlers have run.
     sys.path.insert(0, str(path.resolve().parent))
     main = sys.modules["__main__"] = type(sys)("__main__")
