@@ -16,6 +16,7 @@ import torch
 
 import shoal
 from shoal.client.folder_job import FolderJob
+from shoal.distributed.early_exchange import EarlyExchange
 from shoal.distributed.group import Group
 from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.reduce_scatter import ReduceScatter
@@ -31,6 +32,8 @@ received = []
 """The sizes of the blocks of state that have come since the last step."""
 transports = set()
 """Those that have brought gradients since the last step."""
+early_exchanges = []
+"""Those that have finished since the last step."""
 if os.environ.get("SHOAL_TEST_GPU"):  # NCCL lets ranks share a GPU if it takes them for hosts.
     os.environ["NCCL_HOSTID"] = str(os.getpid())
 
@@ -60,9 +63,11 @@ def steps(*arguments, **options):
             epoch=step.epoch,
             loss=step.loss,
             transports=sorted(transports),
+            sent_early=bool(early_exchanges),
             ids=step.totals["ids"].tolist() if "ids" in step.totals else None,
         )
         transports.clear()
+        early_exchanges.clear()
         point("stepped")
 
 
@@ -217,10 +222,10 @@ def _send_half(hand_out):
 def _note_use(transport):
     swap = transport.swap
 
-    def noted(self, sends, receives):
+    def noted(self, sends, receives, *channel):
         if receives:
             transports.add(self.name)
-        return swap(self, sends, receives)
+        return swap(self, sends, receives, *channel)
 
     transport.swap = noted
 
@@ -229,6 +234,14 @@ def _note_received(take_block):
     def noted(self, target):
         received.append(len(target))
         return take_block(self, target)
+
+    return noted
+
+
+def _note_early(finish):
+    def noted(self, wait):
+        finish(self, wait)
+        early_exchanges.append(True)
 
     return noted
 
@@ -252,6 +265,7 @@ def install_hooks(points):
 
 
 Group.take_block = _note_received(Group.take_block)
+EarlyExchange.finish = _note_early(EarlyExchange.finish)
 _note_use(SharedMemory)
 _note_use(ProcessGroupTransport)
 install_hooks({act["at"] for act in ACTS})

@@ -1,6 +1,9 @@
 """An in-memory network, on which replicas take turns as greenlets."""
 
+from collections import defaultdict, deque
+
 import greenlet
+import torch
 
 from shoal.common.control.connection import Connection
 from shoal.training.replica.link import Link
@@ -52,6 +55,19 @@ class Listener:
         if assignment.rank == 0:
             wait(lambda: all((generation, rank) in self._arrivals for rank in others), 0)
             return [self._arrivals.pop((generation, rank)) for rank in others]
+        ours, hub = self._dial(assignment, wait)
+        hub.listener._arrivals[generation, assignment.rank] = ours.other
+        return [ours]
+
+    def visit(self, assignment, wait):
+        ours, hub = self._dial(assignment, wait)
+        ours.other.wait = lambda is_ready, _: block_until(is_ready)
+        hub.world.running = hub
+        hub.listener.on_visitor(ours.other)
+        hub.world.running = self._process
+        return ours
+
+    def _dial(self, assignment, wait):
         hub = self._processes[assignment.hub[1]]
         if hub.has_ended:
             raise ConnectionRefusedError("nobody listens there")
@@ -59,8 +75,7 @@ class Listener:
         ours.other, theirs.other = theirs, ours
         self.ends.append(ours)
         hub.listener.ends.append(theirs)
-        hub.listener._arrivals[generation, assignment.rank] = theirs
-        return [ours]
+        return ours, hub
 
 
 class SimulatedLink(Link):
@@ -84,3 +99,96 @@ class SimulatedLink(Link):
                 raise ConnectionAbortedError("a member was lost")
 
         return wait
+
+
+class Transport:
+    """Stands in for gloo. Values are read as late as they can be, which is when both sides have
+    asked and one waits, so whoever writes to them too soon is found out."""
+
+    name = "memory"
+
+    def __init__(self, world, group, peers, *_):
+        self.peers, self.has_channels = peers, world.has_channels
+        self._process, self._rank, self.is_closed = world.running, group.rank, False
+        self._ends = world.transports[group.share(id(self), int)[0]]
+        self._ends[group.rank], self._posted = self, defaultdict(deque)
+        self._process.listener.ends.append(self)
+        group.barrier()
+
+    def swap(self, sends, receives, channel=0):
+        channel *= self.has_channels
+        if sends:
+            self._process.before_message(self, b"", rarity=4)
+        posts = [(s.peer, "out", [s.values]) for s in sends]
+        for peer, _, piece, into in receives:
+            memory = torch.full([piece.stop - piece.start], 255, dtype=torch.uint8)
+            posts.append((peer, "in", [memory.view(piece.dtype) if into is None else into]))
+        inboxes = [box[0] for _, way, box in posts if way == "in"]
+        for peer, way, box in posts:
+            self._posted[peer, way, channel].append(box)
+        self._process.after_message()
+
+        def arrival():
+            for peer, way, box in posts:
+                ends = (self, self._ends[peer]) if way == "out" else (self._ends[peer], self)
+                self._deliver(*ends, channel, box)
+            return inboxes
+
+        return arrival
+
+    def close(self):
+        self.is_closed = True
+
+    @staticmethod
+    def _deliver(sender, receiver, channel, box):
+        """A box is emptied once its values have moved."""
+        sent = sender._posted[receiver._rank, "out", channel]
+        asked = receiver._posted[sender._rank, "in", channel]
+
+        def is_broken():
+            return sender.is_closed or receiver.is_closed
+
+        def can_move():
+            return sent and asked and not (sender._process.is_frozen or receiver._process.is_frozen)
+
+        while box:
+            if is_broken():
+                raise ConnectionResetError("the connection was closed")
+            if can_move():
+                source, target = sent.popleft().pop(), asked.popleft().pop()
+                assert source.nbytes == target.nbytes, "a send does not match its receive"
+                target.view(torch.uint8).copy_(source.view(torch.uint8))
+            else:
+                block_until(lambda: not box or is_broken() or can_move())
+
+
+class Work:
+    """Stands in for an AbortableWork."""
+
+    def __init__(self, world, work):
+        self._is_done, self._error = False, None
+        world.running.spawn(lambda: self._run(work))
+
+    def result(self, wait, progress):
+        wait(lambda: self._is_done, 0)
+        if self._error:
+            raise self._error
+
+    def _run(self, work):
+        try:
+            work()
+        except ConnectionError as error:
+            self._error = error
+        self._is_done = True
+
+
+class Queue(deque):
+    put = deque.append
+
+    def empty(self):
+        return not self
+
+    def get(self):
+        if not self:
+            block_until(lambda: self)
+        return self.popleft()

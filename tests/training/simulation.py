@@ -3,15 +3,20 @@
 Runs the replicas' own code, from `run.steps` down to the messages, under seeded schedules. Any
 message may be the one at which its sender dies, freezes or loses the connection, and workers join
 and leave meanwhile. The coordinator's own code chooses the generations, and hears of things late.
+
+In the odd schedules the replicas are on several hosts, so their gradients travel as messages too,
+from threads that take turns with the rest.
 """
 
 import contextlib
+import functools
 import gc
 import operator
 import os
 import random
 import sys
 import types
+from collections import defaultdict
 from unittest import mock
 
 import fsspec
@@ -21,6 +26,7 @@ import torch
 from shoal.common.control.messages import Placement, ReplicaReport
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
+from shoal.distributed import communicator, early_exchange, layout, shared_memory
 from shoal.errors import EXIT_DEPARTED
 from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
@@ -31,12 +37,12 @@ from shoal.training.core import attempt, driver, passes
 from shoal.training.core.calls import Calls
 from shoal.training.data import seeding
 from shoal.training.exit_hooks import ExitHooks
-from shoal.training.replica import audit, manager
+from shoal.training.replica import audit, manager, precopy
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.state import reach
 from shoal.training.state.tracked import TrackedState
-from tests.training.network import Listener, SimulatedLink, block_until
+from tests.training.network import Listener, Queue, SimulatedLink, Transport, Work, block_until
 
 CPU = torch.device("cpu")
 OUTPUT = "memory://simulation"
@@ -46,23 +52,32 @@ MOST_TICKS = 50_000
 FAULTS = ("death", "death after sending", "death half way", "freeze", "cut")
 
 # So unequal that another order of additions would round otherwise.
-DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in (1, 2, 3)] for n in range(7)])
+DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in range(1, 41)] for n in range(8)])
 
 
 def train(job, seen):
     """The script. It tells `seen` each step's opening weights, and the gradient that it applies."""
-    model, state = torch.nn.ParameterList([torch.zeros(3)]), {"momentum": torch.zeros(3)}
-    (weights,) = model
+    model = torch.nn.ParameterList([torch.zeros(40) for _ in range(3)])
+    state = {"momentum": torch.zeros(3, 40), "steps": torch.zeros(2000)}
+    weights, patchy, rare = model
     job.track(model=model, state=state)
-    sizes = {"batch_size": 1, "global_batch_size": 5, "collate_fn": operator.itemgetter(0)}
+    sizes = {"batch_size": 1, "global_batch_size": 6, "collate_fn": operator.itemgetter(0)}
     for step in job.steps(list(DATA), max_steps=STEPS, shuffle=False, **sizes):
-        opening = weights.tolist(), state["momentum"].tolist()
+        opening = [values.tolist() for values in (*model, state["momentum"], state["steps"][:2])]
         for sample in step:
-            step.backward(weights.dot(sample))
-        seen(step.index, (opening, weights.grad.tolist()))
-        state["momentum"] = state["momentum"] / 2 + weights.grad
-        weights.detach().sub_(state["momentum"])
-    return weights.tolist()
+            # Some of this no forecast can know: a second call, and a parameter's first gradient.
+            is_odd, is_last = bool(sample[0] < 0), step.index == STEPS - 1
+            weight = 1 + is_odd * step.index
+            step.backward((weights + patchy if is_odd else weights).dot(sample), weight=weight)
+            if is_last and is_odd:
+                step.backward((weights + rare).dot(sample.flip(0)), weight=weight)
+        seen(step.index, (opening, [p.grad is not None and p.grad.tolist() for p in model]))
+        gradients = [torch.zeros(40) if p.grad is None else p.grad for p in model]
+        state["momentum"] = state["momentum"] / 2 + torch.stack(gradients)
+        for parameter, change in zip(model, state["momentum"], strict=True):
+            parameter.detach().sub_(change)
+        state["steps"].data[1] += 1  # It passes for steady, so newcomers copy it too soon.
+    return [parameter.tolist() for parameter in model]
 
 
 def nothing(*_):
@@ -82,19 +97,26 @@ class Process:
         self.link.publish(port=self.number)
         self.record = Replica(worker, 0, self.number, Placement(), world.now, 0)
         self.has_ended, self.thaws_at, self.last_step = False, 0.0, None
-        self._condition, self._greenlet = lambda: True, greenlet.greenlet(self._main)
-        self._is_doomed = False
+        self._threads, self._is_doomed = {}, False
+        """Each with the condition that it waits for."""
+        self.spawn(self._main)
+
+    def spawn(self, work):
+        self._threads[greenlet.greenlet(work, self.world.scheduler)] = lambda: True
 
     @property
     def is_frozen(self):
         return self.world.now < self.thaws_at
 
-    @property
-    def can_run(self):
-        return not self.has_ended and not self.is_frozen and self._condition()
+    def moves(self):
+        threads = () if self.has_ended or self.is_frozen else self._threads.items()
+        return [functools.partial(self._run, thread) for thread, can_run in threads if can_run()]
 
-    def take_turn(self):
-        self._condition = self._greenlet.switch()
+    def _run(self, thread):
+        self.world.running = self
+        self._threads[thread] = thread.switch()
+        if thread.dead:
+            del self._threads[thread]
 
     def end(self):
         self.has_ended = True
@@ -103,16 +125,17 @@ class Process:
 
     def dispose(self):
         self.end()
-        self._greenlet.throw(greenlet.GreenletExit)
+        for thread in list(self._threads):
+            thread.throw(greenlet.GreenletExit)
         os.close(self.link._news)
 
-    def before_message(self, connection, data):
-        fault = self.world.next_fault(self)
+    def before_message(self, connection, data, rarity=1):
+        fault = self.world.next_fault(self, rarity)
         if fault == "freeze":
             self.thaws_at = self.world.now + self.world.chance.choice([0.2, 2, 20])
         elif fault == "cut":
             connection.close()
-        self._is_doomed = fault in ("death after sending", "death half way")
+        self._is_doomed |= fault in ("death after sending", "death half way")
         if fault == "death":
             self.end()
         block_until(lambda: True)
@@ -151,6 +174,10 @@ class World:
         self.chance, self.calm = random.Random(seed), calm
         self.now, self.messages, self.trace = 0.0, 0, []
         self.processes, self.workers = [], []
+        self.scheduler, self.running = greenlet.getcurrent(), None
+        self.transports, self.has_channels = defaultdict(dict), self.chance.random() < 0.7
+        hosts = self.chance.choice([2, 3, 9]) if seed and seed % 2 else 1
+        self._host_of = [self.chance.randrange(hosts) for _ in range(9)]
         self.checkpoint_every = self.chance.choice([0, 0, 1, 3])
         self._generations = Generations(1, 0)
         self._is_done = False
@@ -158,15 +185,19 @@ class World:
         size, self._faults_left, resizes = (
             (1, 0, 0) if seed is None else map(self.chance.randint, (1, 1, 1), (3, 4, 3))
         )
-        self._fault_rate = self.chance.choice([0.03, 0.07, 0.2])
+        self._fault_rate = self.chance.choice([0.01, 0.03, 0.07, 0.2])
         self._resizes = sorted(self.chance.randrange(STEPS) for _ in range(resizes))
         """The steps at which they are asked for."""
         for _ in range(size):
             self._add_worker()
 
-    def next_fault(self, process):
+    def find_hosts(self, reach):
+        places = self._host_of[: len(reach)]
+        return [[r for r, at in enumerate(places) if at == host] for host in dict.fromkeys(places)]
+
+    def next_fault(self, process, rarity):
         self.messages += 1
-        if not self._faults_left or self.chance.random() >= self._fault_rate:
+        if not self._faults_left or self.chance.random() >= self._fault_rate / rarity:
             return None
         self._faults_left -= 1
         self.trace.append((self.messages, process.number, self.chance.choice(FAULTS)))
@@ -188,7 +219,7 @@ class World:
             if self._is_done:
                 return
             self.now += TICK
-            moves = [process.take_turn for process in self.processes if process.can_run] * 2
+            moves = [move for process in self.processes for move in process.moves()] * 2
             self.chance.choice([*moves, self._coordinate])()
         states = [(p.number, p.link.replica_status) for p in self.processes if not p.has_ended]
         raise AssertionError(f"the job hangs: {states}")
@@ -264,6 +295,13 @@ def simulating():
             patches.enter_context(mock.patch.object(module, "time", clock))
         for owner, name, stand_in in (
             (saver.Saver, "_start", lambda _, work: work()),
+            (communicator, "ProcessGroupTransport", lambda *rest: Transport(world, *rest)),
+            (communicator, "AbortableWork", lambda work: Work(world, work)),
+            (early_exchange, "AbortableWork", lambda work: Work(world, work)),
+            (precopy, "AbortableWork", lambda work: Work(world, work)),
+            (early_exchange, "SimpleQueue", Queue),
+            (shared_memory, "_find_hosts", lambda reach: world.find_hosts(reach)),
+            (layout, "_SMALLEST_EARLY_BUCKET", 1),
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),
             (reach, "callers_variables", dict),

@@ -2,8 +2,11 @@
 
 import pytest
 
+from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group
-from shoal.training.replica import manager
+from shoal.errors import ShoalError
+from shoal.training.core.overlap import Overlap
+from shoal.training.replica import manager, precopy
 from tests.training.simulation import FAULTS, simulating
 
 SEEDS = range(150)
@@ -36,16 +39,23 @@ def forgetting(field):
     return manager, "decide_quorum", decide_without
 
 
-@pytest.mark.parametrize(
-    "flaw",
-    [
-        forgetting("is_overwritten"),
-        (Group, "barrier", lambda _: None),
-    ],
-    ids=["a half-filled newcomer starts the job", "nobody votes"],
-)
-def test_a_flaw_in_the_protocol_is_found(simulate, monkeypatch, flaw):
+def without_a_barrier(self, will_write, finish=Communicator.finish_early):
+    finish(self, will_write=False)
+
+
+FLAWS = {
+    "a half-filled newcomer starts the job": (forgetting("is_overwritten"), 210),
+    "nobody votes": ((Group, "barrier", lambda _: None), 0),
+    "a stale gradient is kept": ((Overlap, "check", lambda _: None), 0),
+    "a total is scaled while it is read": ((Communicator, "finish_early", without_a_barrier), 20),
+    "a pre-copy is trusted": ((precopy, "_digest", lambda *_: 0), 60),
+}
+"""Each with a seed from which the search is short."""
+
+
+@pytest.mark.parametrize(("flaw", "first"), FLAWS.values(), ids=FLAWS)
+def test_a_flaw_in_the_protocol_is_found(simulate, monkeypatch, flaw, first):
     monkeypatch.setattr(*flaw)
-    with pytest.raises(AssertionError, match=r"step \d differs|weights differ"):
-        for seed in range(1000):
+    with pytest.raises((AssertionError, ShoalError), match=r"differ"):
+        for seed in range(first, first + 1000):
             simulate(seed)

@@ -1,6 +1,7 @@
 """One generation's transports: shared memory where it works, and torch.distributed elsewhere."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -8,10 +9,14 @@ from collections.abc import Sequence
 import torch
 
 from shoal.distributed.abortable import AbortableWork
+from shoal.distributed.early_exchange import EarlyExchange
 from shoal.distributed.group import Group
+from shoal.distributed.layout import Bucket
+from shoal.distributed.plan import Plan
 from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.reduce_scatter import ReduceScatter
 from shoal.distributed.reducer import BufferNames, Reducer
+from shoal.distributed.routes import Hosts, Routes, make_routes
 from shoal.distributed.shared_memory import Mappings, SharedMemory
 from shoal.distributed.transport import Transport
 from shoal.errors import UsageError
@@ -28,50 +33,126 @@ def wants_shared_memory() -> bool:
     return choice != "gloo"
 
 
+def wants_overlap(device: torch.device) -> bool:
+    """On an accelerator it must be asked for. There a script that waits for the whole device would
+    also wait for a receive, whose peer may have died."""
+    choice = os.environ.get("SHOAL_OVERLAP", "auto").lower()
+    if choice not in ("auto", "0", "1"):
+        raise UsageError(f"SHOAL_OVERLAP is {choice!r}; it can be auto, 0 or 1")
+    return choice == "1" or (choice == "auto" and device.type == "cpu")
+
+
 class Communicator:
     def __init__(self, group: Group, device: torch.device, host: str, mappings: Mappings) -> None:
         """Collective."""
         self.device = device
         self._group, self._mappings = group, mappings
-        enabled = device.type == "cpu" and wants_shared_memory()
-        self._near = SharedMemory(group, mappings, enabled=enabled)
+        self._is_cpu = device.type == "cpu"
+        self._chunk = _CPU_CHUNK if self._is_cpu else _ACCELERATOR_CHUNK
+        self._shared = SharedMemory(group, mappings, enabled=self._is_cpu and wants_shared_memory())
+        self._hosts = self._shared.hosts
+        self._near: Transport = self._shared
         self._far: Transport | None = None
-        others = frozenset(range(group.size)) - self._near.peers - {group.rank}
-        if not self._near.links_everyone:
-            self._far = ProcessGroupTransport(group, others, device, host)
+        self._routes: dict[bool, Routes] = {}
+        self._early: EarlyExchange | None = None
+        self.overlaps = False
+        """Whether `begin_early` may be called. Shared memory alone leaves nothing to hide."""
+        if len(self._hosts) > 1:
+            places = group.share((host, wants_overlap(device)), tuple[str, bool])
+            self.overlaps = all(wants for _, wants in places)
+            others = frozenset(range(group.size)) - {group.rank}
+            self._far = self._shared.signals = ProcessGroupTransport(group, others, device, host)
+            # Within a single host, the stages between hosts are the ones that are pipelined.
+            if not self._is_cpu and len(hosts := _by_address([at for at, _ in places])) > 1:
+                self._hosts, self._near = hosts, self._far
         logger.debug(
             "reaching ranks %s over shared memory, and %s over torch.distributed",
-            sorted(self._near.peers),
-            sorted(others),
+            sorted(self._shared.peers),
+            sorted(set(range(group.size)) - self._shared.peers - {group.rank}),
         )
 
+    @functools.cached_property
+    def order(self) -> tuple[int, ...]:
+        """The ranks host by host, or none if all share their memory."""
+        return tuple(rank for host in self._hosts for rank in host) if self._far else ()
+
+    def begin_early(
+        self, reducer: Reducer, buckets: Sequence[Bucket], present: bytes, purpose: int
+    ) -> EarlyExchange:
+        """Collective, but it does not wait. `purpose` must be the same on all replicas."""
+        assert self._far is not None
+        rank, routes = self._group.rank, self._routes_for(reducer.plan, sends_ahead=True)
+        exchange = ReduceScatter(reducer, rank, routes, (self._near, self._far))
+        schedule = routes.waves, buckets, present, self._chunk
+        self._early = EarlyExchange(exchange, self._far, self.device, schedule, rank, purpose)
+        return self._early
+
+    def finish_early(self, *, will_write: bool) -> None:
+        """Collective. Leaves the sum of its buckets in `reducer.total`, which neighbours may go on
+        reading until the vote, unless all say that they `will_write` there."""
+        assert self._early is not None
+        self._early.finish(self._group.wait)
+        self._early = None
+        if will_write and self._shared.links_anyone:
+            self._group.barrier()
+
     def reduce(
-        self, reducer: Reducer, names: Sequence[BufferNames], present: bytes, scale: float
+        self,
+        reducer: Reducer,
+        names: Sequence[BufferNames],
+        present: bytes,
+        scale: float,
+        *,
+        was_padded: bool = False,
     ) -> None:
-        """Collective. Leaves `scale` times the sum of all micro-batches in `reducer.total`."""
+        """Collective. Leaves `scale` times the sum of all micro-batches in `reducer.total`. If it
+        `was_padded`, a replica may have written to its buffers since it gave their names."""
         self._mappings.keep_only({name for of_one in names for name in of_one})
-        is_cpu = self.device.type == "cpu"
-        chunk = _CPU_CHUNK if is_cpu else _ACCELERATOR_CHUNK
+        if not any(present):
+            return
+        routes = self._routes_for(reducer.plan, sends_ahead=False)
         transports = self._near, self._far
-        exchange = ReduceScatter(reducer, self._group.rank, names, transports, chunk, scale)
-        stream = None if is_cpu else torch.accelerator.current_stream(self.device)
+        exchange = ReduceScatter(reducer, self._group.rank, routes, transports, names, scale)
+        stream = None if self._is_cpu else torch.accelerator.current_stream(self.device)
+
+        def add_up() -> None:
+            for bucket in reducer.layout.buckets:
+                for turn in exchange.turns(bucket, present, self._chunk):
+                    exchange.push(turn)
+            exchange.add_up()
 
         def work() -> None:
+            if stream:
+                torch.accelerator.set_device_index(self.device)
             with stream or contextlib.nullcontext():
-                for bucket in reducer.layout.buckets:
-                    exchange.push(bucket, present)
-                exchange.drain()
+                add_up()
+                exchange.spread()
             if stream:
                 stream.synchronize()
 
         if self._far:
             AbortableWork(work).result(self._group.wait, lambda: exchange.arrivals)
-        else:
-            work()
-        if self._near.links_anyone:
+            return
+        if was_padded:
             self._group.barrier()
-            exchange.gather_from_neighbours()
+        add_up()
+        self._group.barrier()
+        exchange.spread()
 
     def close(self) -> None:
+        if self._early:
+            self._early.cancel()
         if self._far:
             self._far.close()
+
+    def _routes_for(self, plan: Plan, *, sends_ahead: bool) -> Routes:
+        if sends_ahead not in self._routes or self._routes[sends_ahead].plan is not plan:
+            self._routes[sends_ahead] = make_routes(plan, self._hosts, sends_ahead=sends_ahead)
+        return self._routes[sends_ahead]
+
+
+def _by_address(addresses: list[str]) -> Hosts:
+    hosts: dict[str, list[int]] = {}
+    for rank, address in enumerate(addresses):
+        hosts.setdefault(address, []).append(rank)
+    return list(hosts.values())

@@ -27,6 +27,8 @@ from shoal.distributed.transport import reaching_a_peer
 from shoal.errors import ShoalError
 
 _PEER_LIMIT = 1 << 34
+_VISITOR = -1
+"""In place of a rank."""
 
 R = TypeVar("R")
 V = TypeVar("V")
@@ -47,6 +49,8 @@ class PeerListener:
 
     def __init__(self, host: str, token: str, port: int = 0) -> None:
         self.token = token
+        self.on_visitor: Callable[[Connection], object] = Connection.close
+        """Takes over the connection of a replica that is in no group yet, in another thread."""
         self._listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
         self.port: int = self._listener.getsockname()[1]
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
@@ -62,6 +66,13 @@ class PeerListener:
         link = Connection.dial(assignment.hub, self.token, wait)
         link.send((assignment.generation, assignment.rank))
         return [link]
+
+    def visit(self, assignment: Assignment, wait: Wait) -> Connection:
+        """A connection to the `on_visitor` of rank 0."""
+        link = Connection.dial(assignment.hub, self.token, wait_at_most(wire.HANDSHAKE_TIMEOUT))
+        link.send((assignment.generation, _VISITOR))
+        link.wait = wait
+        return link
 
     def _gather(self, generation: int, size: int, wait: Wait) -> list[Connection]:
         """Ranks 1 and up, in order. Early arrivals for a later generation keep their place."""
@@ -90,6 +101,9 @@ class PeerListener:
             generation, rank = connection.receive(tuple[int, int])
         except OSError:
             sock.close()
+            return
+        if rank == _VISITOR:
+            self.on_visitor(connection)
             return
         self._arrivals.put((generation, rank, connection))
         os.eventfd_write(self._wakeup, 1)

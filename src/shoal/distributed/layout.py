@@ -14,6 +14,9 @@ from shoal.distributed.plan import ALIGNMENT, Span, aligned
 
 _CPU_BUCKET, _ACCELERATOR_BUCKET = 32 << 20, 512 << 20
 
+_EARLY_BUCKETS, _SMALLEST_EARLY_BUCKET, _LARGEST_EARLY_BUCKET = 32, 1 << 20, 32 << 20
+"""The last one cannot be hidden behind the backward pass, and each costs messages."""
+
 
 class Piece(NamedTuple):
     """A run of bytes that holds values of one type."""
@@ -28,7 +31,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class Bucket:
-    """Neighbouring gradients of one type, which are added up and exchanged together."""
+    """Gradients of one type, which are added up and exchanged together."""
 
     dtype: torch.dtype
     spans: dict[int, Span] = field(default_factory=dict)
@@ -36,7 +39,7 @@ class Bucket:
     size: int = 0
 
     def spans_of(self, present: bytes) -> list[Span]:
-        return [span for index, span in self.spans.items() if present[index]]
+        return sorted(span for index, span in self.spans.items() if present[index])
 
 
 class Layout:
@@ -45,6 +48,7 @@ class Layout:
         self.buckets: list[Bucket] = []
         self.size = 0
         self._places: dict[int, Piece] = {}
+        self._ordered: tuple[tuple[int, ...], list[Bucket]] = (), []
         limit = _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
         for index in sorted(range(len(parameters)), key=lambda i: str(parameters[i].dtype)):
             dtype, size = parameters[index].dtype.to_real(), aligned(parameters[index].nbytes)
@@ -58,7 +62,24 @@ class Layout:
             self.buckets[-1].size += size
             self._places[index] = Piece(self.size, self.size + size, dtype)
             self.size += size
+        self.bucket_of = {i: n for n, bucket in enumerate(self.buckets) for i in bucket.spans}
         self.checksum = zlib.crc32(repr(self._places).encode())
+
+    def buckets_in(self, order: tuple[int, ...]) -> list[Bucket]:
+        """Smaller buckets of those parameters, which fill up in turn if gradients come so."""
+        if order != self._ordered[0]:
+            limit = max(self.size // _EARLY_BUCKETS, _SMALLEST_EARLY_BUCKET)
+            filling: dict[torch.dtype, Bucket] = {}
+            buckets = []
+            for index in order:
+                start, stop, dtype = self._places[index]
+                bucket = filling.setdefault(dtype, Bucket(dtype))
+                bucket.spans[index] = start, stop
+                bucket.size += stop - start
+                if bucket.size >= min(limit, _LARGEST_EARLY_BUCKET):
+                    buckets.append(filling.pop(dtype))
+            self._ordered = order, [*buckets, *filling.values()]
+        return self._ordered[1]
 
     def views(self, memory: Tensor) -> list[Tensor]:
         """A gradient for each parameter, with the parameter's own memory format."""

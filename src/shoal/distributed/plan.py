@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.distributed import tree
-from shoal.distributed.shares import split
+from shoal.distributed.shares import arrange, split
 from shoal.distributed.tree import Node
 
 ALIGNMENT = 64
@@ -29,15 +29,11 @@ class Plan:
     def slices(self, spans: Iterable[Span], chunk: int) -> list[list[Span]]:
         """By rank, its even part of a bucket's spans, in pieces of at most `chunk` bytes. It adds
         up that part of everybody's nodes."""
-        runs: list[Span] = []
-        for start, stop in spans:
-            if runs and runs[-1][1] == start:
-                start = runs.pop()[0]
-            runs.append((start, stop))
-        quota = aligned(-(-sum(stop - start for start, stop in runs) // len(self.shares)))
+        joined = runs(spans)
+        quota = aligned(-(-sum(stop - start for start, stop in joined) // len(self.shares)))
         slices: list[list[Span]] = [[] for _ in self.shares]
         dealt = 0
-        for start, stop in runs:
+        for start, stop in joined:
             while start < stop:
                 length = min(stop - start, chunk, quota - dealt % quota)
                 slices[dealt // quota].append((start, start + length))
@@ -46,10 +42,23 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=16)
-def make_plan(micro_batches: int, paces: tuple[float, ...]) -> Plan:
-    """`paces` are the replicas' seconds per micro-batch, by rank."""
+def make_plan(micro_batches: int, paces: tuple[float, ...], order: tuple[int, ...] = ()) -> Plan:
+    """`paces` are the replicas' seconds per micro-batch, by rank. Across hosts, `order` has the
+    ranks host by host."""
     root, shares = (0, micro_batches), split(micro_batches, paces)
+    if order:
+        shares = arrange(shares, paces, order)
     return Plan(root, shares, [tree.cover(root, share) for share in shares])
+
+
+def runs(spans: Iterable[Span]) -> list[Span]:
+    """The same bytes, with spans that touch made one."""
+    joined: list[Span] = []
+    for start, stop in spans:
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, stop))
+    return joined
 
 
 def aligned(size: int) -> int:

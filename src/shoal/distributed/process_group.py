@@ -27,7 +27,7 @@ CONNECT_PATIENCE = {"gloo": 60.0, "nccl": 300.0}
 """Seconds without news from any replica."""
 
 _RELAY_INTERVAL = 0.0005
-_SWAP_TAG, _UNANSWERED_TAG = 0, 1
+_UNANSWERED_TAG = 99
 
 
 class _News(Struct, array_like=True):
@@ -114,13 +114,14 @@ class ProcessGroupTransport:
         """Collective."""
         self.peers = peers
         self._device, self.name = device, BACKENDS[device.type]
+        self.has_channels = self.name == "gloo"  # NCCL ignores tags.
         self._store = _RelayedStore()
         connect = self._connect_nccl if self.name == "nccl" else self._connect_gloo
         abortable = AbortableWork(lambda: connect(group.rank, group.size, host))
         self._store.relay(group, abortable, CONNECT_PATIENCE[self.name])
         self._backend = abortable.result(group.wait)
 
-    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
+    def swap(self, sends: list[Send], receives: list[Receive], channel: int = 0) -> Arrival:
         backend, grouped = self._backend, self.name == "nccl"
         if not sends and not receives:
             return list
@@ -129,10 +130,10 @@ class ProcessGroupTransport:
             if grouped:  # NCCL deadlocks on a send and a receive that are not issued as one.
                 backend._start_coalescing()
             works = [
-                backend.recv([inbox.view(torch.uint8)], receive.peer, _SWAP_TAG)
+                backend.recv([inbox.view(torch.uint8)], receive.peer, channel)
                 for receive, inbox in zip(receives, inboxes, strict=True)
             ]
-            works += [backend.send([s.values.view(torch.uint8)], s.peer, _SWAP_TAG) for s in sends]
+            works += [backend.send([s.values.view(torch.uint8)], s.peer, channel) for s in sends]
             if grouped:
                 works = [backend._end_coalescing()]
 
@@ -145,11 +146,11 @@ class ProcessGroupTransport:
         return arrival
 
     def close(self) -> None:
-        backend, store, peers = self._backend, self._store, self.peers
+        backend, store, peers, device = self._backend, self._store, self.peers, self._device
         del self._backend
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
             if self.name == "nccl":
-                AbortableWork(lambda: (backend.abort(), store))
+                AbortableWork(lambda: _abort(backend, store, device))
             else:
                 AbortableWork(lambda: _hang_up(backend, peers))
 
@@ -178,10 +179,17 @@ class ProcessGroupTransport:
         if interface := network.interface_of(host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         torch.accelerator.set_device_index(self._device)
+        torch.cuda.empty_cache()  # NCCL allocates by itself, and torch's cache may hold it all.
         nccl: Callable[..., Any] = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CUDA builds)
         backend = nccl(self._store, rank, size, _TIMEOUT)
         backend.eager_connect_single_device(self._device)
         return backend
+
+
+def _abort(backend: Any, _store: _RelayedStore, device: torch.device) -> None:
+    """The store must outlive the backend."""
+    torch.accelerator.set_device_index(device)  # A new thread would open a context on GPU 0.
+    backend.abort()
 
 
 def _hang_up(backend: Any, peers: frozenset[int]) -> None:

@@ -2,13 +2,19 @@
 
 import contextlib
 import os
+import struct
 
 import torch
 from torch import Tensor
 
 from shoal.common.linux import Segment, SegmentName, map_segment
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Receive, Send, reaching_a_peer
+from shoal.distributed.layout import Piece
+from shoal.distributed.routes import Hosts
+from shoal.distributed.transport import Arrival, Receive, Send, Transport, reaching_a_peer
+
+_SIGNAL = struct.Struct("qq48p")
+"""A segment's name."""
 
 
 class Mappings:
@@ -28,9 +34,11 @@ class Mappings:
 
 
 class SharedMemory:
-    """Nothing is sent, so the caller puts a barrier between a peer's writing and this reading."""
+    """No values are sent. With `signals`, a message says that they are written, and where. Without,
+    the caller puts a barrier between a peer's writing and this reading."""
 
     name = "shm"
+    has_channels = False
 
     def __init__(self, group: Group, mappings: Mappings, *, enabled: bool) -> None:
         """Collective. Two replicas count as neighbours if each can map a segment of the other's."""
@@ -43,18 +51,49 @@ class SharedMemory:
                     map_segment(name).close()
                     reachable.append(rank)
         reach = [set(ranks) for ranks in group.share(reachable, list[int])]
-        neighbours = [{p for p in reach[rank] if rank in reach[p]} for rank in range(group.size)]
-        self.peers = frozenset(neighbours[group.rank])
-        self.links_anyone = any(neighbours)
-        self.links_everyone = all(len(found) == group.size - 1 for found in neighbours)
+        self.hosts = _find_hosts(reach)
+        self.peers = frozenset(next(h for h in self.hosts if group.rank in h)) - {group.rank}
+        self.links_anyone = len(self.hosts) < group.size
+        self.signals: Transport | None = None
 
-    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
-        return lambda: list(map(self._read, receives))
+    def swap(self, sends: list[Send], receives: list[Receive], channel: int = 0) -> Arrival:
+        if not self.signals:
+            return lambda: [self._read(receive, receive.buffer) for receive in receives]
+        piece = Piece(0, _SIGNAL.size, torch.uint8)
+        arrival = self.signals.swap(
+            [Send(send.peer, _signal(send.buffer)) for send in sends],
+            [Receive(receive.peer, None, piece, None) for receive in receives],
+            channel,
+        )
+        return lambda: list(map(self._read, receives, map(_name_in, arrival())))
 
     def close(self) -> None:
         pass
 
-    def _read(self, receive: Receive) -> Tensor:
-        assert receive.buffer is not None
-        values = receive.piece.of(self._mappings.open(receive.buffer))
+    def _read(self, receive: Receive, buffer: SegmentName | None) -> Tensor:
+        assert buffer is not None
+        values = receive.piece.of(self._mappings.open(buffer))
         return values if receive.into is None else receive.into.copy_(values)
+
+
+def _find_hosts(reach: list[set[int]]) -> Hosts:
+    """Groups in which each can map the memory of every other."""
+    hosts: Hosts = []
+    for rank, reached in enumerate(reach):
+        fitting = (h for h in hosts if all(p in reached and rank in reach[p] for p in h))
+        if host := next(fitting, None):
+            host.append(rank)
+        else:
+            hosts.append([rank])
+    return hosts
+
+
+def _signal(name: SegmentName | None) -> Tensor:
+    assert name is not None
+    packed = _SIGNAL.pack(name.pid, name.fd, name.label.encode())
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+
+def _name_in(signal: Tensor) -> SegmentName:
+    pid, fd, label = _SIGNAL.unpack(bytes(signal.tolist()))
+    return SegmentName(pid, fd, label.decode())

@@ -6,6 +6,8 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
+from shoal.distributed import tree
+
 _HISTORY = 5
 _ENOUGH = 3
 _WORTHWHILE = 0.87
@@ -26,6 +28,34 @@ def split(micro_batches: int, paces: tuple[float, ...]) -> list[range]:
         heapq.heapreplace(finishes, ((counts[rank] + 1) * paces[rank], rank))
     stops = itertools.accumulate(counts)
     return [range(stop - count, stop) for count, stop in zip(counts, stops, strict=True)]
+
+
+def arrange(shares: list[range], paces: tuple[float, ...], order: tuple[int, ...]) -> list[range]:
+    """Shares that end no later, and cost a network less. They follow each other in that `order` of
+    ranks, so that a host's add up to whole subtrees, and they cut the tree where that is cheap."""
+    root = 0, shares[-1].stop
+    longest = max(len(share) * pace for share, pace in zip(shares, paces, strict=True))
+    counts = [len(shares[rank]) for rank in order]
+    stops = list(itertools.accumulate(counts))
+    if all(counts):
+        most = [max(len(shares[rank]), int(longest / paces[rank])) for rank in order]
+        stops = min(stops, _cheap_stops(root, most), key=lambda way: _count_nodes(root, way))
+    by_rank = dict(zip(order, itertools.pairwise([0, *stops]), strict=True))
+    return [range(*by_rank[rank]) for rank in range(len(shares))]
+
+
+def _cheap_stops(root: tree.Node, most: list[int]) -> list[int]:
+    """Each share in turn ends where it, and all that is left, make the fewest subtrees."""
+    stops, room = [0], sum(most)
+    for later, count in zip(reversed(range(len(most))), most, strict=True):
+        start, room = stops[-1], room - count
+        choices = range(min(start + count, root[1] - later), max(start, root[1] - room - 1), -1)
+        stops.append(min(choices, key=lambda stop: _count_nodes(root, [stop, root[1]], start)))
+    return stops[1:]
+
+
+def _count_nodes(root: tree.Node, stops: list[int], start: int = 0) -> int:
+    return sum(len(tree.cover(root, range(*ends))) for ends in itertools.pairwise([start, *stops]))
 
 
 class Balancer:

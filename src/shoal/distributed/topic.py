@@ -64,7 +64,7 @@ class Gathering(Topic, frozen=True):
     step: int
 
     def __str__(self) -> str:
-        return f"in backward_global of step {self.step}"
+        return f"gathering from the micro-batches of step {self.step}"
 
 
 class Broadcasting(Topic, frozen=True):
@@ -72,6 +72,14 @@ class Broadcasting(Topic, frozen=True):
 
     def __str__(self) -> str:
         return f"in run.broadcast at step {self.step}"
+
+
+class Following(Topic, frozen=True):
+    step: int
+    work: str
+
+    def __str__(self) -> str:
+        return f"{self.work} at step {self.step}"
 
 
 class Checkpointing(Topic, frozen=True):
@@ -99,6 +107,7 @@ AnyTopic = (
     | Evaluating
     | Gathering
     | Broadcasting
+    | Following
     | Checkpointing
     | EndingLoop
 )

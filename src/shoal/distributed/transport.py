@@ -44,6 +44,8 @@ def reaching_a_peer(failure: type[Exception] = OSError) -> Iterator[None]:
 class Send(NamedTuple):
     peer: int
     values: Tensor
+    buffer: SegmentName | None = None
+    """The shared memory in which they lie."""
 
 
 class Receive(NamedTuple):
@@ -62,8 +64,10 @@ class Transport(Protocol):
     name: str
     peers: frozenset[int]
     """The ranks that it reaches."""
+    has_channels: bool
+    """Whether only swaps on the same channel need keep their order."""
 
-    def swap(self, sends: list[Send], receives: list[Receive]) -> Arrival:
+    def swap(self, sends: list[Send], receives: list[Receive], channel: int = 0) -> Arrival:
         """Peers call this in step: their receives and sends mirror these, in the same order."""
 
     def close(self) -> None:

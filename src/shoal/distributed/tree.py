@@ -4,7 +4,7 @@ Floating-point addition is not associative, so the order must not depend on who 
 The tree halves the range of micro-batches again and again; a node is the range below it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 Node = tuple[int, int]
@@ -27,6 +27,16 @@ def cover(node: Node, share: range) -> list[Node]:
     if share.start <= start and stop <= share.stop:
         return [node]
     return [part for half in halves(node) for part in cover(half, share)]
+
+
+def join(node: Node, held: Collection[Node]) -> list[Node]:
+    """The largest subtrees of `node` that can be added up from the `held` ones, left to right."""
+    if node in held:
+        return [node]
+    if not (held := [part for part in held if node[0] <= part[0] < node[1]]):
+        return []
+    parts = [part for half in halves(node) for part in join(half, held)]
+    return [node] if tuple(parts) == halves(node) else parts
 
 
 def fold(node: Node, sums: Mapping[Node, T], add: Callable[[T, T], T]) -> T:

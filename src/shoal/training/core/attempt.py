@@ -1,8 +1,10 @@
 """One attempt at a pass over a step, from this replica's backward calls to the whole gradient."""
 
+import contextlib
+import functools
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,13 +12,14 @@ from torch.profiler import record_function
 
 from shoal.distributed import tree
 from shoal.distributed.layout import BufferPool, Layout
-from shoal.distributed.plan import make_plan
 from shoal.distributed.reducer import Gradients, Reducer, add_into
 from shoal.training.checks import hooks
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards, PassConditions
 from shoal.training.core.commit import CommitRecord, Report, Verdict
 from shoal.training.core.feed import Feed
+from shoal.training.core.forecast import Forecast
+from shoal.training.core.overlap import Observer, Overlap
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.buffers import NewBuffers
@@ -34,7 +37,7 @@ class Attempt:
         *,
         is_a_mean: bool,
     ) -> None:
-        self.plan = make_plan(feed.micro_batches, manager.paces)
+        self.plan = manager.plan(feed.micro_batches, can_move=feed.can_rebalance)
         self.share = self.plan.shares[manager.rank]
         self.began_at = time.monotonic()
         self.tally = Tally()
@@ -49,6 +52,30 @@ class Attempt:
         self._gradients: Gradients = {}
         self._tallies: dict[tree.Node, Tally] = {}
         self._has_moved = False
+        self._observer: Observer | None = None
+        self._overlap: Overlap | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def device(self) -> torch.device:
+        return self._pool.device
+
+    def begin(self, forecast: Forecast | None, purpose: int, *, is_inspected: bool) -> None:
+        """Before the first micro-batch. Where there is nothing to hide, a few passes are observed
+        all the same, so that there is a forecast when another host joins."""
+        manager = self._manager
+        communicator = manager.communicator(self.device) if manager.size > 1 else None
+        overlaps = communicator is not None and communicator.overlaps
+        if self.share and (overlaps or is_inspected):
+            self._observer = Observer(self._layout.parameters)
+        if communicator and overlaps and forecast and forecast.order:
+            self._has_moved = True
+            self._overlap = Overlap(communicator, self._reducer, forecast, purpose)
+            if not self.share:
+                self._overlap.send_the_rest({})
 
     def backward(
         self, loss: Tensor, weight: float, scale: Callable[[Tensor], Tensor] | None
@@ -58,23 +85,38 @@ class Attempt:
         # Token counts are not known ahead, so the sample count stands in for their sum until
         # the exchange. With the default weights there is nothing left to correct.
         share = loss * (weight / self._samples)
-        with hooks.held_back(self._layout.parameters):
+        with self.collecting(is_exposed=False):
             (scale(share) if scale else share).backward()
-        self._collect()
 
     def backward_from(self, pairs: list[tuple[Tensor, Tensor]], loss: Tensor, size: int) -> None:
         """For outputs with their gradients of `loss`, which is that of the whole global batch."""
         self.tally.weight, self.tally.loss = size, loss.double().reshape(()) * size
         if pairs:
-            with hooks.held_back(self._layout.parameters):
+            with self.collecting(is_exposed=False):
                 outputs, gradients = zip(*pairs, strict=True)
                 torch.autograd.backward(outputs, gradients)
+
+    @contextlib.contextmanager
+    def collecting(self, *, is_exposed: bool = True) -> Iterator[None]:
+        """The gradients that arise in it are those of the micro-batch in hand. They are exposed
+        unless all that runs in it is one backward call."""
+        with hooks.held_back(self._layout.parameters), self._watching(is_exposed):
+            yield
+        if self._overlap:
+            self._overlap.check()
         self._collect()
 
     def finish_micro_batch(self, index: int) -> None:
         if self._manager.size > 1 and not self._modes:
             self._modes = self._guards.modes(self._layout.parameters[i] for i in self._gradients)
-        self._reducer.add_all(index, self._gradients)
+        if self._overlap and index == self.share[-1]:
+            self._overlap.send_the_rest(self._gradients)
+            self._reducer.keep_last(self._gradients)
+        else:
+            self._reducer.add_all(index, self._gradients)
+            for node in self._reducer.nodes:
+                if self._overlap and node[1] == index + 1:
+                    self._overlap.send_node(node)
         self._tallies[index, index + 1] = self.tally
         self._gradients, self.tally = {}, Tally()
 
@@ -82,7 +124,8 @@ class Attempt:
         return (time.monotonic() - self.began_at) / len(self.share) if self.share else 0.0
 
     def report(self, pace: float, draws: dict[str, int], reload: Reload | None) -> Report:
-        reducer = self._reducer
+        reducer, stale = self._reducer, self._overlap.stale if self._overlap else set()
+        is_leader = self._manager.rank == 0
         return Report(
             self._layout.checksum,
             reducer.buffer_names,
@@ -93,24 +136,30 @@ class Attempt:
             PassConditions(draws, self._modes, self._feed.order),
             reload,
             self._feed.positions_after(self.share),
+            self._observer.report(stale, with_order=is_leader) if self._observer else None,
         )
 
     def exchange(self, verdict: Verdict) -> None:
         """Afterwards the reducer holds the total, which the script cannot see yet."""
         manager, reducer, record = self._manager, self._reducer, verdict.record
         self._has_moved = True
-        if not any(record.present):
-            return
         with record_function("shoal.exchange"):
+            late, scale, pads = record.present, self._correction(record), verdict.needs_padding
             if manager.size == 1:
-                reducer.scale(record.present, self._correction(record))
+                reducer.scale(late, scale)
                 return
-            communicator = manager.communicator(self._pool.device)
-            if verdict.needs_padding:
-                reducer.pad(record.present)
-                manager.group.barrier()
-            scale = self._correction(record)
-            communicator.reduce(reducer, verdict.buffer_names, record.present, scale)
+            communicator = manager.communicator(self.device)
+            if self._overlap:
+                sent = bytearray(map(min, self._overlap.early, record.present))
+                for index in verdict.stale:
+                    sent[index] = False
+                late = bytes(map(operator.sub, record.present, sent))
+                communicator.finish_early(will_write=scale != 1 or bool(verdict.stale))
+                reducer.scale(bytes(sent), scale)
+                reducer.restore(late)
+            if pads:
+                reducer.pad(late)
+            communicator.reduce(reducer, verdict.buffer_names, late, scale, was_padded=pads)
 
     def publish(self, record: CommitRecord, sparse: dict[int, Tensor]) -> None:
         """Once the pass has committed."""
@@ -125,6 +174,20 @@ class Attempt:
     def discard(self) -> None:
         if self._has_moved:
             self._pool.abandon()
+
+    def abandon(self) -> None:
+        """The group goes on, so no message of this attempt may be left on its way."""
+        if self._overlap:
+            self._manager.close_communicator()
+            self.discard()
+
+    def _watching(self, is_exposed: bool) -> contextlib.AbstractContextManager[None]:
+        if not self._observer or len(self._tallies) + 1 < len(self.share):
+            return contextlib.nullcontext()
+        if not self._overlap:
+            return self._observer.watching(None)
+        send = functools.partial(self._overlap.on_addition, self._gradients, is_exposed)
+        return self._observer.watching(send)
 
     def _collect(self) -> None:
         """Takes the gradients off the parameters, so that autograd never adds in its own order."""

@@ -23,6 +23,7 @@ class Calls:
 
     def __init__(self, manager: ReplicaManager, seed: int, device: torch.device) -> None:
         self.manager, self.seed, self.device = manager, seed, device
+        self.is_deterministic = True
         self.count = 0
         self.auditor = Auditor(manager)
         self.untracked = Untracked(manager.job.state)

@@ -10,6 +10,7 @@ from shoal.distributed.reducer import BufferNames
 from shoal.errors import ShoalError
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import PassConditions
+from shoal.training.core.forecast import Forecast, Observation
 from shoal.training.core.tally import PackedTally
 from shoal.training.state.buffers import NewBuffers
 from shoal.training.state.progress import StreamPosition
@@ -28,6 +29,7 @@ class Report(Struct, array_like=True):
     reload: Reload | None
     positions: list[StreamPosition]
     """Of the streams in its share, after this step."""
+    observation: Observation | None
 
 
 class CommitRecord(Struct, array_like=True):
@@ -57,6 +59,10 @@ class Verdict(Struct, array_like=True):
     buffer_names: list[BufferNames]
     needs_padding: bool
     """Some nodes lack a gradient that others have."""
+    stale: list[int]
+    """The gradients that some replica sent too soon."""
+    forecast: Forecast | None = None
+    """A new one, for the next pass of this kind."""
 
 
 def decide(
@@ -86,4 +92,6 @@ def decide(
     if ends_epoch is None:
         ends_epoch = all(position.has_ended for position in positions)
     record = CommitRecord(tally.pack(), present, buffers, positions, ends_epoch)
-    return Verdict(record, schedule, [report.buffer_names for report in reports], len(masks) > 1)
+    names = [report.buffer_names for report in reports]
+    stale = {index for r in reports if r.observation for index in r.observation.stale}
+    return Verdict(record, schedule, names, len(masks) > 1, sorted(stale))

@@ -12,8 +12,8 @@
             driver.end_step()
         driver.end()
 
-`run.steps` and `Step` are that code as two generators. A framework's adapter can make the same
-calls from its own hooks. Whoever catches an exception in a pass calls `abandon_pass`.
+`run.steps` and `Step` are that code as two generators, and the adapters for frameworks make the
+same calls. Whoever catches an exception in a pass calls `abandon_pass`.
 """
 
 import functools
@@ -42,6 +42,7 @@ from shoal.training.replica.job_state import StepPhase
 from shoal.training.state.buffers import Buffers
 from shoal.training.state.marks import Probe
 from shoal.training.state.opening import Opening
+from shoal.training.state.progress import Result
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Driver:
         self.steps_taken = 0
         """By this process."""
         self._page = self._manager.link.progress_page
-        self._feed = Feed.open(calls, spec)
+        self.feed = Feed.open(calls, spec)
         self.draws = calls.new_draws()
         self._buffers, self._probe = Buffers(self._state, calls.device), Probe()
         self._guards = Guards(self._manager.link.note)
@@ -74,11 +75,12 @@ class Driver:
         calls, job, spec = self._calls, self._job, self._spec
         self._manager.micro_batches = spec.micro_batches
         job.check_entry = functools.partial(spec.check_entry, counter=counter)
-        streams = self._feed.is_slow_to_seek
-        if not calls.enter("run.steps", self._feed.describe, self._get_ready, streams=streams):
+        streams = self.feed.is_slow_to_seek
+        if not calls.enter("run.steps", self.feed.describe, self._get_ready, streams=streams):
             self._leave()
             return False
         job.phase = StepPhase.BETWEEN_STEPS
+        self._manager.link.publish(micro_batches=spec.micro_batches)
         calls.workspace.reset()
         self._guards.watch(self._state.modules)
         self._state.note_finite()
@@ -90,6 +92,15 @@ class Driver:
         self._show_progress()
         return True
 
+    def skip_to(self, steps: int, epochs: int, offset: int) -> None:
+        """Before a loop's first step, for a framework that goes on from a checkpoint of its own."""
+        progress = self._job.progress
+        progress.step, progress.epoch = progress.step + steps, progress.epoch + epochs
+        progress.offset = offset
+        if not self._spec.is_done(progress):
+            progress.order = self.feed.order_so_far()
+        self._show_progress()
+
     def begin_step(self) -> StepState | None:
         """None once the loop's limit is reached. Members join and leave here."""
         manager, job, progress = self._manager, self._job, self._job.progress
@@ -99,14 +110,14 @@ class Driver:
         self._calls.reach_boundary()
         is_finite = manager.rank != 0 or manager.checkpoints.save_if_due()
         with self._page.doing(Activity.LOADING_DATA):
-            self._feed.seek()
+            self.feed.seek()
         job.opening, job.phase = Opening(self._state, self._buffers, self._probe), StepPhase.OPEN
         self.steps_taken += 1
         self.step = StepState(
             progress.step,
             progress.epoch,
-            self._feed.ends_epoch,
-            self._feed.samples,
+            self.feed.ends_epoch,
+            self.feed.samples,
             began_at=time.monotonic(),
             opened_finite=is_finite,
             is_inspected=self.steps_taken.bit_count() == 1,
@@ -118,10 +129,12 @@ class Driver:
             self.draws.mark()
         return self.step
 
-    def begin_pass(self) -> Pass:
+    def begin_pass(self, *, is_a_mean: bool = True) -> Pass:
+        """Of the micro-batches' losses. If it is not, their gradients are parts of one sum."""
         self.require_outside("iterating over the step again")
-        parts = self._calls, self._feed, self.draws, self._buffers, self._guards
-        self._pass, self._job.phase = Pass(*parts, self.open_step), StepPhase.COMPUTING
+        parts = self._calls, self.feed, self.draws, self._buffers, self._guards
+        self._pass = Pass(*parts, self.open_step, is_a_mean=is_a_mean)
+        self._job.phase = StepPhase.COMPUTING
         return self._pass
 
     def next_micro_batch(self) -> MicroBatch | None:
@@ -166,7 +179,7 @@ class Driver:
         if tally.weight:
             step.loss = float(tally.loss) / tally.weight
             step.had_a_bad_loss |= not math.isfinite(step.loss)
-            if tally.weight != self._feed.samples and current.attempt.is_a_mean:
+            if tally.weight != self.feed.samples and current.attempt.is_a_mean:
                 hooks.check_linear(self._state.parameters, self._guards.linear_hooks)
         if record.positions:
             step.samples = count_samples(job.progress.streams, record.positions)
@@ -184,7 +197,7 @@ class Driver:
     def abandon_pass(self) -> None:
         """The step has no gradient, so the loop cannot go on."""
         if self._pass:
-            self._pass.close()
+            self._pass.abandon()
             self._pass, self._job.phase = None, StepPhase.ABANDONED
 
     def end_step(self) -> None:
@@ -197,15 +210,15 @@ class Driver:
             self._manager.barrier(Skipping(step.index))
         self._calls.keep_checkpoints(step.checkpoint_names)
 
-    def end(self) -> None:
-        """Returns once the result is checked, and safe from the loss of every replica. With a step
-        still open, the loop counts as broken out of."""
+    def end(self, result: Result | None = None) -> None:
+        """Returns once the weights are checked, and safe from the loss of every replica. With a
+        step still open, the loop counts as broken out of. `result` is for those who skip it."""
         manager, job = self._manager, self._job
         if self.step:
             step = self._close_step()
             job.progress.stopped = True
             self._calls.keep_checkpoints(step.checkpoint_names)
-        self._feed.check_unchanged()
+        self.feed.check_unchanged()
         self.close()
         self._state.helpers.end_loop()
         job.check_finite(job.progress.step - 1)
@@ -214,13 +227,13 @@ class Driver:
             pass
         manager.barrier(topic, manager.checkpoints.save_or_fail)
         job.phase = StepPhase.OUTSIDE_A_LOOP
-        self._calls.finish(None)
+        self._calls.finish(result)
         self._leave()
 
     def close(self) -> None:
         """Frees what the loop holds, however it ends."""
         self._page.show_activity(Activity.UNTIMED)
-        self._feed.close()
+        self.feed.close()
         self.draws.close()
 
     def save_mid_step(self) -> None:
@@ -263,8 +276,8 @@ class Driver:
     def _get_ready(self) -> None:
         """What a newcomer can do before it joins. Its first step is slow, and the whole job waits
         for that. Most of it is page faults, which it can take while the others train."""
-        if self._feed.is_slow_to_seek:
-            self._feed.seek()
+        if self.feed.is_slow_to_seek:
+            self.feed.seek()
         assignment = self._manager.link.assignment
         if assignment and assignment.rank is None and not self._is_warm:
             self._is_warm = True
@@ -284,11 +297,11 @@ class Driver:
             job.check_finite(step.index if step.opened_finite else step.index - 1)
         untracked.check()
         if step.ends_epoch:
-            self._feed.check_unchanged()
+            self.feed.check_unchanged()
         if step.is_inspected:  # The script may have built more since.
             untracked.search(step.index)
-        self.step, self._feed.loads_per_step = None, step.loads
-        job.progress.order = self._feed.order
+        self.step, self.feed.loads_per_step = None, step.loads
+        job.progress.order = self.feed.order
         if step.record:
             job.progress.streams = step.record.positions
         job.progress.finish_step(ends_epoch=bool(step.ends_epoch))
@@ -299,7 +312,7 @@ class Driver:
         return step
 
     def _show_progress(self) -> None:
-        progress, length = self._job.progress, self._spec.length(self._feed.steps_per_epoch)
+        progress, length = self._job.progress, self._spec.length(self.feed.steps_per_epoch)
         self._page.show_step(
             progress.step, None if length is None else progress.first_step + length
         )

@@ -18,7 +18,6 @@ from shoal.training.core.calls import Calls
 from shoal.training.core.draws import Draws
 from shoal.training.core.predictions import Prediction
 from shoal.training.data import seeding
-from shoal.training.data.batches import to_device
 from shoal.training.data.inputs import Data
 from shoal.training.data.loader import Fetcher, Loader, LoadRequest
 from shoal.training.data.parts import Part
@@ -26,6 +25,7 @@ from shoal.training.data.samplers import Sampler
 from shoal.training.data.stream_reader import StreamReader
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
+from shoal.training.state.encoded import Encoded
 
 R = TypeVar("R")
 V = TypeVar("V")
@@ -37,27 +37,42 @@ _Means = tuple[int, dict[str, float]]
 def evaluate(
     calls: Calls, data: Data, measure: Callable[[Any], Mapping[str, Any]], draws: Draws
 ) -> dict[str, float]:
-    def compute(part: Part, batch: Any) -> _Means:
+    def compute(_: int, part: Part, batch: Any) -> _Means:
         return len(part), _as_floats(measure(batch))
 
-    return _spread(calls, data, draws, compute, _means, (_Means, dict[str, float]))
+    with _in_eval_mode(calls.manager.job.state.modules.values()):
+        return _spread(calls, data, draws, compute, _means, (_Means, dict[str, float]))
 
 
 def predict(calls: Calls, data: Data, function: Callable[[Any], Any], draws: Draws) -> Any:
-    def compute(part: Part, batch: Any) -> Prediction:
+    def compute(_: int, part: Part, batch: Any) -> Prediction:
         return Prediction.of(part, function(batch), is_prebatched=data.is_prebatched)
 
     kinds = Prediction, list[Prediction]
-    return predictions.join(_spread(calls, data, draws, compute, list, kinds))
+    with _in_eval_mode(calls.manager.job.state.modules.values()):
+        return predictions.join(_spread(calls, data, draws, compute, list, kinds))
+
+
+def gather(
+    calls: Calls, data: Data, function: Callable[[int, Any], Any], draws: Draws, limit: int | None
+) -> list[Encoded]:
+    """What `function(index, batch)` gives for each of the first `limit` batches. Whoever calls it
+    sets the modules' modes and turns the gradients off."""
+
+    def compute(index: int, _: Part, batch: Any) -> Encoded:
+        return Encoded.of(function(index, batch), "a batch's")
+
+    return _spread(calls, data, draws, compute, list, (Encoded, list[Encoded]), limit)
 
 
 def _spread(
     calls: Calls,
     data: Data,
     draws: Draws,
-    compute: Callable[[Part, Any], R],
+    compute: Callable[[int, Part, Any], R],
     combine: Callable[[list[R]], V],
     kinds: tuple[Any, Any],
+    limit: int | None = None,
 ) -> V:
     """`combine` runs on the leader, with each batch's result in order."""
     manager, job, page = calls.manager, calls.manager.job, calls.manager.link.progress_page
@@ -74,12 +89,10 @@ def _spread(
         stack.callback(loader.close)
         stack.enter_context(job.evaluating())
         stack.enter_context(seeding.preserved())
-        stack.enter_context(_in_eval_mode(job.state.modules.values()))
-        stack.enter_context(torch.no_grad())
         buffers.remember()
         while True:
             requests, order = _requests(data, calls.seed)
-            own = itertools.islice(enumerate(requests), manager.rank, None, manager.size)
+            own = itertools.islice(enumerate(requests), manager.rank, limit, manager.size)
             waiting: Iterable[tuple[int, LoadRequest]] = (
                 task for task in own if task[0] not in done
             )
@@ -87,9 +100,9 @@ def _spread(
             for turn, (index, request) in enumerate(listed or waiting):
                 with page.doing(Activity.LOADING_DATA):
                     upcoming = (listed[later][1] for later in range(turn + 1, len(listed)))
-                    batch = to_device(loader.get(request, upcoming), calls.device)
+                    batch = data.place(loader.get(request, upcoming), calls.device)
                 with page.doing(Activity.COMPUTING_A_BATCH), draws.keyed("evaluate", index):
-                    done[index] = compute(request.part, batch)
+                    done[index] = compute(index, request.part, batch)
                 buffers.restore()
             length = None if data.is_a_stream else len(data.dataset)
             topic = Evaluating(job.progress.step, length, data.batch_size, order, combine is list)
@@ -151,7 +164,8 @@ def _in_eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
     for model in models:
         model.eval()
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         for part, training in modes:
             part.training = training

@@ -1,5 +1,6 @@
 """The micro-batches of one loop: which samples they hold, and loading them ahead of their turn."""
 
+import dataclasses
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -9,12 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.common.control.progress_page import Activity
-from shoal.distributed.plan import make_plan
 from shoal.errors import UsageError
 from shoal.training.checks.data_check import Reload
 from shoal.training.core.calls import Calls
 from shoal.training.core.loop_spec import LoopSpec
-from shoal.training.data import batches
+from shoal.training.data import batches, seeding
 from shoal.training.data.loader import Fetcher, Loader, LoadRequest
 from shoal.training.data.parts import GlobalBatch, Part, Source
 from shoal.training.data.samplers import SamplerSource, other_order, tracked_layers
@@ -32,6 +32,9 @@ from shoal.training.state.progress import (
 
 _Step = tuple[int, Callable[[int], Part]]
 """The number of a step's micro-batches, and a way to get each."""
+
+_COMMON = -1
+"""The `repeat` of the loads that every replica makes, which come first."""
 
 
 class Feed(ABC):
@@ -73,6 +76,10 @@ class Feed(ABC):
     def positions_after(self, share: range) -> list[StreamPosition]:
         return []
 
+    def order_so_far(self) -> str:
+        """The digest of a sampler's order up to the job's current step."""
+        return ""
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raises if the script has changed the data's order in a way that a newcomer would miss."""
 
@@ -84,7 +91,16 @@ class Feed(ABC):
         batch = self._loader.get(request, self._forecast(request.repeat, index))
         if index == 0 and self._calls.data_check.is_due:
             self._calls.data_check.original = batches.digest(batch).value
-        return batches.to_device(batch, self._calls.device)
+        return self._spec.data.place(batch, self._calls.device)
+
+    def load_common(self) -> list[Any]:
+        indices = [index for index in self._spec.common if index < self.micro_batches]
+        with seeding.preserved():
+            return [self.load(self.request(index, _COMMON), index) for index in indices]
+
+    def sizes(self) -> list[int]:
+        """Of the step's micro-batches."""
+        return [len(self._part(index)) for index in range(self.micro_batches)]
 
     def request_to_check(self, repeat: int) -> LoadRequest | None:
         return self.request(0, repeat) if self._manager.rank == 0 or self._progress.exact else None
@@ -114,12 +130,14 @@ class Feed(ABC):
         """What this replica will load after micro-batch `index`, if nothing changes."""
         manager, after = self._manager, (repeat, index)
         for step, (count, part_of) in enumerate(self._steps(), self._progress.step):
-            if not (share := make_plan(count, manager.paces).shares[manager.rank]):
+            if not (share := manager.plan(count, can_move=self.can_rebalance).shares[manager.rank]):
                 return
-            for place in itertools.product(range(max(self.loads_per_step, repeat + 1)), share):
+            common = ((_COMMON, index) for index in self._spec.common if index < count)
+            own = itertools.product(range(max(self.loads_per_step, repeat + 1)), share)
+            for place in itertools.chain(common, own):
                 if place > after and (part := part_of(place[1])):
                     yield self._request(step, place[1], part, place[0])
-            after = 0, -1
+            after = _COMMON, -1
 
 
 class _SourceFeed(Feed):
@@ -129,6 +147,8 @@ class _SourceFeed(Feed):
         super().__init__(calls, spec)
         self._source = spec.open(calls.seed)
         self.steps_per_epoch = self._source.steps_per_epoch
+        if (limit := spec.batches_per_epoch) is not None:
+            self.steps_per_epoch = -(-limit // spec.micro_batches)
         self.is_slow_to_seek = spec.data.is_a_stream
 
     def describe(self) -> Signature:
@@ -144,11 +164,23 @@ class _SourceFeed(Feed):
 
     def seek(self) -> None:
         progress = self._progress
-        batch = self._batch = self._source.batch_at(progress.epoch, progress.offset)
+        batch = self._source.batch_at(progress.epoch, progress.offset)
+        batch = self._batch = self._within_the_limit(batch, progress.offset)
         if batch.order_before != progress.order:
             raise other_order()
         self.micro_batches, self.samples = len(batch.parts), sum(map(len, batch.parts))
         self.ends_epoch, self.order = batch.ends_epoch, batch.order
+
+    def order_so_far(self) -> str:
+        return self._source.batch_at(self._progress.epoch, self._progress.offset).order_before
+
+    def _within_the_limit(self, batch: GlobalBatch, offset: int) -> GlobalBatch:
+        limit, size = self._spec.batches_per_epoch, self._spec.micro_batches
+        if limit is None or limit > (offset + 1) * size:
+            return batch
+        return dataclasses.replace(
+            batch, parts=batch.parts[: limit - offset * size], ends_epoch=True
+        )
 
     def _part(self, index: int) -> Part:
         return self._batch.parts[index]
@@ -160,6 +192,7 @@ class _SourceFeed(Feed):
             yield len(batch.parts), batch.parts.__getitem__
             progress.finish_step(ends_epoch=batch.ends_epoch)
             batch = self._source.peek(progress.epoch, progress.offset)
+            batch = batch and self._within_the_limit(batch, progress.offset)
 
 
 class _SamplerFeed(_SourceFeed):

@@ -32,11 +32,9 @@ def backward_global(driver: Driver, encode: Encode, loss_fn: Callable[..., Tenso
             raise UsageError("backward_global's loss_fn must return the loss, a one-value tensor")
         return loss
 
-    step, current = driver.open_step, driver.begin_pass()
-    gathered = {
-        index: encoded.decode(driver.device)
-        for index, encoded in sorted(current.gather(encode_without_gradients).items())
-    }
+    step, current = driver.open_step, driver.begin_pass(is_a_mean=False)
+    encoded = current.gather(encode_without_gradients, only_reads=False)
+    gathered = {index: encoded[index].decode(driver.device) for index in sorted(encoded)}
     torch.clear_autocast_cache()  # It holds casts of the weights that lead to no gradient.
     features = _concatenate(list(gathered.values()))
     sizes = [len(part[0]) for part in gathered.values()]

@@ -20,6 +20,10 @@ class LoopSpec:
     max_steps: int | None = None
     shuffle: bool = True
     drop_last: bool = False
+    batches_per_epoch: int | None = None
+    """A limit on an epoch's micro-batches."""
+    common: range = range(0)
+    """The micro-batches of a step that every replica loads, whatever its share."""
 
     def __post_init__(self) -> None:
         check_count("micro_batches", self.micro_batches, 1)
@@ -42,6 +46,8 @@ class LoopSpec:
         chosen = {"batch_size": self.data.batch_size} | {n: getattr(self, n) for n in names}
         if self.data.loader is not None:
             chosen = {"micro_batches": self.micro_batches, "batch_size": self.data.batch_size}
+        if self.batches_per_epoch is not None:
+            chosen["the limit on an epoch's batches"] = self.batches_per_epoch
         return {name: str(value) for name, value in chosen.items()} | self.limits
 
     def open(self, seed: int) -> Source:

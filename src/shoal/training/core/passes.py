@@ -6,6 +6,7 @@ import logging
 import math
 import operator
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ from shoal.training.core.calls import Calls
 from shoal.training.core.commit import CommitRecord, Report, Schedule, Verdict
 from shoal.training.core.draws import Draws
 from shoal.training.core.feed import Feed
+from shoal.training.core.forecast import Forecast, Kind
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
@@ -75,6 +77,8 @@ class Pass:
         buffers: Buffers,
         guards: Guards,
         step: StepState,
+        *,
+        is_a_mean: bool,
     ) -> None:
         self._calls, self._manager, self._job = calls, calls.manager, calls.manager.job
         self._feed, self._draws, self._buffers, self._guards = feed, draws, buffers, guards
@@ -82,7 +86,10 @@ class Pass:
         self._topic = Passing(step.index, step.passes)
         self.repeat = step.loads
         """How often the step has been loaded before."""
-        self._has_gathered = False
+        self._is_a_mean, self._is_inspected = is_a_mean, step.is_inspected
+        self._forecaster = calls.workspace.forecaster
+        self._loaded: dict[int, Any] = {}
+        """Micro-batches that wait for their turn."""
         self.micro_batch: MicroBatch | None = None
         """The one in hand."""
         self.pace = 0.0
@@ -102,6 +109,8 @@ class Pass:
 
     def next_micro_batch(self) -> MicroBatch | None:
         """Finishes the one in hand. None means that the share is done, or that its group is."""
+        if not self._has_begun:
+            self._begin_computing()
         if self.micro_batch:
             self._finish_micro_batch(self.micro_batch.index)
         while not self._manager.has_lost_a_member() and (index := next(self._indices, -1)) >= 0:
@@ -110,17 +119,20 @@ class Pass:
             self.attempt.finish_micro_batch(index)
         return None
 
-    def gather(self, compute: Callable[[Any], Encoded]) -> dict[int, Encoded]:
+    def gather(self, compute: Callable[[Any], Encoded], *, only_reads: bool) -> dict[int, Encoded]:
         """What `compute` gives for each micro-batch of the step, on every replica. It comes before
-        the pass's own micro-batches, and makes the draws that they will."""
+        the pass's own micro-batches, and makes the draws that they will. They are loaded again,
+        unless it `only_reads` them."""
         done: dict[int, Encoded] = {}
-        self._has_gathered = True
         while True:
             for index in self.attempt.share:
                 if index not in done and (micro_batch := self._take(index)):
                     done[index] = compute(micro_batch.data)
                     self.close()
-                    self.restore_buffers()
+                    if only_reads:
+                        self._loaded[index] = micro_batch.data
+                    else:
+                        self.restore_buffers()
             self._page.clear_micro_batch()
             try:
                 kind = dict[int, Encoded]
@@ -132,7 +144,7 @@ class Pass:
                 continue
             finally:
                 self._begin_attempt()
-            self.repeat += 1
+            self.repeat += not only_reads
             self._page.show_activity(Activity.COMPUTING_A_BATCH)
             return whole
 
@@ -166,11 +178,17 @@ class Pass:
         if record.buffers:
             self._buffers.adopt(record.buffers)
         self._follow(verdict.schedule, is_same_group=manager.group is group)
+        if verdict.forecast:
+            self._forecaster.forecasts[self._kind] = verdict.forecast
         return record, tally
 
     def close(self) -> None:
         self.micro_batch = None
         self._computing.close()
+
+    def abandon(self) -> None:
+        self.close()
+        self.attempt.abandon()
 
     def check_no_gradients(self) -> None:
         for name, parameter in self._job.state.parameters.items():
@@ -189,7 +207,8 @@ class Pass:
             if not request.part:
                 return None
             self._page.show_micro_batch(step, index, request.part.numbers)
-            data = self._feed.load(request, index)
+            is_loaded = index in self._loaded
+            data = self._loaded.pop(index) if is_loaded else self._feed.load(request, index)
         self._page.show_activity(Activity.COMPUTING_A_BATCH)
         self._computing.enter_context(self._draws.keyed("compute", step, self._topic.number, index))
         self._computing.enter_context(record_function("shoal.compute"))
@@ -199,9 +218,36 @@ class Pass:
     def _begin_attempt(self) -> None:
         memory = self._calls.workspace.prepare(self._job.state.trainable())
         self.attempt: Attempt = Attempt(
-            self._manager, self._guards, memory, self._feed, is_a_mean=not self._has_gathered
+            self._manager, self._guards, memory, self._feed, is_a_mean=self._is_a_mean
         )
         self._indices: Iterator[int] = iter(self.attempt.share)
+        self._kind: Kind = self._topic.number, self.attempt.layout.checksum
+        self._has_begun = False
+
+    def _begin_computing(self) -> None:
+        if not self._manager.is_connected(self.attempt.device):
+            self._connect()
+            self._begin_attempt()  # The group may have changed, and the wait is no part of a pace.
+        self._has_begun = True
+        purpose = zlib.crc32(repr((self._topic.step, self._kind)).encode())
+        forecast = self._forecaster.forecasts.get(self._kind)
+        self.attempt.begin(forecast, purpose, is_inspected=self._is_inspected)
+
+    def _connect(self) -> None:
+        """A generation's first pass makes the transports, and takes the leader's forecasts."""
+        manager, forecaster, device = self._manager, self._forecaster, self.attempt.device
+
+        def offer(_: list[None]) -> list[tuple[Kind, Forecast]]:
+            return list(forecaster.forecasts.items())
+
+        def adopt(forecasts: list[tuple[Kind, Forecast]]) -> None:
+            forecaster.forecasts = dict(forecasts)
+            manager.communicator(device)
+
+        while not manager.is_connected(device):
+            with contextlib.suppress(RedoError):
+                kinds = None, list[tuple[Kind, Forecast]]
+                manager.run_round(self._topic, None, offer, kinds, adopt)
 
     def _finish_micro_batch(self, index: int) -> None:
         self.close()
@@ -243,7 +289,10 @@ class Pass:
             self._calls.data_check.compare([r.reload for r in reports], self._topic.step),
             manager.checkpoints.saver.age,
         )
-        return commit.decide(plan, reports, schedule, ends_epoch=self._feed.ends_epoch)
+        verdict = commit.decide(plan, reports, schedule, ends_epoch=self._feed.ends_epoch)
+        seen = [report.observation for report in reports if report.observation]
+        verdict.forecast = self._forecaster.revise(self._kind, seen, verdict.record.present)
+        return verdict
 
     def _follow(self, schedule: Schedule, *, is_same_group: bool) -> None:
         self._job.progress.audit_due |= schedule.audit

@@ -1,5 +1,5 @@
 """All that is added up over a step besides dense gradients: the loss, the weights, `step.add`'s
-values and sparse gradients. They ride in the round's messages, and follow the same tree."""
+values, sparse gradients and records. They ride in the round's messages, along the same tree."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shoal.errors import UsageError
+from shoal.training.state.encoded import Encoded
 from shoal.training.state.tensors import Packed
 
 Value = int | float | Tensor
@@ -20,6 +21,8 @@ class Tally:
         """Times the weight."""
         self.totals: dict[str, Value] = {}
         self.sparse: dict[int, Tensor] = {}
+        self.records: list[Any] = []
+        """Plain data, in the micro-batches' order. It is encoded late: that waits for a GPU."""
 
     def __add__(self, other: "Tally") -> "Tally":
         total = Tally()
@@ -28,7 +31,7 @@ class Tally:
             _plain(self.loss) + _plain(other.loss),
         )
         total.totals = {name: _plain(value) for name, value in self.totals.items()}
-        total.sparse = dict(self.sparse)
+        total.sparse, total.records = dict(self.sparse), self.records + other.records
         for name, value in other.totals.items():
             total.add_total(name, _plain(value))
         for index, gradient in other.sparse.items():
@@ -60,6 +63,7 @@ class Tally:
                 index: (Packed.of(g.indices()), Packed.of(g.values()), tuple(g.shape))
                 for index, g in self.sparse.items()
             },
+            [r if isinstance(r, Encoded) else Encoded.of(r, "a batch's") for r in self.records],
         )
 
 
@@ -68,10 +72,11 @@ class PackedTally(Struct, array_like=True):
     loss: float
     totals: dict[str, int | float | Packed]
     sparse: dict[int, tuple[Packed, Packed, tuple[int, ...]]]
+    records: list[Encoded]
 
     def unpack(self) -> Tally:
         tally = Tally()
-        tally.weight, tally.loss = self.weight, self.loss
+        tally.weight, tally.loss, tally.records = self.weight, self.loss, self.records
         for name, value in self.totals.items():
             tally.totals[name] = value.unpack() if isinstance(value, Packed) else value
         for index, (indices, values, shape) in self.sparse.items():

@@ -1,4 +1,4 @@
-"""The memory that passes share, so that a step allocates nothing for its sum."""
+"""What passes share: their forecasts, and memory, so that a step allocates nothing for its sum."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,14 @@ from torch import Tensor
 from shoal.common import linux
 from shoal.distributed.layout import BufferPool, Layout
 from shoal.errors import UsageError
+from shoal.training.core.forecast import Forecaster
 
 _KEPT_LAYOUTS = 4
 
 
 class Workspace:
     def __init__(self) -> None:
+        self.forecaster = Forecaster()
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._pool = BufferPool(torch.device("cpu"))
 

@@ -36,7 +36,7 @@ class Auditor:
         def copy(names: list[str]) -> None:
             if names:
                 manager.transfer.copy_from_leader(
-                    manager.group, list(range(1, manager.size)), names, {}
+                    manager.group, list(range(1, manager.size)), names, None
                 )
 
         statement = _Statement(job.signature, digests)

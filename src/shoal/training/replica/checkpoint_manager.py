@@ -26,19 +26,12 @@ _LONGEST_PAUSE = 10.0
 
 
 class CheckpointManager:
-    def __init__(
-        self,
-        job: JobState,
-        saver: Saver,
-        outputs: Outputs,
-        link: Link,
-        on_edit: resumption.OnEdit = "refuse",
-    ) -> None:
+    def __init__(self, job: JobState, saver: Saver, outputs: Outputs, link: Link) -> None:
         self.saver = saver
+        self.on_edit: resumption.OnEdit = "refuse"
         self.untried_edit: tuple[Edit, int] | None = None
         """One that was applied, and the step at which it was."""
         self._job, self._outputs, self._link, self._note = job, outputs, link, link.note
-        self._on_edit = on_edit
         self._origin = os.environ.get(START_VARIABLE, "")
         self._found: tuple[Group, Checkpoint | None] | None = None
 
@@ -59,12 +52,15 @@ class CheckpointManager:
         checkpoint, self._found = self._found[1], None
         if checkpoint:
             self._resume(checkpoint)
-        check_output(self.saver.store, self._job.state.expected_bytes())
+        self.check_output()
         if checkpoint and self._origin and self.saver.store.is_empty():
             self.saver.saved = None
             self.save_or_fail()  # The other job may prune it.
         self.saver.age = 0.0
         self._outputs.rewind_metrics(self._job.progress.step)
+
+    def check_output(self) -> None:
+        check_output(self.saver.store, self._job.state.expected_bytes())
 
     def save(self, name: str = "") -> bool:
         """Whether the state is now in a checkpoint."""
@@ -154,7 +150,7 @@ class CheckpointManager:
             )
         self._job.check_entry(self._job.progress)
         edits = resumption.load(
-            checkpoint, self._job.state, self._job.script, self._on_edit, self._note
+            checkpoint, self._job.state, self._job.script, self.on_edit, self._note
         )
         self._job.progress.settings = checkpoint.progress.settings
         self.untried_edit = (edits[0], self._job.progress.step) if edits else None

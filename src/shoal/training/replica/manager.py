@@ -13,6 +13,7 @@ from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
 from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group, PeerListener
+from shoal.distributed.plan import Plan, make_plan
 from shoal.distributed.shared_memory import Mappings
 from shoal.distributed.shares import Balancer
 from shoal.distributed.topic import AnyTopic, Regrouping, Stopping
@@ -21,6 +22,7 @@ from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
+from shoal.training.replica.precopy import PrecopySource
 from shoal.training.replica.quorum import Outcome, Quorum, QuorumRequest, decide_quorum
 from shoal.training.replica.state_transfer import StateTransfer
 from shoal.training.state.progress import Progress
@@ -57,6 +59,7 @@ class ReplicaManager:
         self.balancer = Balancer(1)
         self.micro_batches = 0
         self._peer_listener = peer_listener
+        self._precopy = PrecopySource(job.state, peer_listener) if peer_listener else None
         self._host = ""
         self._generation = 0
         self._mode = Mode.TRAIN
@@ -80,9 +83,7 @@ class ReplicaManager:
         """Collective, the first time in each generation."""
         if self._communicator is None or self._communicator.device != device:
             host = self._host or self.group.local_host
-            if self._communicator:
-                self._communicator.close()
-                self._communicator = None
+            self.close_communicator()
             try:
                 self._communicator = Communicator(self.group, device, host, self._mappings)
             except SetupError as error:
@@ -91,6 +92,20 @@ class ReplicaManager:
                 raise
         return self._communicator
 
+    def is_connected(self, device: torch.device) -> bool:
+        """Whether gradients can be exchanged with no further set-up."""
+        return self.size == 1 or bool(self._communicator and self._communicator.device == device)
+
+    def plan(self, micro_batches: int, *, can_move: bool) -> Plan:
+        """Shares that `can_move` cheaply are fitted to the hosts, once those are known."""
+        order = self._communicator.order if self._communicator and can_move else ()
+        return make_plan(micro_batches, self.paces, order)
+
+    def close_communicator(self) -> None:
+        if self._communicator:
+            self._communicator.close()
+        self._communicator = None
+
     # Joining.
 
     def enter(self, call: int, get_ready: Callable[[], None] | None, *, streams: bool) -> bool:
@@ -98,6 +113,8 @@ class ReplicaManager:
         if the job has finished that call. `get_ready` runs only while nobody waits for it."""
         self._call, self._streams = call, streams
         self.transfer.frozen = {}  # The script has run on since.
+        if self._precopy:
+            self._precopy.begin_call()
         while not self.holds_state:
             if call < self.job.progress.call:
                 return False
@@ -105,7 +122,7 @@ class ReplicaManager:
                 if get_ready:
                     get_ready()
                 if self._peer_listener:
-                    self.transfer.take_stock()
+                    self.transfer.take_stock(self._peer_listener)
                 self.link.publish(phase=Phase.READY)
             with self.link.progress_page.doing(Activity.WAITING):
                 self._try_for_quorum(time.monotonic(), prepared=False, between_steps=True)
@@ -178,6 +195,8 @@ class ReplicaManager:
 
     def follow_orders(self) -> None:
         """Called between steps, where the state is whole and all members stop alike."""
+        if self._precopy and self.rank == 0:
+            self._precopy.at_boundary()
         while True:
             if self._change_is_due or (self.size == 1 and self._has_newer_orders()):
                 self._regroup(time.monotonic(), prepared=False, between_steps=True)
@@ -214,11 +233,10 @@ class ReplicaManager:
         self.disconnect()
 
     def disconnect(self) -> None:
-        if self._communicator:
-            self._communicator.close()
+        self.close_communicator()
         if self._group:
             self._group.close()
-        self._group = self._communicator = None
+        self._group = None
 
     # Regrouping.
 
@@ -265,6 +283,7 @@ class ReplicaManager:
                 self._progress_to_offer(group),
                 self.transfer.is_overwritten,
                 {} if self.holds_state else self.transfer.frozen,
+                self.transfer.copies.digests,
             )
             quorum = group.agree(Regrouping(), request, decide_quorum, (QuorumRequest, Quorum))
             logger.debug(

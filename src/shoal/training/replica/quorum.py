@@ -32,6 +32,8 @@ class QuorumRequest(Struct):
     """A transfer broke off, and left it with neither the job's state nor the script's start."""
     frozen: dict[str, int] = {}
     """A newcomer's checksums of the weights that its script has frozen."""
+    copied: dict[str, int] = {}
+    """And of what it has fetched from the leader ahead."""
 
 
 class Outcome(Enum):
@@ -51,7 +53,8 @@ class Quorum(Struct):
     refusals: dict[int, str] = {}
     mixed_platforms: str = ""
     frozen: dict[str, int] = {}
-    """Those on which all the newcomers agree."""
+    copied: dict[str, int] = {}
+    """The checksums on which all the newcomers agree."""
 
 
 def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
@@ -94,11 +97,22 @@ def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
     others = sorted({request.platform for request in newcomers.values()} - {lead.platform})
     mixed = f"a newcomer runs {others[0]}, and the job {lead.platform}" if others else ""
     receivers = [rank for rank in newcomers if rank]
-    held = [set(newcomers[rank].frozen.items()) for rank in receivers]
-    frozen = dict(set.intersection(*held)) if held else {}
+    frozen = _common([newcomers[rank].frozen for rank in receivers])
+    copied = _common([newcomers[rank].copied for rank in receivers])
     return Quorum(
-        Outcome.TRAIN, latest, True, progress, receivers, mixed_platforms=mixed, frozen=frozen
+        Outcome.TRAIN,
+        latest,
+        True,
+        progress,
+        receivers,
+        mixed_platforms=mixed,
+        frozen=frozen,
+        copied=copied,
     )
+
+
+def _common(digests: list[dict[str, int]]) -> dict[str, int]:
+    return dict(set.intersection(*(set(own.items()) for own in digests))) if digests else {}
 
 
 def _difference(request: QuorumRequest, lead: QuorumRequest, where: str) -> str | None:

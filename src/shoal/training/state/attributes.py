@@ -5,6 +5,7 @@ the step's opening values, and what micro-batch 0 leaves is kept. What has chang
 was tracked goes to newcomers and checkpoints.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -27,7 +28,7 @@ _ACTIVATION_BYTES = 1 << 20
 _ABSENT = object()
 
 
-class _Held:
+class Held:
     """An object, with a copy of its contents if those can change."""
 
     def __init__(self, value: Any, *, is_buffer: bool) -> None:
@@ -54,16 +55,22 @@ class _Held:
 class _Part:
     """One module, without its children."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.opening: dict[str, _Held] = {}
+    def __init__(self, module: nn.Module, *, only_buffers: bool) -> None:
+        self.module, self._only_buffers = module, only_buffers
+        self.opening: dict[str, Held] = {}
         self.moved: dict[str, bool] = {}
         """What has changed since tracking began, and whether always in place."""
         self._hold(self.current())
 
+    @property
+    def tables(self) -> list[dict[str, Any]]:
+        buffers = self.module._buffers
+        return [buffers] if self._only_buffers else [vars(self.module), buffers]
+
     def current(self) -> dict[str, Any]:
         module = self.module
-        found = {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+        table = {} if self._only_buffers else vars(module)
+        found = {name: value for name, value in table.items() if name not in _TORCHS_OWN}
         return found | {
             name: buffer
             for name, buffer in module._buffers.items()
@@ -93,7 +100,7 @@ class _Part:
         for name in names:
             self.opening.pop(name, None)
             if name in current:
-                self.opening[name] = _Held(current[name], is_buffer=name in self.module._buffers)
+                self.opening[name] = Held(current[name], is_buffer=name in self.module._buffers)
 
     def note(self, changed: dict[str, bool]) -> None:
         for name, in_place in changed.items():
@@ -142,6 +149,8 @@ class Attributes:
     def __init__(self) -> None:
         self._parts: dict[str, _Part] = {}
         """By the module's path."""
+        self.adapted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        """An adapter looks after their plain attributes."""
         self._version = 0
         self._identities = Identities([])
         self._mutable: dict[str, _Part] = {}
@@ -152,7 +161,7 @@ class Attributes:
         known = {id(part.module): part for part in self._parts.values()}
         seen: set[nn.Module] = set()
         self._parts = (self._parts if keep_others else {}) | {
-            path: known.get(id(module)) or _Part(module)
+            path: known.get(id(module)) or _Part(module, only_buffers=module in self.adapted)
             for name, model in models.items()
             for path, module in model.named_modules(seen, name)
             if not _is_a_metric(module)
@@ -219,9 +228,8 @@ class Attributes:
         return {path: changed for path, changed in found.items() if changed}
 
     def _take_stock(self) -> None:
-        modules = [part.module for part in self._parts.values()]
         self._identities = Identities(
-            table.values() for module in modules for table in (vars(module), module._buffers)
+            table.values() for part in self._parts.values() for table in part.tables
         )
         self._mutable = {
             path: part

@@ -34,7 +34,9 @@ class FrozenWeights:
         }
 
     def digests(self) -> Digests:
-        return {f"{owner}.{key}": _digest(weight) for (owner, key), weight in self._without_grad()}
+        return {
+            f"{owner}.{key}": weight_digest(weight) for (owner, key), weight in self._without_grad()
+        }
 
     def _without_grad(self) -> Iterator[tuple[tuple[str, str], Tensor]]:
         for owner, module in self._state.modules.items():
@@ -50,10 +52,10 @@ def find_held(snapshot: Snapshot, digests: Mapping[str, int]) -> list[int]:
         for entry in snapshot.outline.entries
         if (name := f"{entry.owner}.{entry.key}") in digests
     }
-    return [n for n, digest in claimed.items() if _digest(snapshot.tensors[n]) == digest]
+    return [n for n, digest in claimed.items() if weight_digest(snapshot.tensors[n]) == digest]
 
 
-def _digest(tensor: Tensor) -> int:
+def weight_digest(tensor: Tensor) -> int:
     # Kernels round by memory order, so that must be the same too.
     checksum = xxhash.xxh3_64(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
     checksum.update(raw_bytes(tensor))

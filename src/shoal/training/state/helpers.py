@@ -21,10 +21,13 @@ _OTHERS = (nn.Module, Optimizer, LRScheduler, GradScaler, Dataset, DataLoader)
 """These must be tracked if they change, or are data."""
 
 
-class _Helper:
-    def __init__(self, obj: object) -> None:
+class Helper:
+    """An object's attributes, of which those that a loop changes are carried."""
+
+    def __init__(self, obj: object, ignoring: Collection[str] = ()) -> None:
         self.obj, self.table = obj, reach.attributes_of(obj)
         self.moved: set[str] = set()
+        self._ignoring = ignoring
         self._opening: dict[str, object] | None = None
 
     def begin_loop(self) -> None:
@@ -42,6 +45,19 @@ class _Helper:
             name for name, now in self._marks().items() if now != opening.get(name)
         }
 
+    def fingerprint(self) -> object:
+        return mark({k: v for k, v in self.table.items() if k not in self._ignoring})
+
+    def values(self) -> dict[str, Any]:
+        names = sorted(self.changed() & self.table.keys())
+        return {name: self.table[name] for name in names if is_portable(self.table[name])}
+
+    def adopt(self, values: Mapping[str, Any]) -> None:
+        self.moved.update(values)
+        for name, value in values.items():
+            if not overwrite(self.table.get(name), value):
+                self.table[name] = value
+
     def _marks(self) -> dict[str, object]:
         # A flag or a name may stand for set-up that each process must do for itself.
         return {
@@ -53,7 +69,7 @@ class _Helper:
 
 class Helpers:
     def __init__(self) -> None:
-        self._found: dict[str, _Helper] = {}
+        self._found: dict[str, Helper] = {}
         """By the path from a variable."""
         self._tracked: set[int] = set()
 
@@ -81,7 +97,7 @@ class Helpers:
             ):
                 found[f"${path}"] = obj
         known = {id(helper.obj): helper for helper in self._found.values()}
-        self._found = {path: known.get(id(obj)) or _Helper(obj) for path, obj in found.items()}
+        self._found = {path: known.get(id(obj)) or Helper(obj) for path, obj in found.items()}
 
     def begin_loop(self) -> None:
         for helper in self._found.values():
@@ -96,26 +112,18 @@ class Helpers:
         self._found = {path: helper for path, helper in self._found.items() if helper.moved}
 
     def fingerprint(self) -> object:
-        return [mark(helper.table) for helper in self._found.values()]
+        return [helper.fingerprint() for helper in self._found.values()]
 
     def moved(self) -> dict[str, dict[str, Any]]:
         found = {
-            path: {
-                name: value
-                for name in sorted(helper.changed() & helper.table.keys())
-                if id(value := helper.table[name]) not in self._tracked and is_portable(value)
-            }
+            path: {k: v for k, v in helper.values().items() if id(v) not in self._tracked}
             for path, helper in self._found.items()
         }
         return {path: values for path, values in found.items() if values}
 
     def adopt(self, moved: Mapping[str, Mapping[str, Any]]) -> None:
         for path in moved.keys() & self._found.keys():
-            helper = self._found[path]
-            helper.moved.update(moved[path])
-            for name, value in moved[path].items():
-                if not overwrite(helper.table.get(name), value):
-                    helper.table[name] = value
+            self._found[path].adopt(moved[path])
 
 
 def _is_a_helper(obj: object, served: set[int], shapes: set[Any]) -> bool:
@@ -132,7 +140,7 @@ def _is_a_helper(obj: object, served: set[int], shapes: set[Any]) -> bool:
 
 def _mirrors(value: object, shapes: set[Any]) -> bool:
     """Whether it holds tensors like the parameters."""
-    items = list(value.values()) if isinstance(value, dict) else value
+    items = list(dict.values(value)) if isinstance(value, dict) else value
     if not isinstance(items, list) or not items or not all(type(i) is Tensor for i in items):
         return False
     return 2 * len(shapes & {item.shape for item in items}) > len(shapes) > 1

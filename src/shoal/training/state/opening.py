@@ -27,7 +27,8 @@ class Opening:
         state = self._state
         trainable = [parameter.requires_grad for parameter in state.parameters.values()]
         modes = [part.training for part in state.parts]
-        others = state.helpers.fingerprint(), state.attributes.remember()
+        framework = state.framework and state.framework.fingerprint()
+        others = state.helpers.fingerprint(), state.attributes.remember(), framework
         return state.fingerprint(), others, trainable, modes
 
     def _read_values(self) -> list[Tensor]:

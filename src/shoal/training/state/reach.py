@@ -21,6 +21,8 @@ _MOST_ITEMS = 1024
 """Of one container. A longer one holds samples."""
 _LEAVES = (str, bytes, int, float, type(None), Tensor, np.ndarray, types.ModuleType)
 _PACKAGE = str(Path(__file__).parents[2])
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "trl")
+"""Their adapters look after their variables."""
 _seen_modules: set[str] = set()
 _own_modules: list[str] = []
 
@@ -56,7 +58,8 @@ def callers_variables() -> dict[str, Any]:
     variables: dict[str, Any] = {}
     frame: types.FrameType | None = sys._getframe()
     while frame:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not frame.f_code.co_filename.startswith(_PACKAGE) and package not in _FRAMEWORKS:
             variables = {**frame.f_globals, **_locals_of(frame), **variables}
         frame = frame.f_back
     return variables

@@ -42,6 +42,11 @@ class Outline(Struct):
         """Of the tracked objects. The other owners' names are not identifiers."""
         return [name for name in self.values if name.isidentifier()]
 
+    def tensor_names(self) -> list[str]:
+        """By number, the owner, a dot and the key of the first place where a tensor stands."""
+        names = {entry.tensor: f"{entry.owner}.{entry.key}" for entry in reversed(self.entries)}
+        return [names[number] for number in range(len(self.specs))]
+
 
 @dataclass
 class Snapshot:

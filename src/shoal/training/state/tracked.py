@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,23 @@ from shoal.training.state.tensors import TensorSpec, dtype_name
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _ATTRIBUTES = "module attributes"
 _HELPERS = "helper objects"
+_FRAMEWORK = "framework state"
 """Their owners in a snapshot. No tracked object has a space in its name."""
+
+
+class FrameworkState(Protocol):
+    """An adapter's. It goes to newcomers and checkpoints, but replicas do not compare it, since
+    it holds times and paths."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def fingerprint(self) -> object:
+        """Cheap, and changes with whatever a step must not change twice."""
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Those whose weights are part of it."""
 
 
 class TrackedState:
@@ -36,6 +52,7 @@ class TrackedState:
         self.parts: list[nn.Module] = []
         """The modules with all their descendants."""
         self.attributes, self.helpers = Attributes(), Helpers()
+        self.framework: FrameworkState | None = None
         self._nearby: dict[str, nn.Module] = {}
         """The script's other modules, such as its loss, whose attributes are carried too."""
         self._shapes: dict[str, tuple[torch.dtype, torch.Size]] = {}
@@ -62,6 +79,12 @@ class TrackedState:
         Snapshot.of({name: _state_of(obj) for name, obj in checked.items()}, {})
         self.objects.update(checked)
         self.attributes.watch(self.modules, keep_others=True)
+
+    def remove(self, names: Collection[str]) -> None:
+        """Between calls. Nothing of those objects is held on to."""
+        self.objects = {name: obj for name, obj in self.objects.items() if name not in names}
+        self.parameters, self._shapes, self._finite = {}, {}, []
+        self._note_structure()
 
     def survey(self, variables: Mapping[str, Any]) -> None:
         """Called whenever a call begins, since a script may swap layers."""
@@ -154,6 +177,8 @@ class TrackedState:
             states[_ATTRIBUTES] = moved
         if with_attributes and names is None and (helpers := self.helpers.moved()):
             states[_HELPERS] = helpers
+        if with_attributes and names is None and self.framework:
+            states[_FRAMEWORK] = self.framework.state_dict()
         snapshot = Snapshot.of(states, flags)
         snapshot.outline.groups = {
             name: self.groups_of(obj) for name, obj in self.optimizers.items() if name in states
@@ -231,6 +256,9 @@ class TrackedState:
             self.attributes.adopt(state)
         elif name == _HELPERS:
             self.helpers.adopt(state)
+        elif name == _FRAMEWORK:
+            if self.framework:
+                self.framework.load_state_dict(state)
         elif isinstance(obj := self.objects[name], nn.Module):
             _load_module(obj, state, outline.modules[name])
         elif isinstance(obj, Optimizer):

@@ -1,0 +1,104 @@
+"""The part of a pass's exchange that runs in the background, while the replicas still compute."""
+
+import contextlib
+from collections.abc import Sequence
+from queue import SimpleQueue
+
+import torch
+
+from shoal.common.control.connection import Wait
+from shoal.distributed.abortable import AbortableWork
+from shoal.distributed.layout import Bucket, Piece
+from shoal.distributed.plan import aligned
+from shoal.distributed.reduce_scatter import ReduceScatter, Turn
+from shoal.distributed.routes import Wave
+from shoal.distributed.transport import Receive, Send, Transport
+
+
+class EarlyExchange:
+    """It goes through the waves and then the buckets, in an order that all replicas share. Before
+    each to which this replica contributes, it waits for a call of `release`.
+
+    Nothing is raised until `finish`, so a failure reaches the replica inside its round.
+    """
+
+    def __init__(
+        self,
+        exchange: ReduceScatter,
+        far: Transport,
+        device: torch.device,
+        schedule: tuple[list[Wave], Sequence[Bucket], bytes, int],
+        rank: int,
+        purpose: int,
+    ) -> None:
+        """`schedule` has the waves, the buckets, their parameters and the size of a piece."""
+        self._exchange, self._far, self._device, self._rank = exchange, far, device, rank
+        self._waves, self._buckets, self._present, self._chunk = schedule
+        self.nodes = {wave[rank] for wave in self._waves if rank in wave}
+        """Those of this replica that are sent as soon as they are whole."""
+        self._released: SimpleQueue[list[torch.Event] | None] = SimpleQueue()
+        self._work = AbortableWork(lambda: self._run(purpose))
+
+    def release(self, written: list[torch.Event]) -> None:
+        """The next node or bucket is in its buffer, once a device has passed those events."""
+        self._released.put(written)
+
+    def finish(self, wait: Wait) -> None:
+        self._work.result(wait, lambda: self._exchange.arrivals)
+
+    def cancel(self) -> None:
+        """Never blocks. The transport is of no use afterwards."""
+        self._released.put(None)
+
+    def _run(self, purpose: int) -> None:
+        stream = None
+        if self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device)
+            stream = torch.Stream(self._device)
+        with stream or contextlib.nullcontext():
+            self._greet(purpose)
+            exchange = self._exchange
+            buckets = [exchange.turns(b, self._present, self._piece_of(b)) for b in self._buckets]
+            for wave in self._waves:
+                if self._rank in wave:
+                    self._await_release()
+                for turn in (turn for turns in buckets for turn in turns):
+                    exchange.send_ahead(wave, turn)
+            for turns in buckets:
+                self._push(turns)
+            exchange.add_up()
+            exchange.spread()
+        if stream:
+            stream.synchronize()
+
+    def _piece_of(self, bucket: Bucket) -> int:
+        """With several peers, a second turn keeps the link busy while the first awaits the last."""
+        size = len(self._far.peers) + 1
+        half = aligned(-(-bucket.size // (2 * size)) or 1)
+        return min(self._chunk, half) if size > 2 else self._chunk
+
+    def _greet(self, purpose: int) -> None:
+        """Replicas whose scripts have gone apart must not send each other pieces of unlike sizes,
+        which gloo answers by ending the process. Their round will say what is wrong."""
+        peers, own = sorted(self._far.peers), torch.tensor([purpose], device=self._device)
+        piece = Piece(0, own.nbytes, own.dtype)
+        sends, receives = (
+            [Send(p, own) for p in peers],
+            [Receive(p, None, piece, None) for p in peers],
+        )
+        if not (torch.cat(self._far.swap(sends, receives)()) == own).all():
+            raise ConnectionAbortedError("the replicas are not in the same pass")
+
+    def _push(self, turns: list[Turn]) -> None:
+        self._await_release()
+        for turn in turns:
+            self._exchange.push(turn)
+        # If the link is behind, the next bucket keeps it busy while this one is added.
+        if self._released.empty() or not self._far.has_channels:
+            self._exchange.add_up()
+
+    def _await_release(self) -> None:
+        if (written := self._released.get()) is None:
+            raise ConnectionAbortedError("the pass was given up")
+        for event in written:
+            event.wait()  # The current stream does, and not this thread.
