@@ -5,15 +5,22 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-clusters test-wheel tools chaos simulate demo lint bench crds
+.PHONY: test test-frameworks test-pretrained test-clusters test-wheel tools chaos simulate demo lint bench crds
 
-# A third process fills the time in which the other two wait for a timeout.
+# More processes than cores fill the time in which a test waits for a timeout.
 test: .venv/.dev
-	$(PYTEST) -n 3 tests --ignore tests/clusters
+	$(PYTEST) -n 4 tests --ignore tests/clusters --ignore tests/frameworks
+
+# Their jobs fork from a template of their own, which takes a while to import the frameworks.
+test-frameworks: .venv/.dev
+	$(PYTEST) tests/frameworks
+
+test-pretrained: .venv/.dev
+	PRETRAINED=distilbert/distilgpt2 $(BIN)/pytest -q tests/frameworks -k pretrained
 
 # This and chaos need root, and Debian or Ubuntu.
 test-clusters: tools
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) tests/clusters -m 'not kubernetes'
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) -n 3 tests/clusters -m 'not kubernetes'
 	$(PYTEST) tests/clusters -m kubernetes
 
 tools: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian .tools/.kubernetes
@@ -64,8 +71,12 @@ $(BIN)/pip:
 	$(INSTALL) -e '.[demo]'
 	touch $@
 
+# pip would compile everything, on one core. The test bed's user cannot store what is left out,
+# and a few files are for other Pythons.
+SELDOM_IMPORTED := /(tests|testing/_internal|transformers/models|kubernetes/(aio|client/api))/
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[demo,dev,etcd,kubernetes,s3]'
+	$(INSTALL) --no-compile -e '.[demo,dev,etcd,kubernetes,lightning,s3,transformers]'
+	$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib || true
 	touch $@
 
 .venv/.bench: .venv/.dev benchmarks/requirements.txt

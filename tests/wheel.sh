@@ -6,7 +6,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 export SHOAL_HOME=$scratch/home
 
 "${PYTHON:-python3}" -m venv venv
@@ -17,7 +17,7 @@ else
     $pip wheel --no-deps "$root"
     source="file://$(echo "$scratch"/shoal-*.whl)"
 fi
-$pip install -c "$root/constraints.txt" "shoal @ $source"
+$pip install --no-compile -c "$root/constraints.txt" "shoal @ $source"
 
 expect_to_name() { # EXTRA ARGUMENT...
     if said=$(venv/bin/shoal "${@:2}" 2>&1) || [[ $said != *"pip install '.[$1]'"* ]]; then
@@ -34,5 +34,5 @@ package=$(echo venv/lib/python*/site-packages/shoal)
 diff <(cd "$root/src/shoal" && git ls-files | sort) \
     <(cd "$package" && find . -type f ! -name '*.pyc' -printf '%P\n' | sort)
 
-$pip install -c "$root/constraints.txt" "shoal[demo] @ $source"
+$pip install --no-compile -c "$root/constraints.txt" "shoal[demo] @ $source"
 venv/bin/shoal demo

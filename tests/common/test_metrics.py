@@ -69,3 +69,12 @@ def test_the_coordinator_keeps_what_it_cannot_write_and_says_so(tmp_path):
     output.unlink()
     relay.take(line(1, a=2))
     assert (relay.close(), logged(output)) == ("", [(1, 0), (2, 1)])
+
+
+def test_a_line_that_is_known_by_one_name_is_not_repeated(tmp_path):
+    writer = MetricsWriter(tmp_path)
+    writer.take(line(0, loss=1, seconds=2))
+    for step in (0, 1):
+        writer.take(Metrics(line(step, loss=1).line, is_repeat=True, known_by="loss"))
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(text)["step"] for text in lines] == [0, 1]

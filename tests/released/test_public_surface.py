@@ -17,7 +17,7 @@ from shoal.cli.main import shoal as root
 from shoal.cli.ui.server import ROUTES
 from shoal.client.request.options import Options
 from shoal.common.job.status import Event, Instance, JobStatus
-from shoal.kubernetes.schemas import ELASTIC_SPEC
+from shoal.kubernetes.manifests import job_file
 
 PINNED = Path(__file__).parents[1] / "fixtures/public-surface.txt"
 REFERENCE = Path(__file__).parents[2] / "docs/api.md"
@@ -49,15 +49,25 @@ def python_names():
                     yield f"{whole}.{member}" + (signature(found) if callable(found) else "")
 
 
+def adapters():
+    """Read, and not imported, since Lightning takes seconds."""
+    source = Path(shoal.__file__).parent / "training/adapters"
+    install = (source / "transformers/patches.py").read_text()
+    yield "shoal.transformers." + re.search(r"def (install\(.*\))", install)[1]
+    strategy = (source / "lightning/strategy.py").read_text()
+    yield "shoal.lightning.ShoalStrategy(" + re.search(r"__init__\(self, (.*\))", strategy)[1]
+
+
 def surface():
     yield from python_names()
+    yield from adapters()
     for path, command in commands():
         options = [p for p in command.params if isinstance(p, click.Option)]
         flags = [flag for option in options for flag in option.opts + option.secondary_opts]
         yield from (" ".join(("shoal", *path, flag)).strip() for flag in ["", *flags])
     for kind in (JobStatus, Instance, Event, Options):
         yield from (f"{kind.__name__}: {field.name}" for field in msgspec.structs.fields(kind))
-    yield from (f"ElasticJob: {name}" for name in ELASTIC_SPEC["properties"])
+    yield from (f"ElasticJob: {name}" for name in job_file.SPEC["properties"])
     yield from (f"{method} {path}" for route, (method, path) in ROUTES.items() if route != "page")
 
 

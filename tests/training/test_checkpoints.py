@@ -7,7 +7,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -23,6 +22,7 @@ from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.state.tracked import TrackedState
+from tests import forks
 from tests.acts import gate, kill, send, suspend
 from tests.harness import python, shoal, wait_until
 
@@ -94,7 +94,7 @@ def test_killing_everything_ten_times_over(lab, calm, out):
 
     def start():
         options = ["--name", "again", "--workers", chance.choice("123"), "--output-dir", out]
-        command = [sys.executable, "-m", "shoal", "run", *options, "--", *program]
+        command = forks.command("shoal", "run", *options, "--", *program)
         return subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
     trace = lab.folder / "trace"

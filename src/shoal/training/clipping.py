@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shoal.errors import UsageError
 
 _EXACT_BITS = 53
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 17
 _ON_AN_ACCELERATOR = 1 << 24
 
 
@@ -48,8 +48,9 @@ def row_squares(tensor: Tensor) -> Tensor:
     at_once = _VALUES_AT_ONCE if tensor.is_cpu else _ON_AN_ACCELERATOR
     sums = []
     for chunk in tensor.split(max(at_once // width, 1)):
-        rows = chunk.flatten(1).to(torch.float64, copy=True)
-        largest = torch.maximum(rows.amax(1), -rows.amin(1))
+        rows = chunk.flatten(1)
+        largest = torch.maximum(rows.amax(1), -rows.amin(1)).double()
+        rows = rows.to(torch.float64, copy=True)
         unit = torch.ldexp(torch.ones_like(largest), largest.frexp().exponent - bits)
         sums.append(rows.div_(unit[:, None]).round_().square_().sum(1) * unit.square())
     return torch.cat(sums)

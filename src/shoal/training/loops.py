@@ -1,5 +1,6 @@
 """`run.steps` as a generator round the driver, which a script may leave in any way."""
 
+import contextlib
 import gc
 import sys
 import weakref
@@ -14,6 +15,7 @@ from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
 from shoal.training.exit_hooks import ExitHooks
 from shoal.training.state import reach
+from shoal.training.state.progress import Result
 from shoal.training.step import Step
 
 _Reference = Callable[[], Iterator[Step] | None]
@@ -26,7 +28,6 @@ class Loops:
     def __init__(self, calls: Calls, exit_hooks: ExitHooks) -> None:
         self.running: Driver | None = None
         """That of the loop whose iterator is alive."""
-        self.seed = calls.seed
         self._calls, self._exit_hooks = calls, exit_hooks
         self._iterator: _Reference = lambda: None
         exit_hooks.end_loop = self._end
@@ -35,6 +36,31 @@ class Loops:
         iterator: Iterator[Step] = self._steps(spec, lambda: own())
         own = weakref.ref(iterator)
         return iterator
+
+    @property
+    def seed(self) -> int:
+        return self._calls.seed
+
+    @contextlib.contextmanager
+    def drive(self, spec: LoopSpec, result: Callable[[], Result]) -> Iterator[Driver | None]:
+        """For an adapter, which takes the steps itself. None if the job has finished this loop."""
+        driver = self._new_driver(spec)
+        if not driver.enter():
+            yield None
+            return
+        self.running = driver
+        self._exit_hooks.on_loop_entered(driver)
+        try:
+            yield driver
+        except BaseException:
+            driver.abandon_pass()
+            self._exit_hooks.is_broken_off = True
+            raise
+        finally:
+            self.running = None
+            driver.close()
+        driver.end(result())
+        self._exit_hooks.on_loop_ended(driver)
 
     def make_way(self, refusal: str) -> None:
         """Ends a loop that the script has left, and raises `refusal` if it is still inside one."""
@@ -47,11 +73,14 @@ class Loops:
             self._calls.manager.depart()
         self._end()  # One that an exception has left, or whose function has returned.
 
-    def _steps(self, spec: LoopSpec, iterator: _Reference) -> Iterator[Step]:
+    def _new_driver(self, spec: LoopSpec) -> Driver:
         self.make_way("run.steps is already running; loops follow each other, and do not nest")
         _refuse_ddp()
+        return Driver(self._calls, spec)
+
+    def _steps(self, spec: LoopSpec, iterator: _Reference) -> Iterator[Step]:
         manager, exit_hooks = self._calls.manager, self._exit_hooks
-        driver = Driver(self._calls, spec)
+        driver = self._new_driver(spec)
         # Looked for now, since that takes a while, and later the whole job would be waiting.
         may_enter = not manager.holds_state and driver.call >= manager.job.progress.call
         if not driver.enter(early_exit.find_counter(iterator()) if may_enter else None):

@@ -25,7 +25,7 @@ class Outputs:
         self._local, self._link = local_dir, link
         url = output_dir if output.is_url(output_dir) else None
         self._take = MetricsWriter(local_dir, url).take if writes_metrics else link.pass_on
-        self._unwritten: deque[bytes] = deque(maxlen=_KEPT_LINES)
+        self._unwritten: deque[Metrics] = deque(maxlen=_KEPT_LINES)
         """What this replica logged while another led, in case that one died before it did."""
         self._backlog: deque[Metrics | Rewind] = deque()
         """What could not be written yet."""
@@ -36,18 +36,18 @@ class Outputs:
         self._local.mkdir(parents=True, exist_ok=True)
         return self._local
 
-    def log(self, record: dict[str, object], *, leads: bool) -> None:
+    def log(self, record: dict[str, object], *, leads: bool, known_by: str = "") -> None:
         line = msgspec.json.encode(record)
         if leads:
             self.fill_the_gap()
-            self._write(Metrics(line))
+            self._write(Metrics(line, False, known_by))
         else:
-            self._unwritten.append(line)
+            self._unwritten.append(Metrics(line, True, known_by))
 
     def fill_the_gap(self) -> None:
         """For the leader."""
         while self._unwritten:
-            self._write(Metrics(self._unwritten.popleft(), is_repeat=True))
+            self._write(self._unwritten.popleft())
 
     def rewind_metrics(self, step: int) -> None:
         self._write(Rewind(step))

@@ -169,11 +169,15 @@ class Run:
 
     def log(self, **metrics: Any) -> None:
         """Append a line to metrics.jsonl in the output folder. The leader's values count."""
+        self._log(metrics)
+
+    def _log(self, metrics: Mapping[str, Any], known_by: str = "") -> None:
         if self._manager.holds_state or (self._calls.count == 0 and not self._manager.departed):
             values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in metrics.items()}
             # What is logged before the first loop waits until it is known whether the job resumes.
             leads = self._manager.holds_state and self.is_leader
-            self._outputs.log(values | {"step": self._job.progress.step}, leads=leads)
+            values["step"] = self._job.progress.step
+            self._outputs.log(values, leads=leads, known_by=known_by)
 
     # For FabricModel, which is built on this class.
 

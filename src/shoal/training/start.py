@@ -41,6 +41,9 @@ _installed = contextlib.ExitStack()
 _until_exit = contextlib.ExitStack()
 atexit.register(_until_exit.close)
 _launched = False
+_run: Run | None = None
+_is_provisional = False
+"""An adapter has joined in the script's stead."""
 _MOST_SHAPES = 1024
 
 
@@ -63,9 +66,47 @@ def join(
     `keep_checkpoints` is how many of the newest are kept, besides those that have a name.
     With `deterministic=False` any kernel may run, and the result is not repeatable.
     """
-    global _launched
-    if _launched:
+    global _is_provisional
+    if _is_provisional and _run:
+        run = _run
+    elif _launched:
         raise UsageError("shoal.join was called twice; keep the Run that it returned")
+    else:
+        run = _connect()
+    _is_provisional = False
+    check_count("seed", seed, 0)
+    check_count("threads", threads, 1)
+    check_on_edit(on_edit)
+    if deterministic not in (True, False):
+        raise UsageError(f"deterministic is True or False, not {deterministic!r}")
+    checkpoints = run._checkpoints
+    checkpoints.saver.store.keep = check_count("keep_checkpoints", keep_checkpoints, 1)
+    checkpoints.saver.interval, checkpoints.on_edit = Interval.parse(checkpoint_every), on_edit
+    run._calls.seed, run._calls.is_deterministic = int(seed), bool(deterministic)
+    _make_deterministic(int(seed), threads, run.device)
+    torch.use_deterministic_algorithms(bool(deterministic))
+    if not deterministic and run.rank == 0:
+        run._note("with deterministic=False, this job's result is not repeatable")
+    return run
+
+
+def join_unless_joined() -> Run:
+    """For an adapter. The script may still call `join` once, to give it options."""
+    global _is_provisional
+    if _run:
+        return _run
+    run, _is_provisional = join(), True
+    return run
+
+
+def refuse_if_idle(cure: str) -> None:
+    """For a framework that is about to train by itself."""
+    if _run and not (_run._calls.count or _run._job.state.objects):
+        raise UsageError(f"the script has called shoal.join, but {cure}")
+
+
+def _connect() -> Run:
+    global _launched, _run
     _installed.close()
     debug.log_if_debugging()
     origin = find_origin(_until_exit)
@@ -73,7 +114,7 @@ def join(
     _launched = origin.peer_listener is not None
     saver = Saver(CheckpointStore(outputs.location), link.report_saving)
     job = JobState(TrackedState(device), _platform(device), link.note)
-    checkpoints = CheckpointManager(job, saver, outputs, link, on_edit)
+    checkpoints = CheckpointManager(job, saver, outputs, link)
     manager = ReplicaManager(link, job, checkpoints, origin.peer_listener)
     exit_hooks = ExitHooks(manager, outputs)
     exit_hooks.install()  # From here on, the job hears of an error.
@@ -81,26 +122,21 @@ def join(
     before, after = (functools.partial(hook, exit_hooks) for hook in (_before_step, _after_step))
     _installed.enter_context(register_optimizer_step_pre_hook(before))
     _installed.enter_context(register_optimizer_step_post_hook(after))
-
     if origin.must_claim_output:
         lock = output.claim(outputs.location, f"process {os.getpid()}")
         if lock is not None:
             _installed.callback(os.close, lock)
-    check_count("seed", seed, 0)
-    check_count("threads", threads, 1)
-    check_on_edit(on_edit)
-    if deterministic not in (True, False):
-        raise UsageError(f"deterministic is True or False, not {deterministic!r}")
-    saver.store.keep = check_count("keep_checkpoints", keep_checkpoints, 1)
     wants_shared_memory()
-    saver.interval = Interval.parse(checkpoint_every)
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
-    _make_deterministic(int(seed), threads, device)
-    torch.use_deterministic_algorithms(bool(deterministic))
-    if not deterministic and origin.forecast[0] == 0:
-        link.note("with deterministic=False, this job's result is not repeatable")
-    return Run(Calls(manager, int(seed), device), outputs, exit_hooks, origin.forecast)
+    _run = Run(Calls(manager, 0, device), outputs, exit_hooks, origin.forecast)
+    _installed.callback(_forget_the_run)
+    return _run
+
+
+def _forget_the_run() -> None:
+    global _run, _is_provisional
+    _run, _is_provisional = None, False
 
 
 def _make_deterministic(seed: int, threads: int, device: torch.device) -> None:

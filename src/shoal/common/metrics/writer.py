@@ -38,9 +38,9 @@ class MetricsWriter:
             if file.tell() != self._size:
                 self._find_the_end(file)
             step, names = values["step"], frozenset(values)
-            if step < self._step or (
-                entry.is_repeat and step == self._step and names in self._logged
-            ):
+            may_be_known = entry.is_repeat and step == self._step
+            twins = (old for old in self._logged if old == names or entry.known_by in old)
+            if step < self._step or (may_be_known and any(twins)):
                 return
             if step > self._step:
                 self._step, self._logged = step, set()

@@ -74,7 +74,8 @@ class Untracked:
         state, kinds = self._state, (nn.Module, LRScheduler, Optimizer)
         self._tracked = {*map(id, (*state.parts, *state.parameters.values()))}
         # A tracked object answers for the modules and schedulers in it.
-        for name, obj in state.objects.items():
+        carried = state.framework.modules() if state.framework else {}
+        for name, obj in (state.objects | carried).items():
             holder = {name: dict(vars(obj)) if isinstance(obj, kinds) else obj}
             for found in (obj, *reach.find(holder, (nn.Module, LRScheduler), 3).values()):
                 parts = found.modules() if isinstance(found, nn.Module) else ()

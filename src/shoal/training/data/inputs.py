@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from shoal.errors import UsageError
+from shoal.training.data.batches import to_device
 from shoal.training.data.streams import Streams
 from shoal.training.state import reach
 
@@ -20,6 +22,8 @@ class Data:
     collate: Collate | None = None
     num_workers: int = 0
     loader: DataLoader[Any] | None = None
+    stays_on_the_cpu: bool = False
+    """A framework moves each batch by hooks of its own."""
 
     @classmethod
     def of(
@@ -39,6 +43,9 @@ class Data:
         _check_dataset(given)
         check_count("num_workers", num_workers, 0)
         return cls(given, check_count("batch_size", batch_size, 1), collate, num_workers)
+
+    def place(self, batch: Any, device: torch.device) -> Any:
+        return batch if self.stays_on_the_cpu else to_device(batch, device)
 
     @property
     def is_a_stream(self) -> bool:

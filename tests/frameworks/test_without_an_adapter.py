@@ -1,5 +1,3 @@
-"""Slow to import, so not among the quick tests."""
-
 import os
 import signal
 
@@ -29,8 +27,11 @@ def test_a_framework_that_would_miscount_keeps_its_size(lab, framework):
     for size in (3, 1):
         refusal = shoal("scale", trial.name, "--workers", size)
         assert refusal.returncode == 2
-        assert "keeps its 2 workers" in refusal.stderr and "Shoal's loop" in refusal.stderr
+        assert "keeps its 2 workers" in refusal.stderr and "its adapter" in refusal.stderr
     assert "restarting" not in trial.events()
+    assert {"trainer": "-m shoal.transformers", "lightning": "ShoalStrategy"}[
+        framework
+    ] in trial.events()
     os.kill(trial.status().instances[1].pid, signal.SIGTERM)
     trial.wait_for(lambda: trial.log().count("stepped as 1/2") == 2)
     assert shoal("suspend", trial.name).returncode == 0
@@ -42,6 +43,7 @@ def test_separate_trainings_are_refused(lab):
     trial = lab.start(python("frameworks.py", "default_lightning"), workers=2)
     message = trial.wait(State.FAILED).message
     assert "separate training" in message and 'strategy="ddp"' in message
+    assert "strategy=shoal.lightning.ShoalStrategy(virtual_devices=N)" in message
     assert "restarting" not in trial.events()
 
 

@@ -1,0 +1,71 @@
+"""The options and callbacks of Lightning with which the promise cannot be kept."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from shoal.errors import UsageError
+from shoal.training.adapters.adapter import Adapter
+from shoal.training.adapters.lightning.library import pl
+
+_CALLBACKS = {
+    "BatchSizeFinder": "would let a device's free memory choose the global batch",
+    "LearningRateFinder": "trains and then goes back, on each replica by itself",
+    "GradientAccumulationScheduler": "changes the global batch half way through a loop",
+    "StochasticWeightAveraging": "replaces the scheduler half way, unlike WeightAveraging",
+    "ModelPruning": "replaces parameters half way through a loop",
+}
+
+
+def check(trainer: Any, adapter: Adapter) -> None:
+    device = adapter.run.device
+    if isinstance(trainer.accelerator, pl.accelerators.CPUAccelerator) != (device.type == "cpu"):
+        raise UsageError(
+            f"the Trainer has a {type(trainer.accelerator).__name__}, and this replica has "
+            f"{device}; leave `accelerator` out, or change the job's --gpus"
+        )
+    is_strict = torch.are_deterministic_algorithms_enabled() and not (
+        torch.is_deterministic_algorithms_warn_only_enabled() or torch.backends.cudnn.benchmark
+    )
+    if adapter.calls.is_deterministic and not is_strict:
+        raise UsageError(
+            "the Trainer's `deterministic` or `benchmark` lets kernels vary; leave it out, or give "
+            "up repeatable bits with shoal.join(deterministic=False)"
+        )
+    if trainer.state.fn == "fit":
+        _check_training(trainer, trainer.lightning_module)
+
+
+def check_optimizer(optimizers: list[Any]) -> None:
+    if isinstance(optimizers[0], torch.optim.LBFGS):
+        raise several_passes(optimizers[0])
+
+
+def several_passes(optimizer: object) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} computes the loss several times in a step, which this "
+        "strategy does not; write the script on Shoal's loop"
+    )
+
+
+def _check_training(trainer: Any, module: Any) -> None:
+    if not module.automatic_optimization:
+        raise UsageError(
+            "manual optimization steps the optimizer inside training_step, before the replicas' "
+            "gradients are added up; write the script on Shoal's loop"
+        )
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        raise UsageError("training_step fetches its own batches from dataloader_iter; take `batch`")
+    if trainer._accelerator_connector._layer_sync:
+        raise UsageError("sync_batchnorm needs all devices' batches at once; leave it out")
+    if trainer.reload_dataloaders_every_n_epochs:
+        raise UsageError(
+            "reload_dataloaders_every_n_epochs changes the data half way through a loop; give the "
+            "sampler or the dataset a set_epoch method"
+        )
+    if trainer._val_check_time_interval is not None:
+        raise UsageError("a val_check_interval by the clock is not repeatable; give it in batches")
+    for name, reason in _CALLBACKS.items():
+        if any(isinstance(callback, getattr(pl.callbacks, name)) for callback in trainer.callbacks):
+            raise UsageError(f"{name} {reason}; leave it out")

@@ -1,0 +1,101 @@
+import copy
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from shoal.training.adapters.effects import Effects, find_contested, of_another_device
+from shoal.training.adapters.inspection import depends_on_the_rank, find_counters, reads_argument
+from shoal.training.state.encoded import Encoded
+
+
+class Owner:
+    def __init__(self):
+        self.count, self.total, self.last = 0, torch.zeros(2), None
+        self.seen, self.long, self.sums = [], list(range(2000)), {"a": 0}
+        self.by_mode = {"train": defaultdict(list)}
+
+    def add(self, value):
+        self.count += value
+
+    def add_in_place(self, value):
+        self.total += value
+
+    def add_by_key(self, value):
+        self.sums["a"] += value
+
+    def append(self, value):
+        self.seen.append(torch.tensor(value))
+        self.long.append(value)
+
+    def append_by_key(self, value):
+        self.by_mode["train"][value % 3].append(value)
+
+    def create(self, value):
+        vars(self).setdefault("late", {}).setdefault("items", []).append(value)
+
+    def overwrite(self, value):
+        self.last = float(value)
+
+
+ACTIONS = [action for name, action in vars(Owner).items() if not name.startswith("_")]
+
+
+def contents(owner):
+    return Encoded.of(dict(sorted(vars(owner).items())), "").decode().__repr__()
+
+
+def record(effects, work):
+    with effects.recording() as changes:
+        work()
+    return Encoded.of(changes, "").decode()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_replaying_batches_equals_running_them_in_order(seed):
+    draw, in_order, computer, follower = random.Random(seed), Owner(), Owner(), Owner()
+    recorder, replayer = Effects([computer], ()), Effects([follower], ())
+    for _ in range(3):
+        batches = [[(a, draw.randint(1, 99)) for a in draw.sample(ACTIONS, 4)] for _ in range(4)]
+        opening, records = contents(computer), []
+        for batch in batches:
+            for action, value in batch:
+                action(in_order, value)
+            records.append(record(recorder, lambda b=batch: [a(computer, v) for a, v in b]))
+            assert contents(computer) == opening
+        for changes in records:
+            replayer.apply(copy.deepcopy(changes))
+            recorder.apply(changes)
+        assert contents(follower) == contents(computer) == contents(in_order)
+
+
+def test_values_that_may_build_on_each_other_are_found():
+    owner = Owner()
+    effects = Effects([owner], ())
+    one, two = (record(effects, lambda v=v: (owner.overwrite(v), owner.add(v))) for v in (1, 2))
+    assert (find_contested([one, one]), find_contested([one, two])) == (None, "last")
+
+
+def test_other_devices_only_append():
+    owner = Owner()
+    effects = Effects([owner], ())
+    effects.apply(of_another_device(record(effects, lambda: [a(owner, 5) for a in ACTIONS])))
+    assert (owner.count, owner.last, owner.seen) == (0, None, [5])
+
+
+def test_what_hooks_do_is_read_from_their_code():
+    class Hooks:
+        def ignores(self, trainer, batch):
+            return trainer.is_global_zero
+
+        def captures(self, trainer, batch):
+            return lambda: batch
+
+        def passes_on(self, *arguments):
+            print(*arguments)
+
+    hooks = Hooks().ignores, Hooks().captures, Hooks().passes_on
+    assert [reads_argument(hook, 1) for hook in hooks] == [False, True, True]
+    assert [depends_on_the_rank(hook) for hook in hooks] == [True, False, False]
+    assert find_counters(Owner) == {"count", "total", "sums"}
