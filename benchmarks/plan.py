@@ -5,10 +5,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-Model = Literal["mlp-1m", "mlp-10m", "mlp-100m", "cnn", "distilgpt2"]
+Model = Literal["mlp-1m", "mlp-10m", "mlp-100m", "cnn", "distilgpt2", "minilm", "waiting"]
 
 # The driver ends each job, so no job reaches this step.
 NEVER = 1_000_000
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A model whose layers wait, for so many seconds each, where a GPU would compute."""
+
+    layers: int
+    width: int
+    forward: float
+    backward: float
+
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 * self.layers * self.width**2
+
+
+WAITING = Waiting(layers=16, width=512, forward=0.02, backward=0.04)
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,8 @@ class Plan:
     checkpoint_every: int = NEVER
     # Worker 1 takes this many times as long over each micro-batch.
     slowdown: int = 1
+    # Tracked state that never changes and that a newcomer lacks, in copies of the model.
+    constant_state: int = 0
 
     @property
     def global_batch_size(self) -> int:

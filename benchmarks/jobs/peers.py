@@ -73,6 +73,7 @@ class PeerJob(Job):
 
 
 class DdpJob(PeerJob):
+    _program = "with_ddp"
     _flags: tuple[str, ...] = ()
     _malloc: Mapping[str, str] = {}
 
@@ -82,7 +83,8 @@ class DdpJob(PeerJob):
 
     def _start_worker(self, worker: int) -> None:
         env = {"RANK": str(worker), "WORLD_SIZE": str(self.workers), "MASTER_PORT": str(self._port)}
-        self._spawn(program("with_ddp", self.folder, worker, *self._flags), {**env, **self._malloc})
+        command = program(self._program, self.folder, worker, *self._flags)
+        self._spawn(command, {**env, **self._malloc})
 
 
 class TunedDdpJob(DdpJob):

@@ -26,9 +26,9 @@ def measure(repeats: int) -> Iterator[Row]:
     # One job at a time and no warm start: any other process with torch loaded would take a share
     # of the replicas' pages.
     with ShoalJob(checkpointing, warm_start=False) as job:
-        *turns, with_snapshot = [_peaks_mib(job) for _ in range(repeats + 1)]
+        *turns, with_snapshot = [peaks_mib(job) for _ in range(repeats + 1)]
     with DdpJob(plan) as peer:
-        ddp = [max(_peaks_mib(peer).values()) for _ in range(repeats)]
+        ddp = [max(peaks_mib(peer).values()) for _ in range(repeats)]
     shoal = [max(peaks.values()) for peaks in turns]
     snapshot = [max(with_snapshot[pid] - peaks[pid] for pid in peaks) for peaks in turns]
 
@@ -41,7 +41,7 @@ def measure(repeats: int) -> Iterator[Row]:
     yield Row("Added to the leader by a checkpoint's snapshot", "MiB", snapshot)
 
 
-def _peaks_mib(job: Job) -> dict[int, float]:
+def peaks_mib(job: Job) -> dict[int, float]:
     """Each replica's highest sample over one turn, by process id."""
     peaks = {step.pid: 0.0 for step in job.steps()}
 

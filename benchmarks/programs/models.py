@@ -1,5 +1,6 @@
 """The models, each with synthetic data of the right shape."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.plan import Model
+from benchmarks.plan import WAITING, Model
 
 SAMPLES = 1024
 FEATURES = 784
@@ -31,10 +32,22 @@ def build(name: Model) -> Task:
     if name == "distilgpt2":
         return _distilgpt2()
     labels = torch.randint(CLASSES, (SAMPLES,))
+    if name == "waiting":
+        layers = (_WaitingLayer(WAITING.width, WAITING.width, False) for _ in range(WAITING.layers))
+        inputs = torch.randn(SAMPLES, WAITING.width)
+        return Task(nn.Sequential(*layers), inputs, labels, _classifier_loss)
     if name == "cnn":
         cnn = import_module("examples.mnist").Net()
         return Task(cnn, torch.randn(SAMPLES, 1, 28, 28), labels, _classifier_loss)
     return Task(_mlp(MLP_WIDTHS[name]), torch.randn(SAMPLES, FEATURES), labels, _classifier_loss)
+
+
+class _WaitingLayer(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        time.sleep(WAITING.forward)
+        outputs = super().forward(inputs)
+        outputs.register_hook(lambda _: time.sleep(WAITING.backward))  # type: ignore[no-untyped-call]
+        return inputs + outputs.tanh()
 
 
 def _mlp(widths: list[int]) -> nn.Module:

@@ -44,7 +44,11 @@ class Replica:
         self._log = steplog.Writer(folder, worker)
         self._task = models.build(self.plan.model)
         self.model = self._task.model
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=LEARNING_RATE)
+        self.optimizer: torch.optim.Optimizer
+        if self.plan.model == "waiting":  # Its hosts share the cores, and Adam would fill them.
+            self.optimizer = torch.optim.SGD(self.model.parameters(), LEARNING_RATE, momentum=0.9)
+        else:
+            self.optimizer = torch.optim.Adam(self.model.parameters(), lr=LEARNING_RATE)
         self.dataset = RepeatedSamples(self._task, STEPS_PER_EPOCH * self.plan.global_batch_size)
         # Redoing the work on copies is the same handicap under every contender. A sleep would
         # have to be timed, and DDP's last backward includes its wait for the others.

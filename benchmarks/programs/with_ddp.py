@@ -16,7 +16,10 @@ from benchmarks.programs import store
 from benchmarks.programs.replica import Replica
 
 
-def join_group(rank: int, world_size: int, timeout: timedelta) -> None:
+def join_group(rank: int, world_size: int, timeout: timedelta, file: Path | None) -> None:
+    if file:
+        distributed.init_process_group("gloo", file.as_uri(), timeout, world_size, rank)
+        return
     port = int(os.environ["MASTER_PORT"])
     rendezvous = store.host(port) if rank == 0 else store.connect(port)
     distributed.init_process_group(
@@ -39,7 +42,14 @@ def resume(replica: Replica, checkpoint: Path) -> int:
     return int(steps_done)
 
 
-def main(folder: Path, worker: int, no_exchange: bool, timeout: float) -> None:
+def main(
+    folder: Path,
+    worker: int,
+    no_exchange: bool,
+    timeout: float,
+    file_store: bool,
+    bucket_mb: int | None,
+) -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     replica = Replica(folder, worker)
     checkpoint = folder / "checkpoint.pt"
@@ -47,8 +57,12 @@ def main(folder: Path, worker: int, no_exchange: bool, timeout: float) -> None:
     model: nn.Module = replica.model
     ddp = None
     if not no_exchange:
-        join_group(rank, world_size, timedelta(seconds=timeout))
-        model = ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        join_group(
+            rank, world_size, timedelta(seconds=timeout), folder / "store" if file_store else None
+        )
+        model = ddp = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb
+        )
 
     share = len(range(rank, replica.plan.micro_batches, world_size))
     scale = world_size / replica.plan.micro_batches
@@ -70,4 +84,6 @@ if __name__ == "__main__":
     parser.add_argument("worker", type=int)
     parser.add_argument("--no-exchange", action="store_true")
     parser.add_argument("--timeout", type=float, default=TIMEOUT_SECONDS)
+    parser.add_argument("--file-store", action="store_true")
+    parser.add_argument("--bucket-mb", type=int)
     main(**vars(parser.parse_args()))

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 import shoal
 from benchmarks.plan import NEVER, Plan
 from benchmarks.programs.replica import Replica
@@ -12,8 +14,12 @@ from benchmarks.programs.replica import Replica
 def main(folder: Path) -> None:
     plan = Plan.load(folder)
     run = shoal.join(seed=0, threads=1, checkpoint_every=plan.checkpoint_every)
-    replica = Replica(folder, worker=int(os.environ["SHOAL_WORKER"].rpartition("-")[2]))
+    worker = int(os.environ["SHOAL_WORKER"].rpartition("-")[2])
+    replica = Replica(folder, worker)
     run.track(model=replica.model, optimizer=replica.optimizer)
+    if plan.constant_state:
+        weights = list(replica.model.parameters()) * plan.constant_state
+        run.track(constant={"values": [torch.full_like(weight, worker) for weight in weights]})
     for step in run.steps(
         replica.dataset,
         batch_size=plan.batch_size,
