@@ -2,15 +2,26 @@
 
 import re
 
+import pytest
+
 from shoal.common.job.spec import Conventions
 from shoal.common.job.status import State
+from tests import harness
 from tests.clusters.test_slurm import idle_cluster, queue, sbatch  # noqa: F401
-from tests.harness import EXAMPLES, python, wait_until
+from tests.harness import EXAMPLES, PROGRAMS, python, wait_until
 
 HEADER = (
     '--output="train.out" --partition=gpu --nodes=2 --ntasks-per-node=4 --cpus-per-task=36 '
     "--gres=gpu:v100:4 --export=ALL --time=1:00:00"
 )
+
+
+def with_a_lean_keras(folder, path=PROGRAMS):
+    """Variables that hide what Keras can do without, which is a quarter of its import."""
+    (hiding := folder / "hiding").mkdir()
+    for name in ("matplotlib", "pandas", "scipy", "sklearn"):
+        (hiding / f"{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    return {"PYTHONPATH": f"{hiding}:{path}"}
 
 
 def accuracy_of_eight_ranks(site, *lines):
@@ -32,7 +43,10 @@ def test_ddlrun_in_an_allocation(site):
     assert site.trial().job.folder.read_record().spec.backend == "slurm"
 
 
-def test_tensorflow_under_mpirun_in_an_allocation(site):
+@pytest.mark.timeout(600)
+def test_tensorflow_under_mpirun_in_an_allocation(site, bed, monkeypatch):
+    monkeypatch.setattr(harness, "PATIENCE", 400)  # Eight ranks need over a minute of CPU.
+    site.env |= with_a_lean_keras(site.folder, bed.python_path)
     hosts = "$(scontrol show hostname $SLURM_JOB_NODELIST | sed 's/$/:4/' | paste -sd,)"
     line = (
         f"mpirun -np $SLURM_NTASKS -H {hosts} -bind-to none -map-by slot -x PATH "
@@ -98,7 +112,7 @@ train(hvd.elastic.KerasState(model, has_stepped=False))
 
 
 def test_a_keras_state_outlasts_a_suspension(lab):
-    trial = lab.start(lab.script(SUSPENDED_KERAS))
+    trial = lab.start(lab.script(SUSPENDED_KERAS), env=with_a_lean_keras(lab.folder))
     trial.wait_for(lambda: trial.status().step)
     trial.job.request_suspension()
     trial.wait(State.SUSPENDED)
@@ -110,7 +124,5 @@ def test_a_keras_state_outlasts_a_suspension(lab):
 
 
 def test_tensorflow_and_keras(lab):
-    conventions = Conventions(cool_down=(999, 999))
-    lab.start(
-        python("horovod_tensorflow.py"), workers=2, max_restarts=1, conventions=conventions
-    ).wait()
+    options = {"workers": 2, "max_restarts": 1, "conventions": Conventions(cool_down=(999, 999))}
+    lab.start(python("horovod_tensorflow.py"), env=with_a_lean_keras(lab.folder), **options).wait()

@@ -147,9 +147,13 @@ def test_resizes_keep_the_survivors_and_repeat_nothing(lab, calm_elastic):
     assert "Traceback" not in trial.log()
 
 
-def test_a_removed_worker_exits_with_0(lab):
-    line = f"{' '.join(ELASTIC)}; echo status $?"
-    trial = lab.start(["sh", "-c", line], env={"PLAN": '{"3": 1}'}, workers=2)
+def test_a_removed_worker_exits_with_0(lab, whole_exits):
+    script = lab.script(
+        "import os, torch\n"
+        "if child := os.fork(): print('status', os.waitpid(child, 0)[1])\n"
+        "else: import horovod_elastic"
+    )
+    trial = lab.start(script, env={"PLAN": '{"3": 1}'}, workers=2)
     trial.wait()
     assert "[worker-1] status 0" in trial.log()
 
@@ -247,5 +251,5 @@ def test_a_job_that_lacks_the_slots_to_start_gives_up(lab):
 
 
 @pytest.fixture
-def calm_elastic(lab):
-    return start(lab, {}).result()
+def calm_elastic(calm):
+    return calm(ELASTIC)["hash"]

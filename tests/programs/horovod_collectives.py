@@ -97,6 +97,16 @@ def check_forms():
     assert (hvd.local_rank(), hvd.local_size(), hvd.cross_size()) == (rank, size, 1)
 
 
+def check_rounding():
+    assert hvd.allreduce(torch.tensor(-75 * (rank == 0))) == int(-75 / size)
+    given = torch.linspace(-100, 100, 999)
+    for dtype, working in ((torch.float32,) * 2, (torch.half, torch.float32), (torch.int32, float)):
+        mine = given.to(dtype) * (rank == 0)
+        expected = (given.to(dtype).to(working) * 0.3).to(dtype)
+        assert torch.equal(hvd.allreduce(mine, op=hvd.Sum, prescale_factor=0.3), expected)
+        assert torch.equal(hvd.allreduce(mine, op=hvd.Sum, postscale_factor=0.3), expected)
+
+
 def check_adasum():
     def combine(vectors):
         if len(vectors) == 1:
@@ -130,6 +140,9 @@ def check_inner_names():
     assert (mpi_ops.init, mpi_ops.local_rank(), HorovodBasics("").size()) == (hvd.init, rank, size)
     assert functions.allgather_object(functions.broadcast_object(rank)) == [0] * size
     assert hvd.Compression.none is compression.NoneCompressor
+    util.check_extension("horovod.torch", "HOROVOD_WITH_PYTORCH", __file__, "mpi_lib_v2")
+    with pytest.raises(ImportError, match="mxnet"):
+        util.check_extension("horovod.mxnet", "HOROVOD_WITH_MXNET", __file__, "mpi_lib")
     assert util.split_list([1, 2, 3], 2) == [[1, 2], [3]]
     assert util.num_rank_is_power_2(size) == (size != 3)
     assert util.gpu_available("torch") == torch.cuda.is_available()
@@ -150,6 +163,12 @@ def check_process_sets():
 
 def check_mistakes():
     last = rank == size - 1
+    if not last:
+        first = hvd.allreduce_async(torch.ones(1), name="twice")
+        with pytest.raises(ValueError, match="'twice' is under way already"):
+            hvd.allreduce_async(torch.ones(1), name="twice")
+    hvd.barrier()
+    assert (hvd.allreduce(torch.ones(1), name="twice") if last else hvd.synchronize(first)) == 1
     with pytest.raises(
         RuntimeError, match=rf"'w': the shape is \[2\] on rank 0, and \[3\] on rank {size - 1}"
     ):
@@ -173,6 +192,7 @@ def check_mistakes():
 
 check_types_and_shapes()
 check_forms()
+check_rounding()
 check_adasum()
 check_gradients()
 check_inner_names()

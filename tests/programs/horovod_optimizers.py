@@ -38,6 +38,7 @@ def check_training(passes=1, clip=False, tolerance=1e-5, **options):
     assert isinstance(optimizer, torch.optim.SGD) and isinstance(optimizer, _DistributedOptimizer)
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert not model.on_one_rank.weight.grad.any()
     twin = copy.deepcopy(model)
     for step, batches in enumerate(DATA):
         optimizer.zero_grad()
@@ -90,6 +91,28 @@ def check_adasum():
     assert apart.tolist() == alike.tolist() == [-1, -1]
 
 
+def check_a_rank_outside_the_set():
+    first, weight = hvd.add_process_set([0]), nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), process_set=first)
+    (weight * (1 + rank)).sum().backward()
+    optimizer.step()
+    assert weight.item() == -1 - rank
+    hvd.remove_process_set(first)
+
+
+def check_sparse_as_dense():
+    words = nn.Embedding(4, 2, sparse=True)
+    plain = torch.optim.SparseAdam(words.parameters())
+    optimizer = hvd.DistributedOptimizer(plain, sparse_as_dense=True)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert words.weight.grad.is_sparse and not words.weight.grad.to_dense().any()
+    for _ in range(2):
+        words(torch.tensor(rank)).sum().backward()
+        optimizer.step()
+        assert words.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0, 0]
+        optimizer.zero_grad()
+
+
 def check_batch_norm():
     whole = (DATA.view(-1, 3, 4) + 100).requires_grad_()
     mine = slice(5, None) if rank else slice(5)
@@ -112,4 +135,6 @@ check_training(clip=True, sparse_as_dense=True)
 check_training(compression=hvd.Compression.fp16, tolerance=1e-2)
 check_lazy_state_and_mistakes()
 check_adasum()
+check_a_rank_outside_the_set()
+check_sparse_as_dense()
 check_batch_norm()

@@ -115,6 +115,21 @@ def check_keras():
     assert hvd_keras.load_model(f"model-{rank}.keras").optimizer.iterations == 3
 
 
+def check_local_layers():
+    layers = [keras.layers.Dense(1, None, False, keras.initializers.Constant(rank)) for _ in "ab"]
+    inputs, local = keras.Input((1,)), layers[1]
+    model = keras.Model(inputs, layers[0](inputs) + local(inputs))
+    own = np.full((1, 1), 2.0 + 4 * rank)
+    with tf.GradientTape() as tape:
+        loss = model(own)
+    tape = hvd.PartialDistributedGradientTape(tape, local_layers=local)
+    assert [g.numpy().item() for g in tape.gradient(loss, model.weights)] == [4, 1 + 2 * rank]
+    optimizer = hvd_keras.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=local)
+    model.compile(optimizer, lambda _, outputs: outputs)
+    fit(model, own, 1, hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0, "", local.weights))
+    assert [weight.item() for weight in model.get_weights()] == [-4, -1 - rank]
+
+
 def check_an_overflow_on_one_rank(wrap):
     """Both ranks skip that step, and then take one that is reduced exactly once."""
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
@@ -161,6 +176,7 @@ for wrap in (lambda function: function, lambda function: tf.function(function, a
     check_batch_norm(wrap)
     check_a_deadlock(wrap)
 check_keras()
+check_local_layers()
 check_loss_scaling()
 with pytest.raises(ValueError, match="TensorFlow 1"):
     hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer())

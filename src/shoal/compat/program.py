@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from shoal.backends.slurm import allocation
 from shoal.common import network
+from shoal.common.job.accelerators import MAKES
 from shoal.common.job.command import suggest_name
 from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS, Conventions, Host, JobSpec
 from shoal.common.units import plural
@@ -48,8 +49,8 @@ def as_a_job(program: Program) -> JobSpec:
     if not hosts and not script:
         hosts = (Host("localhost", program.size or program.per_host or 1),)
     env = dict(program.env)
-    if not job_id and "CUDA_VISIBLE_DEVICES" in os.environ:
-        env.setdefault("CUDA_VISIBLE_DEVICES", os.environ["CUDA_VISIBLE_DEVICES"])
+    if not job_id:
+        env = {m.variable: os.environ[m.variable] for m in MAKES if m.variable in os.environ} | env
     sizes = _sizes(program, hosts)
     if is_local:
         del sizes["hosts"]

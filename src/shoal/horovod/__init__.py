@@ -3,5 +3,9 @@
 Under Shoal's launchers, `horovod` is another name for this package.
 """
 
+from shoal.horovod.runner import run
+
+__all__ = ["__version__", "run"]
+
 __version__ = "0.28.1"
 """The release whose API this follows."""

@@ -46,7 +46,7 @@ class TorchrunLaunchStyle(LaunchStyle):
             ):
                 env["MASTER_PORT"] = str(options.master_port)
         if options.virtual_local_rank:
-            env["CUDA_VISIBLE_DEVICES"] = "".join(self._devices[slot : slot + 1])
+            env |= gpus.restricted_to(self._devices[slot : slot + 1])
             env["LOCAL_RANK"] = "0"
         if not options.legacy or options.use_env:
             return spec.command

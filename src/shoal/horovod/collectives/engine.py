@@ -6,8 +6,9 @@ import os
 import select
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from shoal.common.control.connection import Connection, wait_at_most
 from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.devices import find_accelerator
 from shoal.distributed.group import Group
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, UsageError
 from shoal.horovod.collectives import hub
 from shoal.horovod.collectives.algorithms import Algorithms
 from shoal.horovod.collectives.protocol import (
@@ -110,6 +111,7 @@ class GroupEngine(Engine):
         self._algorithms = Algorithms(group, host)
         self._alarm = _Alarm()
         self._calls: dict[int, Call[object]] = {}
+        self._by_name = weakref.WeakValueDictionary[object, Call[Any]]()
         self._serials = itertools.count()
         self._callers: set[threading.Thread] = set()
         self._ending: str | None = None
@@ -133,6 +135,7 @@ class GroupEngine(Engine):
                 if self._ending is not None:
                     call.fail(_lost(request, self._ending))
                     return call
+                self._claim_name(call)
                 self._calls[call.request.serial] = call  # type: ignore[assignment]
             self._send(call.request)
         return call
@@ -164,6 +167,16 @@ class GroupEngine(Engine):
         if self._alarm.ring():
             self._algorithms.close()
             self._hub.hang_up()
+
+    def _claim_name(self, call: Call[Any]) -> None:
+        if (request := call.request).must_be_unique:
+            key = request.kind, request.ranks, request.name
+            if (earlier := self._by_name.get(key)) and earlier.request.serial in self._calls:
+                raise UsageError(
+                    f"{request.describe()} is under way already; give each tensor a name of its "
+                    "own, or synchronize the first"
+                )
+            self._by_name[key] = call
 
     def _send(self, message: ToHub) -> None:
         with contextlib.suppress(OSError):  # The engine's thread will find the link broken.

@@ -5,6 +5,8 @@ from enum import Enum
 from msgspec import Struct
 
 SIZE_LIMIT = 1 << 34
+GRADIENT_PREFIX = "gradient"
+"""Of the names that Shoal makes for gradients. Two optimizers' may be alike."""
 
 
 class Kind(Enum):
@@ -50,6 +52,11 @@ class Request(Struct, frozen=True, tag=True, omit_defaults=True):
     payload: bytes = b""
     """It travels through the hub, whose connections are authenticated; those of gloo are not."""
     serial: int = 0
+
+    @property
+    def must_be_unique(self) -> bool:
+        """Among those under way: ranks may issue named tensors in any order."""
+        return bool(self.name and self.parts) and not self.name.startswith(GRADIENT_PREFIX)
 
     def describe(self) -> str:
         if self.name or not self.parts:

@@ -73,6 +73,11 @@ def rank() -> int:
     return world().ranks.rank
 
 
+def last_rank() -> int | None:
+    """Also after `shutdown`. None if `init` was never called."""
+    return _world.ranks.rank if _world else None
+
+
 def size() -> int:
     return world().ranks.size
 

@@ -59,7 +59,7 @@ def reduce(
         if is_unordered or is_inexact or (tensor.dtype is torch.bool and op is Average):
             raise UsageError(f"there is no {kind.value} with op={op.value} of {tensor.dtype}")
     if before != 1:
-        inputs = [(tensor * before).to(tensor.dtype) for tensor in inputs]
+        inputs = [_scaled(tensor, before) for tensor in inputs]
     if into is None:
         into = [_room_for(kind, tensor, process_set) for tensor in inputs]
 
@@ -227,10 +227,18 @@ def _store(result: Tensor, target: Tensor, scale: float = 1, divisor: int = 1) -
         target = target.data
         if scale == divisor == 1:
             target.copy_(result)
+        elif scale != 1:
+            target.copy_(_scaled(result, scale / divisor))
         elif not (target.is_floating_point() or target.is_complex()):
-            scaled = result if scale == 1 else (result * scale).to(result.dtype)
-            target.copy_(scaled // divisor)
-        elif scale and (result.dtype, result.device) == (target.dtype, target.device):
-            torch.div(result, divisor / scale, out=target)
+            target.copy_(torch.div(result, divisor, rounding_mode="trunc"))
+        elif (result.dtype, result.device) == (target.dtype, target.device):
+            torch.div(result, divisor, out=target)
         else:
-            target.copy_(result).mul_(scale / divisor)
+            target.copy_(result).mul_(1 / divisor)
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    """As in Horovod: half precision in float32, and integers in float64, cut towards zero."""
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
+    working = torch.promote_types(tensor.dtype, torch.float64 if is_whole else torch.float32)
+    return (tensor.to(working) * factor).to(tensor.dtype)

@@ -26,6 +26,14 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     return ext_base_name in ("torch", "tensorflow") and find_spec(ext_base_name) is not None
 
 
+def check_extension(ext_name: str, ext_env_var: str, pkg_path: str, *args: str) -> None:
+    """Nothing has to be built, so a front end such as "horovod.torch" needs only its framework."""
+    if not extension_available(ext_name.removeprefix("horovod.").partition(".")[0]):
+        raise ImportError(
+            f"{ext_name} is not available: it needs torch or tensorflow", name=ext_name
+        )
+
+
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     if not extension_available(ext_base_name):
         return False

@@ -13,7 +13,11 @@ if _find_spec("tensorflow") is None:
 from shoal.horovod.common.api import *
 from shoal.horovod.tensorflow import elastic
 from shoal.horovod.tensorflow.compression import Compression
-from shoal.horovod.tensorflow.gradients import DistributedGradientTape, DistributedOptimizer
+from shoal.horovod.tensorflow.gradients import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+)
 from shoal.horovod.tensorflow.graphs import BroadcastGlobalVariablesHook, broadcast_global_variables
 from shoal.horovod.tensorflow.mpi_ops import (
     allgather,

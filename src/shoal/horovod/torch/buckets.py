@@ -25,8 +25,15 @@ class Settings:
     sparse_as_dense: bool
     process_set: ProcessSet
 
+    @property
+    def is_local(self) -> bool:
+        """A rank outside the process set trains by itself."""
+        return self.process_set.included() is False
+
     def reduce(self, tensors: Sequence[Tensor], labels: Sequence[str]) -> Callable[[], None]:
         """In place. Call the result to wait for it."""
+        if self.is_local:
+            return lambda: None
         packed = [self.compression.compress(tensor) for tensor in tensors]
         sent, scales = [tensor for tensor, _ in packed], (1 / self.predivide, self.predivide)
         name = f"gradient of {labels[0]}" + f" and {len(labels) - 1} more" * (len(labels) > 1)
@@ -70,10 +77,14 @@ class Reducer:
         self._buckets: list[_Bucket] = []
         self._bucket_of: dict[Tensor, _Bucket] = {}
         self._passes: dict[Tensor, int] = {}
+        self._sparse_dims: dict[Tensor, int] = {}
+        """Of the gradients that are sparse, and travel as dense ones."""
         self._engine = basics.world().engine
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         """Those that are new, and have become trainable."""
+        if self.settings.is_local:
+            return
         fresh = [p for p in parameters if p.requires_grad and p not in self._bucket_of]
         # Weakly, so that an optimizer which is replaced stops reducing.
         on_gradient = weakref.WeakMethod(self._on_gradient)
@@ -102,6 +113,9 @@ class Reducer:
                 for bucket in self._buckets:
                     for wait in bucket.waits:
                         wait()
+                for parameter, dims in self._sparse_dims.items():
+                    if parameter.grad is not None:
+                        parameter.grad = parameter.grad.to_sparse(dims)
         finally:
             self._reset()
 
@@ -126,7 +140,10 @@ class Reducer:
                 gradient = torch.zeros_like(parameter)
                 parameter.grad = gradient if parameter.requires_grad else None
             elif gradient.is_sparse and self.settings.sparse_as_dense:
+                self._sparse_dims[parameter] = gradient.sparse_dim()
                 gradient = parameter.grad = gradient.to_dense()
+            else:
+                self._sparse_dims.pop(parameter, None)
             if gradient.is_sparse:
                 bucket.waits.append(self._send_sparse(parameter, gradient))
             else:

@@ -37,11 +37,27 @@ def broadcast_parameters(
 def broadcast_optimizer_state(
     optimizer: Optimizer,
     root_rank: int,
-    model: object = None,
+    model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
     """A rank whose optimizer has yet to take a step gets all of the state too."""
     broadcast_state(optimizer, root_rank, "optimizer state", process_set)
+    if not optimizer.state:
+        _fill_gradients(optimizer, model)
+
+
+def _fill_gradients(optimizer: Optimizer, model: torch.nn.Module | None) -> None:
+    """Horovod leaves zeros on a fresh optimizer's parameters, and programs read them."""
+    layers = () if model is None else model.modules()
+    sparse = {
+        p for layer in layers if getattr(layer, "sparse", 0) is True for p in layer.parameters()
+    }
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.requires_grad and parameter.grad is None:
+                zeros = torch.zeros_like(parameter)
+                is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+                parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
 
 
 def broadcast_state(holder: Any, root_rank: int, name: str, process_set: ProcessSet) -> None:

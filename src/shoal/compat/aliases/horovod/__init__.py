@@ -8,9 +8,9 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from shoal.horovod import __version__
+from shoal.horovod import __version__, run
 
-__all__ = ["__version__"]
+__all__ = ["__version__", "run"]
 
 
 class _Aliases:

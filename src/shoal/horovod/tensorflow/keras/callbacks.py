@@ -1,7 +1,7 @@
 """`horovod.tensorflow.keras.callbacks`."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ import keras
 from shoal.errors import UsageError
 from shoal.horovod.common import basics, calls
 from shoal.horovod.tensorflow.elastic import all_variables
+from shoal.horovod.tensorflow.gradients import identity
 from shoal.horovod.tensorflow.mpi_ops import broadcast_variables
 
 Logs = dict[str, Any] | None
@@ -25,13 +26,21 @@ class _Callback(keras.callbacks.Callback):  # type: ignore[misc]
 class BroadcastGlobalVariablesCallback(_Callback):
     """Before the first step; or after it, for a model that is only built by that."""
 
-    def __init__(self, root_rank: int, device: str = "") -> None:
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
         super().__init__()
         self.root_rank, self.broadcast_done = root_rank, False
+        self._local = set(map(identity, local_variables or ()))
+
+    def register_local_var(self, var: Any) -> None:
+        self._local.add(identity(var))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.model.built and not self.broadcast_done:
-            broadcast_variables(all_variables(self.model, self.model.optimizer), self.root_rank)
+            variables = all_variables(self.model, self.model.optimizer)
+            shared = [variable for variable in variables if identity(variable) not in self._local]
+            broadcast_variables(shared, self.root_rank)
             self.broadcast_done = True
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
