@@ -14,6 +14,11 @@ USER 65532
 CMD ["shoal", "operator", "run"]
 
 FROM ${BASE} AS training
+# torch.compile needs a compiler.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+# GKE mounts the node's GPU driver here, and sets no variables.
+ENV PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
 COPY LICENSE README.md pyproject.toml /tmp/shoal/
 COPY src /tmp/shoal/src
 RUN pip install --no-cache-dir '/tmp/shoal[kubernetes]' \

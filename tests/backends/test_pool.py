@@ -4,11 +4,11 @@ import json
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from shoal.common.job.status import State
+from tests import forks
 from tests.acts import expect_size, gate
 from tests.harness import python, shoal, wait_until
 
@@ -77,7 +77,7 @@ def test_a_higher_priority_takes_even_the_minimum_and_no_step_is_lost(pool, calm
 
 def test_no_device_is_given_twice_in_a_race_or_a_crash(lab, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6,7")
-    submit = sys.executable, "-m", "shoal", "submit", "--gpus=1", "--liveness-timeout=60"
+    submit = forks.command("shoal", "submit", "--gpus=1", "--liveness-timeout=60")
     racers = [subprocess.Popen([*submit, f"--name={name}", "--", *HOLD]) for name in "abcd"]
     assert [racer.wait() for racer in racers] == [0] * 4
 

@@ -145,7 +145,7 @@ def test_ctrl_c_on_a_terminal_suspends_with_a_checkpoint(lab):
 
 
 @pytest.mark.parametrize("ending", ["success", "delete", "delete with a frozen coordinator"])
-def test_nothing_is_left_behind(lab, monkeypatch, ending):
+def test_nothing_is_left_behind(lab, real_starts, monkeypatch, ending):
     if ending == "success":
         monkeypatch.delenv(TEMPLATE_VARIABLE)  # The job starts its own, as it does for users.
     command = lab.script(
@@ -203,7 +203,7 @@ def test_the_command_line_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_warm_start_looks_like_a_cold_one(lab):
+def test_a_warm_start_looks_like_a_cold_one(lab, real_starts):
     command = lab.script(
         "import atexit, signal, sys, torch\n"
         "unclosed = open(sys.argv[1], 'w'); unclosed.write('flushed')\n"

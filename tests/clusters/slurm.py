@@ -1,4 +1,5 @@
-"""The test bed's Slurm: three nodes with four fake GPUs each, and a partition that is preempted."""
+"""The test bed's Slurm: three nodes with four fake GPUs each. One partition is preempted, and one
+takes jobs from the login node only."""
 
 import os
 import secrets
@@ -30,6 +31,7 @@ ReturnToService=2
 NodeName=node[1-3] Sockets=2 CoresPerSocket=72 ThreadsPerCore=1 RealMemory=256000 Gres=gpu:v100:4
 PartitionName=gpu Nodes=ALL Default=YES PriorityTier=10 PreemptMode=OFF
 PartitionName=low Nodes=ALL PriorityTier=1 PreemptMode=REQUEUE GraceTime=10
+PartitionName=strict Nodes=ALL PriorityTier=10 PreemptMode=OFF AllocNodes=ctl DefCpuPerGPU=6
 """
 
 

@@ -88,7 +88,10 @@ model, first = make()""",
 
 def test_keras_on_the_torch_backend(lab, warm_python):
     alone, pair = (
-        fabric(lab, warm_python, "keras", engines_number=n, effective_batch_size=16) for n in (1, 2)
+        fabric(
+            lab, warm_python, "keras", engines_number=n, effective_batch_size=16, driver_memory="1G"
+        )
+        for n in (1, 2)
     )
     assert alone["hash"] == pair["hash"]
     assert pair["calls"][0][3] == 2 and pair["calls"][-2][3]["accuracy"] > 0.8

@@ -19,6 +19,7 @@ from tests.training.test_unsaved_work import classifier_after
 
 CLASSIFIER = python("classifier.py", "--checkpoint-every", 4)
 KEY, SECRET = "test-key", "test-secret"
+LIMITED_KEY = "one-prefix"
 
 
 def free_ports(count):
@@ -34,7 +35,10 @@ def server(tmp_path_factory, monkeypatch):
     assert shutil.which("weed"), "SeaweedFS is missing; `make test-clusters` installs it"
     folder = tmp_path_factory.mktemp("s3")
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+    limited = {"name": "limited", "credentials": [{"accessKey": LIMITED_KEY, "secretKey": SECRET}]}
+    limited["actions"] = [f"{verb}:bucket/runs/first/*" for verb in ("Read", "Write", "List")]
+    users = [user | {"actions": ["Admin"]}, limited]
+    (folder / "users.json").write_text(json.dumps({"identities": users}))
     services = [
         f"{s}.port{kind}" for s in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     ]
@@ -71,8 +75,10 @@ def server(tmp_path_factory, monkeypatch):
         process.wait()
 
 
-def test_suspend_resume_and_download(lab, calm, server):
+def test_suspend_resume_and_download(lab, calm, server, monkeypatch):
+    """With credentials for the job's own prefix only."""
     url = "s3://bucket/runs/first"
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", LIMITED_KEY)
     lab.start(CLASSIFIER, [suspend(9)], workers=2, output_dir=url).wait(State.SUSPENDED)
     trial = lab.start(CLASSIFIER, [gate("seen", step=11, rank=0)], workers=3, output_dir=url)
     trial.wait_for_act("gate")

@@ -3,14 +3,13 @@
 import json
 import os
 import stat
-import subprocess
 import sys
 
 import psutil
 import pytest
 
 from tests.acts import gate
-from tests.harness import PATIENCE, python, shoal, wait_until
+from tests.harness import python, shoal, wait_until
 
 
 def listening(processes):
@@ -34,7 +33,7 @@ def test_the_users_own_sitecustomize_still_runs(lab):
     assert "[worker-0] mine" in trial.log()
 
 
-def test_a_job_on_shoals_loop_shows_nothing(lab):
+def test_a_job_on_shoals_loop_shows_nothing(lab, real_starts):
     env, mask = {"SHOAL_TRANSPORT": "gloo", "HF_TOKEN": "hf_secret"}, os.umask(0)
     try:
         trial = lab.start(python("classifier.py"), [gate("look", step=3)], env, workers=2)
@@ -62,11 +61,12 @@ run.evaluate([1.0, 2.0], lambda batch: {"mean": batch.mean()}, batch_size=1)
 """
 
 
-def test_the_real_torchruns_store_holds_no_token(lab):
-    python, script = lab.script(READS_THE_STORE)
+def test_the_real_torchruns_store_holds_no_token(lab, warm_python):
+    script = lab.script(READS_THE_STORE)[1]
+    torchrun = lab.script("import torch.distributed.run as run; run.main()", "torchrun.py")
     flags = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    command = [python, "-m", "torch.distributed.run", *flags, "--local-addr=127.0.0.1", script]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    forking = "--start-method=fork", "--run-path"
+    (result,) = warm_python.run([*torchrun, *flags, "--local-addr=127.0.0.1", *forking, script])
     assert result.returncode == 0, result.stderr
 
 

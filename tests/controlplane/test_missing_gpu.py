@@ -14,8 +14,12 @@ def test_a_gpu_job_never_trains_on_the_cpu(lab):
 
 
 def test_a_newcomer_whose_gpu_is_gone_is_refused(lab):
-    line = '[ "${SHOAL_WORKER##*-}" = 1 ] && export CUDA_VISIBLE_DEVICES=63; exec "$@"'
-    trial = lab.start(["sh", "-c", line, "sh", *CLASSIFIER], [gate("hold", step=3)])
+    script = lab.script(
+        "import torch, classifier, os, rig\n"
+        "if rig.WORKER == 1: os.environ['CUDA_VISIBLE_DEVICES'] = '63'\n"
+        "classifier.main()"
+    )
+    trial = lab.start(script, [gate("hold", step=3)])
     trial.wait_for_act("gate")
     refusal = shoal("scaleout", "--name", trial.name).stderr
     assert "worker-1 was refused" in refusal and "a GPU that torch cannot use" in refusal

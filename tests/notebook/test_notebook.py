@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import zipfile
@@ -55,6 +56,7 @@ def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab, warm
     trial = lab.start([*script, "newer", '{"engines_number": 4}'], workers=2)
     trial.wait()
     assert trial.log().count(wide["hash"]) == 2
+    assert re.findall(r"save (\d)", trial.log()) == ["1", "2", "3"]
     assert len(shoal.jobs()) == 3
 
 

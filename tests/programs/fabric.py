@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import numpy as np
 import torch
 from rig import digest
 from torch import nn
@@ -26,6 +27,12 @@ def datasets():
 
 class Halving(Callback):
     factor = 1.0
+    saves = 0
+
+    def on_epoch_end(self, epoch, save_model):
+        if save_model:
+            self.saves += 1
+            print(f"save {self.saves}", flush=True)
 
     def on_epoch_begin(self, epoch):
         self.factor = self.factor * 0.9
@@ -77,8 +84,24 @@ def keras_parts():
     keras.utils.set_random_seed(0)
     hidden = keras.layers.Dense(16, "relu", kernel_regularizer="l2")
     middle = keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.1), Doubling()
-    model = keras.Sequential([keras.Input((4,)), hidden, *middle, keras.layers.Dense(2, "softmax")])
+    model = keras.Sequential(
+        [
+            keras.Input((2, 2, 1)),
+            keras.layers.Flatten(),
+            hidden,
+            *middle,
+            keras.layers.Dense(2, "softmax"),
+        ]
+    )
     return model, "sparse_categorical_crossentropy", keras.optimizers.Adam(0.03)
+
+
+def flows():
+    from keras.src.legacy.preprocessing.image import ImageDataGenerator
+
+    images = ImageDataGenerator(preprocessing_function=lambda x: x + np.random.normal(0, 0.01))
+    pairs = (torch.utils.data.default_collate(list(part)) for part in datasets())
+    return [images.flow(x.view(-1, 2, 2, 1).numpy(), y.numpy(), batch_size=5) for x, y in pairs]
 
 
 def main(style, settings):
@@ -92,7 +115,14 @@ def main(style, settings):
     elif style == "keras":
         model, loss, optimizer = keras_parts()
         options = {"driver_logger_callback": logger, "metrics": ["accuracy"]}
-    fabric = FabricModel(model, datasets, loss, optimizer, save_to_onnx=style == "onnx", **options)
+    fabric = FabricModel(
+        model,
+        flows if style == "keras" else datasets,
+        loss,
+        optimizer,
+        save_to_onnx=style == "onnx",
+        **options,
+    )
     fabric.train(3, 8, **{"num_dataloader_threads": 0, "liveness_timeout": "60s", **settings})
     weights = [w.value for w in model.weights] if style == "keras" else model
     result = {"hash": digest(weights), "calls": logger.calls, "job": fabric.job_id}

@@ -302,6 +302,7 @@ spec:
               slotsPerWorker:
                 type: integer
                 minimum: 0
+                maximum: 1024
               sshAuthMountPath:
                 type: string
               mpiImplementation:

@@ -1,7 +1,5 @@
 """The one path from options to a running job, on this host's side or on a cluster."""
 
-import msgspec
-
 from shoal.client import submission
 from shoal.client.handle import Handle
 from shoal.client.request.options import Options
@@ -35,7 +33,9 @@ def submit(spec: JobSpec, payload: bytes = b"", *, may_update: bool = False) -> 
 
 def describe(spec: JobSpec) -> str:
     """What submitting the job would ask of a scheduler."""
+    from shoal.common.documents.writing import to_yaml  # YAML is slow to import.
+
     if spec.pods:
         parts = bundle.part_names(spec.name, bundle.pack(spec.pods.files))
-        return msgspec.yaml.encode(elastic_job.to_resource(spec, parts)).decode()
+        return to_yaml(elastic_job.to_resource(spec, parts))
     return submission.describe(spec)

@@ -17,6 +17,7 @@ from shoal.backends.pool.policy import Slot, SlotGroup
 from shoal.backends.pooled import PooledBackend
 from shoal.common.control.messages import ARRIVED, Dispatch
 from shoal.common.job import hosts
+from shoal.common.job.accelerators import MAKES
 from shoal.common.job.launch import module_command
 from shoal.common.job.spec import Host, JobSpec
 from shoal.common.job.store import JobRecord
@@ -31,7 +32,8 @@ _KILL_TIMEOUT = 5.0
 _CALLS_PER_HOST = 4  # By default sshd drops connections beyond ten that are being set up.
 _OF_ONE_HOST = (
     *("HOME", "USER", "LOGNAME", "SHELL", "HOSTNAME", "DISPLAY", "TMPDIR", "KRB5CCNAME"),
-    *("CUDA_VISIBLE_DEVICES", "SHOAL_TEMPLATE"),
+    *("ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SHOAL_TEMPLATE"),
+    *(make.variable for make in MAKES),
 )
 
 

@@ -39,7 +39,7 @@ class SshBackend(HostsBackend):
     def has_gpus(cls, spec: JobSpec) -> bool:
         if not spec.hosts:
             return True
-        command = over_ssh(spec.hosts[0].name, ["nvidia-smi", "-L"])
+        command = over_ssh(spec.hosts[0].name, remote_command("shoal.backends.gpus"))
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         return answer.returncode == _SSH_FAILED or b"GPU " in answer.stdout
 

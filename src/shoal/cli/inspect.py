@@ -138,7 +138,11 @@ def top(form: str | None) -> None:
 def _as_data(value: object, form: str | None) -> str | None:
     if form == "json":
         return msgspec.json.format(msgspec.json.encode(value)).decode()
-    return msgspec.yaml.encode(value).decode().rstrip() if form == "yaml" else None
+    if form == "yaml":
+        from shoal.common.documents.writing import to_yaml
+
+        return to_yaml(value).rstrip()
+    return None
 
 
 COMMANDS = (list_jobs, get, logs, wait, checkpoints, stacks, top)

@@ -1,5 +1,7 @@
 """The entry point: finds the command, and turns errors into one line and an exit status."""
 
+import codecs
+import io
 import os
 import signal
 import sys
@@ -41,6 +43,7 @@ DEBUG(shoal)
 
 def main() -> None:
     settings = {"debug": False}
+    _print_any_text()
     try:
         sys.exit(shoal(prog_name="shoal", standalone_mode=False, obj=settings))
     except BrokenPipeError:
@@ -58,11 +61,24 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError | click.UsageError | UnicodeError) else 1)
 
 
+def _print_any_text() -> None:
+    """An ASCII locale is one that nobody chose. In any other, what it lacks is escaped."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = codecs.lookup(stream.encoding).name
+            if encoding == "ascii":
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+            elif encoding != "utf-8":
+                stream.reconfigure(errors="backslashreplace")
+
+
 def _explain(error: Exception) -> str:
     if isinstance(error, click.UsageError):
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
         return error.format_message() + hint
     if isinstance(error, UnicodeEncodeError):
+        if (encoding := sys.getfilesystemencoding()) != "utf-8":
+            return f"{error.object!r} is not {encoding}, which this locale uses; set LC_ALL=C.UTF-8"
         return f"{error.object!r} is not valid UTF-8"
     expected = isinstance(error, ShoalError | OSError)
     return str(error) if expected else f"{error!r}; --debug shows where"

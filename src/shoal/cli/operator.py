@@ -5,7 +5,6 @@ import signal
 import sys
 
 import click
-import msgspec
 
 from shoal.cli.options import DEBUG
 from shoal.cli.pod import as_a_first_process
@@ -36,12 +35,15 @@ def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool
 
     Example: shoal operator manifests --image IMAGE | kubectl apply -f -
     """
+    from shoal.common.documents.writing import to_yaml
+    from shoal.kubernetes import syntax
     from shoal.kubernetes.names import Kind
     from shoal.kubernetes.operator import install
     from shoal.kubernetes.pod_options import IMAGE
 
     if image is not None and not IMAGE.fullmatch(image):
         raise UsageError(f"--image {image!r} is not an image's name")
+    syntax.check_metadata({"namespace": namespace})
     objects = []
     if crds:
         objects += install.definitions(with_mpi_job=_is_free() if mpijob is None else mpijob)
@@ -51,7 +53,7 @@ def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool
         home = namespace or install.USUAL_NAMESPACE
         objects += [] if namespace else [Kind("v1", "Namespace", "").make({"name": home})]
         objects += install.deployment(image, home, is_cluster_wide=not namespace)
-    print("---\n".join(msgspec.yaml.encode(item).decode() for item in objects), end="")
+    print("---\n".join(map(to_yaml, objects)), end="")
 
 
 def _is_free() -> bool:

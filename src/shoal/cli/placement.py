@@ -10,9 +10,7 @@ def _for_pods(*flags: str, metavar: str, help: str, multiple: bool = True) -> De
     return click.option(*flags, metavar=metavar, multiple=multiple, help=f"For Kubernetes: {help}")
 
 
-PLACEMENT_OPTIONS = (
-    click.option("--on", type=PLACE, help="[default: as the other options imply]"),
-    *HOST_OPTIONS,
+SLURM_OPTIONS = (
     *(click.option(f"--{flag}", help=f"For Slurm: sbatch's --{flag}.") for flag in SBATCH_FLAGS),
     *(
         click.option(f"--preemptible-{flag}", help=f"For Slurm: the {flag} above the minimum.")
@@ -20,6 +18,14 @@ PLACEMENT_OPTIONS = (
     ),
     click.option("--setup", metavar="FILE|LINE", help="For Slurm: runs before each worker."),
     click.option("--sbatch", multiple=True, metavar="OPTION", help="Any other; repeatable."),
+    click.option(
+        "--submit-host", metavar="HOST", help="For Slurm: where nodes call sbatch, by ssh."
+    ),
+)
+PLACEMENT_OPTIONS = (
+    click.option("--on", type=PLACE, help="[default: as the other options imply]"),
+    *HOST_OPTIONS,
+    *SLURM_OPTIONS,
     *CLUSTER_OPTIONS,
     _for_pods("--sync", metavar="PATH", help="a file or folder to send with the job."),
 )

@@ -48,6 +48,7 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "NAMESPACE": status.namespace,
         "TRAINING DURATION": format_duration((status.ended_at or time.time()) - status.created_at),
         "STEP": format_step(status),
+        "GLOBAL BATCH": status.global_batch,
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",
         "REPLICAS": str(status.world_size) if status.status.is_active else "",
         "SAMPLES/S": format_rate(status.samples_per_second) if status.status.is_active else "",

@@ -19,7 +19,7 @@ from shoal.common.control.messages import (
     Scale,
     Suspend,
 )
-from shoal.common.job import log, output, processes
+from shoal.common.job import log, network_fs, output, processes
 from shoal.common.job.history import HISTORY_FILE, History, read_history
 from shoal.common.job.lines import Follower
 from shoal.common.job.status import JobStatus, State
@@ -32,11 +32,10 @@ _REACH_TIMEOUT = 30.0
 
 
 class FolderJob(Handle):
-    poll_interval = 0.05
-
     def __init__(self, folder: JobFolder) -> None:
         self.folder = folder
         self.name = folder.name
+        self.poll_interval = 1.0 if network_fs.holds(folder.path.parent) else 0.05
 
     @classmethod
     def find(cls, name: str) -> "FolderJob":

@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import secrets
 from collections.abc import Callable
 
-import msgspec
 from msgspec.structs import replace
 
 from shoal.backends.choice import backend_for
@@ -25,7 +23,7 @@ _TIME_TO_DIE = 2.0
 
 def submit_here(spec: JobSpec, payload: bytes = b"") -> FolderJob:
     folder = JobFolder.named(spec.name)
-    record = JobRecord(FORMAT, spec, secrets.token_hex(32), dict(os.environb))
+    record = JobRecord.new(spec)
     _check(record, spec.workers)
     if folder.exists():
         return _run_again(FolderJob(folder), record, payload)
@@ -73,7 +71,9 @@ def describe(spec: JobSpec) -> str:
     # The values may be secrets, and this may go to a log.
     spec = replace(spec, env=dict.fromkeys(spec.env, "(hidden)"))
     if spec.slurm is None:
-        return msgspec.yaml.encode(spec).decode()
+        from shoal.common.documents.writing import to_yaml  # YAML is slow to import.
+
+        return to_yaml(spec)
     jobs = login_node.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
     titles = ("# The minimum of workers:", "# Each further worker:")
     return "\n".join(f"{title}\n{job.script}" for title, job in zip(titles, jobs, strict=False))

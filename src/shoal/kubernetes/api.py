@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import ShoalError, UsageError, missing_extra
-from shoal.kubernetes.names import KINDS, Kind, Object
+from shoal.kubernetes.names import KINDS, POD, Kind, Object
 
 try:
     import urllib3
-    from kubernetes import client, config, dynamic, stream
+    from kubernetes import client, config, dynamic
+    from kubernetes.stream import ws_client
 except ImportError as error:
     raise missing_extra("kubernetes", "Kubernetes") from error
 
@@ -45,8 +46,6 @@ class Api:
         settings.retries = False
         self._client = client.ApiClient(settings)
         self._raw = dynamic.DynamicClient(self._client, discoverer=lambda *_: None)
-        self._tunnels = client.CoreV1Api(client.ApiClient(settings))
-        self._tunnelling = threading.Lock()
 
     def get(self, kind: Kind, name: str, namespace: str | None = None) -> Object | None:
         with ignoring(404):
@@ -110,9 +109,14 @@ class Api:
     def tunnel(self, pod: str, port: int) -> socket.socket:
         """To a port of a pod, as `kubectl port-forward` makes one."""
         _hush_broken_tunnels()
-        with self._translated(), self._tunnelling:  # The library patches its client meanwhile.
-            call = self._tunnels.connect_get_namespaced_pod_portforward
-            forwarded = stream.portforward(call, pod, self.namespace, ports=str(port))
+        path = f"{_path(POD, self.namespace, pod)}/portforward"
+        with self._translated():
+            # Not through CoreV1Api, which takes over a second to import.
+            method, url, headers, *_ = self._client.param_serialize(
+                "GET", path, query_params=[("ports", str(port))], auth_settings=["BearerToken"]
+            )
+            settings = self._client.configuration
+            forwarded = ws_client.portforward_call(settings, method, url, headers=headers)
         return socket.socket(fileno=forwarded.socket(port).dup().detach())
 
     def _collection_of(self, body: Object) -> str:

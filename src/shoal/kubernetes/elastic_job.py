@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import Instance, JobStatus, State
 from shoal.common.job.term import KeptSize, WorkerRecord
+from shoal.errors import UsageError
 from shoal.kubernetes import variables
 from shoal.kubernetes.names import ELASTIC_JOB, Object
 from shoal.kubernetes.pods import PodReport
+from shoal.kubernetes.schemas import MAX_WORD_LENGTH, MAX_WORDS
 
 DEFAULT_GPU = "nvidia.com/gpu"
 _NO_OPERATOR = "no operator has taken it up yet; see `shoal operator --help`"
@@ -44,6 +46,11 @@ def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
     """It refers to `secret` for the values of the job's variables."""
     pods, private = spec.pods, variables.private(spec.env, is_etjob=spec.is_etjob)
     assert pods is not None
+    if len(spec.command) > MAX_WORDS or max(map(len, spec.command)) > MAX_WORD_LENGTH:
+        raise UsageError(
+            f"the command is over the limit of {MAX_WORDS} words of {MAX_WORD_LENGTH >> 10} KiB; "
+            "put it in a script"
+        )
     secret = secret or variables.secret_name(spec.name)
     template = variables.with_references(pods.template, secret, private)
     launchers = pods.launcher_template and variables.with_references(

@@ -19,6 +19,13 @@ _PLAIN = {
 }
 _QUANTITIES = ("cpu", "memory", "storage")
 _DURATIONS = {"livenessTimeout": "liveness_timeout", "stepTimeout": "step_timeout"}
+RESOURCE_OPTIONS = {
+    **_PLAIN,
+    **_DURATIONS,
+    **{name: name for name in ("command", *_QUANTITIES)},
+    "launcherResources": "launcher_resources",
+}
+"""The option for each field."""
 
 
 def options_of(metadata: Object, spec: Object) -> Options:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shoal.kubernetes.api import Api, ApiError
 from shoal.kubernetes.names import Kind, Object
 
-_RETRY = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 8.0
 _GONE = 410
 _log = logging.getLogger(__name__)
 
@@ -32,27 +32,39 @@ class Informer:
         return list(self._objects.values())
 
     def _follow(self) -> None:
-        complaint = ""
+        complaint, pause = "", _FIRST_PAUSE
         while True:
+            began, code = time.monotonic(), 0
             try:
-                version, complaint = self._fill(), ""
+                version = self._fill()
                 while True:
                     version = self._watch(version)
             except ApiError as error:
-                if error.code == 404:  # Its kind is not installed, so there are none.
-                    self._objects = {}
-                    self.is_filled.set()
-                elif error.code != _GONE and str(error) != complaint:
-                    _log.warning("cannot watch %s: %s", self._kind.plural, error)
-                complaint = str(error)
-                time.sleep(_RETRY)
+                cause, code = str(error), error.code
+            except Exception as error:  # Such as a line that a proxy has cut, or a failed login.
+                cause = repr(error)
+            if time.monotonic() - began > _LONGEST_PAUSE:
+                complaint, pause = "", _FIRST_PAUSE
+            if code == 404:  # Its kind is not installed, so there are none.
+                self._objects, pause = {}, 2 * _FIRST_PAUSE
+                self.is_filled.set()
+            elif code != _GONE and cause != complaint:
+                _log.warning("cannot watch %s: %s", self._kind.plural, cause)
+            time.sleep(pause)
+            complaint, pause = cause, min(2 * pause, _LONGEST_PAUSE)
+
+    def _announce(self, item: Object) -> None:
+        try:
+            self._on_change(item)
+        except Exception:  # One odd object must not hide the others.
+            _log.exception("cannot take in %s %s", self._kind.name, item["metadata"].get("name"))
 
     def _fill(self) -> str:
         found, before = self._api.list(self._kind, self._namespace, **self._query), self._objects
         self._objects = {item["metadata"]["uid"]: item for item in found["items"]}
         self.is_filled.set()
         for item in (before | self._objects).values():
-            self._on_change(item)
+            self._announce(item)
         return str(found["metadata"]["resourceVersion"])
 
     def _watch(self, version: str) -> str:
@@ -65,5 +77,5 @@ class Informer:
             self._objects[item["metadata"]["uid"]] = item
             if event["type"] == "DELETED":
                 del self._objects[item["metadata"]["uid"]]
-            self._on_change(item)
+            self._announce(item)
         return version

@@ -13,7 +13,7 @@ from shoal.common.job import output
 from shoal.common.job.settings import Settings
 from shoal.common.job.spec import QUANTITY, JobSpec, Pods
 from shoal.errors import UsageError
-from shoal.kubernetes import storage
+from shoal.kubernetes import storage, syntax
 from shoal.kubernetes.names import Object, dig
 
 IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
@@ -58,6 +58,10 @@ def on_a_cluster(spec: JobSpec, options: Options, settings: Settings) -> tuple[J
         is_suspended=options.suspend,
         files=files,
     )
+    syntax.check_metadata(
+        {"namespace": pods.namespace, "labels": pods.labels, "annotations": pods.annotations}
+    )
+    syntax.check_template(pods.template)
     output_dir = _output_dir(options.output_dir, pods.template)
     working_dir = options.working_dir or ""
     return replace(

@@ -12,10 +12,13 @@ from shoal.common.documents.schema import (
     several,
     table,
 )
+from shoal.common.job.hosts import MAX_SLOTS
 from shoal.common.job.spec import DEFAULT_MAX_WORKERS, MAX_NAME_LENGTH, MAX_PROCS, MAX_WORKERS
 from shoal.common.job.status import State
 from shoal.kubernetes.names import ELASTIC_JOB, MPI_JOB, Kind, Object
 
+MAX_WORDS = 256
+MAX_WORD_LENGTH = 1 << 14
 MARK = "shoal"
 """A category of Shoal's own definitions, which tells its MPIJob from Kubeflow's."""
 
@@ -50,7 +53,7 @@ def _minimum(spec: str) -> str:
 ELASTIC_SPEC = record(
     "command",
     command=_about(
-        several(TEXT | {"maxLength": 1 << 14}, minItems=1, maxItems=256),
+        several(TEXT | {"maxLength": MAX_WORD_LENGTH}, minItems=1, maxItems=MAX_WORDS),
         "An argument list, or one line for sh.",
     ),
     etjob=_about(FLAG, "The command runs once, and calls horovodrun or torchrun."),
@@ -117,7 +120,7 @@ RUN_POLICY = record(
 )
 MPI_SPEC = record(
     "mpiReplicaSpecs",
-    slotsPerWorker=WHOLE,
+    slotsPerWorker=number(0, MAX_SLOTS),
     sshAuthMountPath=TEXT,
     mpiImplementation=choice("OpenMPI", "Intel", "MPICH"),
     launcherCreationPolicy=choice("AtStartup", "WaitForWorkersReady"),

@@ -10,7 +10,8 @@ from shoal.training.state import codec
 
 
 class Callback:
-    """Runs on every replica, so it may change the optimizer. Epochs count from 0."""
+    """Runs on every replica, so it may change the optimizer. Epochs count from 0, and only
+    the leader's is told to save the model."""
 
     model: Any
     params: dict[str, Any]

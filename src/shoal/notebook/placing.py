@@ -17,7 +17,7 @@ from shoal.kubernetes.names import GROUP, Object
 
 KEYWORDS = (
     *("worker_num", "worker_device_num", "worker_device_type", "worker_memory"),
-    *("worker_mig_type", "worker_cpu_num", "hardware_spec"),
+    *("worker_mig_type", "worker_cpu_num", "driver_memory", "hardware_spec"),
     *("envs", "attrs", "msd_pack_id", "data_source"),
 )
 _DEVICE_TYPES = ("cpu", "gpu", "gpu-full", "gpu-slice")
@@ -35,7 +35,7 @@ class Choice:
 def choose_hardware(engines_number: object, keywords: Mapping[str, Any]) -> Choice:
     """hardware_spec outranks engines_number, which outranks worker_num and worker_device_num."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    overruled = [name for name in given if name.startswith("worker_")]
+    overruled = [name for name in given if name.startswith(("worker_", "driver_"))]
     if "hardware_spec" in given:
         overruled += ["engines_number"] * (engines_number is not None)
         return Choice(
@@ -60,6 +60,7 @@ def choose_hardware(engines_number: object, keywords: Mapping[str, Any]) -> Choi
         mig=None if mig in (None, "", DEFAULT_GPU) else str(mig),
         cpu=specs.as_cores("worker_cpu_num", given.get("worker_cpu_num")),
         memory=specs.as_memory("worker_memory", given.get("worker_memory")),
+        driver_memory=specs.as_memory("driver_memory", given.get("driver_memory")),
     )
     return Choice(chosen, "worker_device_type" in given, _notes("engines_number", overruled))
 

@@ -18,6 +18,7 @@ from shoal.common.control.messages import REPLICA_VARIABLE, ReplicaConfig
 from shoal.common.job.output import is_url, open_filesystem
 from shoal.errors import UsageError
 from shoal.notebook import results
+from shoal.notebook.batched import as_samples
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
 from shoal.notebook.trainee import Trainee, accuracy
 from shoal.training import Run, Step, join
@@ -175,7 +176,9 @@ class _Training:
             self._logger.test(metrics, self._own_batches, epoch)
             self._log(epoch, **{f"test_{name}": value for name, value in metrics.items()})
         is_saved = _is_due(epoch, self._schedule.checkpoint_freq)
-        self._call_back("on_epoch_end", epoch, is_saved)
+        self._call_back("on_epoch_end", epoch, is_saved and self._run.is_leader)
+        if is_saved and self._recipe.callbacks:
+            self._follow_the_leaders_callbacks()
         if is_saved and self._run.is_leader:
             try:
                 self._save(str(epoch + 1))
@@ -215,6 +218,13 @@ class _Training:
     def _call_back(self, method: str, *arguments: object) -> None:
         for callback in self._recipe.callbacks:
             Logger(callback).tell(method, *arguments)
+
+    def _follow_the_leaders_callbacks(self) -> None:
+        """Only they were told to save, and may have noted something as they did."""
+        own, leads = list(map(CallbackState, self._recipe.callbacks)), self._run.is_leader
+        states = self._run.broadcast([callback.state_dict() for callback in own])
+        for callback, state in () if leads else zip(own, states, strict=True):
+            callback.load_state_dict(state)
 
     def _save(self, label: str) -> None:
         parts = self._trainee.module, self._trainee.optimizer_state
@@ -308,7 +318,7 @@ def _datasets(returned: Any) -> tuple[Any, Any]:
         raise UsageError("datasets_function must return (train, test): datasets that have a length")
     if any(isinstance(part, DataLoader) for part in returned):
         raise UsageError("datasets_function must return datasets, not DataLoaders; train() batches")
-    return returned[0], returned[1]
+    return as_samples(returned[0]), as_samples(returned[1])
 
 
 def _pair(batch: Any) -> tuple[Any, Any]:

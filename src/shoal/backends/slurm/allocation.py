@@ -1,5 +1,6 @@
 """Workers as steps of the Slurm job that this process runs in."""
 
+import asyncio
 import math
 import os
 import re
@@ -7,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.backends.hosts import HostsBackend, remote_command
-from shoal.backends.slurm import commands
+from shoal.backends.hosts import HostsBackend
+from shoal.backends.slurm import commands, gres
 from shoal.common.job.spec import Host, JobSpec
 from shoal.common.job.store import JobRecord
-from shoal.errors import UsageError
+from shoal.errors import ShoalError, UsageError
 
 # Each step gets all of the job's cores and GPUs on its node, and Shoal deals the GPUs out.
 _STEP = ("--overlap", "--whole", "--no-kill", "--cpu-bind=none", "--mpi=none", "--export=ALL", "-Q")
@@ -31,19 +32,22 @@ def current_id(env: Mapping[str, str] = os.environ) -> str | None:
 
 
 def survey(env: Mapping[str, str] = os.environ) -> list[Node]:
-    """The GPUs are counted on each node, since Slurm's variables tell of the first one only."""
     if int(env.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         raise UsageError("shoal starts its own workers with srun; run it once, without srun")
     names = commands.host_names(env["SLURM_JOB_NODELIST"])
     tasks = expand_counts(env["SLURM_TASKS_PER_NODE"])
-    one_each = f"--nodes={len(names)}", f"--ntasks={len(names)}", "--ntasks-per-node=1"
-    step = "srun", f"--jobid={env['SLURM_JOB_ID']}", *_STEP, *one_each
-    listing = commands.call(*step, *remote_command("shoal.backends.slurm.count_gpus"))
-    gpus = dict(re.findall(r"^node (\S+) has (\d+)$", listing, re.MULTILINE))
+    gpus = granted_gpus(env["SLURM_JOB_ID"])
     return [
-        Node(name, count, int(gpus.get(name, 0)))
+        Node(name, count, gpus.get(name, 0))
         for name, count in zip(names, [*tasks, *[1] * len(names)], strict=False)
     ]
+
+
+def granted_gpus(job_id: str) -> dict[str, int]:
+    """By node. Slurm's variables tell of the first node only, and a step that names no number
+    may get fewer than the job has."""
+    granted = gres.parse_granted(commands.call("scontrol", "--details", "show", "job", job_id))
+    return {name: count for nodes, count in granted.items() for name in commands.host_names(nodes)}
 
 
 def divide(
@@ -74,6 +78,8 @@ class AllocationBackend(HostsBackend):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._gpus: dict[str, int] | None = None
+        self._asking = asyncio.Lock()
         if not self._spec.discovery_script:
             self.discovery_interval = 30.0  # Each look is a call to Slurm's controller.
 
@@ -98,7 +104,19 @@ class AllocationBackend(HostsBackend):
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         place = f"--jobid={self._spec.allocation}", "--nodes=1", "--ntasks=1", f"--nodelist={host}"
-        return ["srun", *place, *_STEP, f"--job-name={self._spec.name}", *command]
+        granted = self._gpus or {}
+        gpus = [f"--gpus={granted[host]}" if granted.get(host) else "--gres=none"]
+        step = *place, *_STEP, *(gpus if any(granted.values()) else ())
+        return ["srun", *step, f"--job-name={self._spec.name}", *command]
+
+    async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
+        try:
+            async with self._asking:
+                if self._gpus is None:
+                    self._gpus = await asyncio.to_thread(granted_gpus, str(self._spec.allocation))
+        except ShoalError as error:
+            return str(error)
+        return await super()._call(host, verb, argument, timeout)
 
     def launcher_environment(self) -> Mapping[str, str]:
         return commands.outside_any_job()

@@ -4,18 +4,20 @@ import math
 import os
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shoal.errors import ShoalError, UsageError
 
-_TIMEOUT = 120.0
+TIMEOUT = 120.0
 _FIELDS = ("JobID", "Name", "State", "TimeLeft", "TimeLimit", "PreemptTime", "Reason")
 _TEMPORARY = re.compile(
     "timed out|unable to contact|connection refused|temporarily|try again|zero bytes|standby mode"
     "|communication.* failure|rate limit|no answer",
     re.IGNORECASE,
 )
+# Slurm's reasons for a user's, an account's and a QOS's limit, and the words of TACC's filter.
+_QUEUE_FULL = re.compile("MaxSubmit|GrpSubmit|Too many simultaneous jobs")
 _ENDED = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL"),
     *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
@@ -27,7 +29,7 @@ class BusyError(ShoalError):
 
 
 class QueueFullError(BusyError):
-    """That passes only when the user's other jobs end."""
+    """That passes only when other jobs of the user or the group end."""
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,24 @@ def call(
             env=outside_any_job(env),
             cwd=cwd,
             capture_output=True,
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT,
             start_new_session=True,
         )
     except subprocess.TimeoutExpired:
-        raise BusyError(f"{command[0]} got no answer in {_TIMEOUT:g} s") from None
+        raise BusyError(f"{command[0]} got no answer in {TIMEOUT:g} s") from None
     except FileNotFoundError as error:
         raise UsageError(f"there is no {error.filename}; is this a Slurm login node?") from None
     if result.returncode:
-        lines = result.stderr.decode(errors="replace").splitlines()
+        # A site's filter may give its reason on standard output, after a banner.
+        lines = result.stdout.decode(errors="replace").strip().splitlines()[-3:]
+        lines += result.stderr.decode(errors="replace").splitlines()
         said = "; ".join(
-            line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in lines
+            line.strip().removeprefix(f"{command[0]}: ").removeprefix("error: ")
+            for line in lines
+            if line.strip()
         )
         kind = BusyError if _TEMPORARY.search(said) else UsageError
-        raise (QueueFullError if "MaxSubmit" in said else kind)(f"{command[0]}: {said[:600]}")
+        raise (QueueFullError if _QUEUE_FULL.search(said) else kind)(f"{command[0]}: {said[:600]}")
     return result.stdout.decode(errors="replace")
 
 
@@ -114,9 +120,8 @@ def parse_time(text: str) -> float:
     return 0 if text == "INVALID" else math.inf
 
 
-def submit(options: Sequence[str], script: str, env: Mapping[str, str], cwd: str) -> str:
-    """Returns the job's id."""
-    answer = call("sbatch", "--parsable", *options, script=script, env=env, cwd=cwd)
+def parse_job_id(answer: str) -> str:
+    """From what `sbatch --parsable` printed."""
     # A site's wrapper may print more, and a federation adds ";cluster".
     ids = re.findall(r"^(\d+)(?:;\S*)?\s*$", answer, re.MULTILINE)
     if not ids:
@@ -125,4 +130,6 @@ def submit(options: Sequence[str], script: str, env: Mapping[str, str], cwd: str
 
 
 def host_names(node_list: str) -> list[str]:
-    return call("scontrol", "show", "hostnames", node_list).split() if node_list else []
+    if "[" not in node_list:
+        return node_list.replace(",", " ").split()
+    return call("scontrol", "show", "hostnames", node_list).split()

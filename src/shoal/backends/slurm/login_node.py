@@ -1,6 +1,8 @@
 """What is done for a queued job from a login node, where nothing of it keeps running."""
 
 import contextlib
+import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from shoal.backends.slurm import commands
+from shoal.backends.slurm import commands, submit_host
 from shoal.backends.slurm.commands import BusyError, QueuedJob
 from shoal.backends.slurm.scripts import SETUP_FAILED, BatchJob, batch_job, job_name
 from shoal.common.job.command import check_command
@@ -20,6 +22,7 @@ from shoal.errors import ShoalError, UsageError
 
 T = TypeVar("T")
 
+_NOT_FROM_HERE = re.compile("denied|not allowed|login|compute node", re.IGNORECASE)
 _PATIENCE = 300.0
 _LISTING_LIFE = 10.0
 _TIME_TO_VANISH = 60.0
@@ -41,14 +44,34 @@ def check(record: JobRecord) -> None:
     # The set-up script may be what provides the command.
     check_command(("sh",) if spec.slurm.setup else spec.command, spec.working_dir, env)
     if spec.slurm.preemptible_options:  # Nobody would be there to see it rejected later.
-        job = first_jobs(JobFolder.named(spec.name), record)[-1]
-        trial = "sbatch", "--test-only", *job.options
-        _patiently(lambda: commands.call(*trial, script=job.script, env=env, cwd=spec.working_dir))
+        _patiently(lambda: try_out(record, skip=1))
 
 
-def submit(job: BatchJob, record: JobRecord) -> str:
-    env, cwd = record.job_environment(), record.spec.working_dir
-    return commands.submit(job.options, job.script, env, cwd)
+def try_out(record: JobRecord, skip: int = 0) -> None:
+    """Raises what sbatch would for the job's first Slurm jobs, and queues nothing."""
+    for job in first_jobs(JobFolder.named(record.spec.name), record)[skip:]:
+        _sbatch("--test-only", job, record, from_a_node=False)
+
+
+def submit(job: BatchJob, record: JobRecord, *, from_a_node: bool = False) -> str:
+    """Returns the Slurm job's id."""
+    return commands.parse_job_id(_sbatch("--parsable", job, record, from_a_node=from_a_node))
+
+
+def _sbatch(flag: str, job: BatchJob, record: JobRecord, *, from_a_node: bool) -> str:
+    """A coordinator has its submitter's variables, so it has to say where it is."""
+    assert record.spec.slurm is not None
+    options, env, cwd = (flag, *job.options), record.job_environment(), record.spec.working_dir
+    from_a_node = from_a_node or "SLURM_JOB_ID" in os.environ
+    if from_a_node and (host := record.spec.slurm.submit_host):
+        return submit_host.sbatch(host, options, job.script, env, cwd)
+    try:
+        return commands.call("sbatch", *options, script=job.script, env=env, cwd=cwd)
+    except UsageError as error:
+        if from_a_node and _NOT_FROM_HERE.search(str(error)):
+            cure = "if only login nodes may call sbatch, name one with --submit-host"
+            raise UsageError(f"{error}; {cure}") from error
+        raise
 
 
 def queue_the_minimum(folder: JobFolder, record: JobRecord, term: Term) -> None:

@@ -192,7 +192,10 @@ class QueueBackend(Backend):
             batch = [worker for worker in unqueued if not worker.is_preemptible] or unqueued[:1]
             job = batch_job(self._folder, self._record, batch)
             try:
-                self._assign(batch, await asyncio.to_thread(login_node.submit, job, self._record))
+                allocation = await asyncio.to_thread(
+                    login_node.submit, job, self._record, from_a_node=True
+                )
+                self._assign(batch, allocation)
             except BusyError:
                 self._in_doubt = batch
                 raise

@@ -1,5 +1,6 @@
 """The batch job that starts one or more workers."""
 
+import json
 import math
 import re
 import shlex
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.backends.hosts import remote_command
+from shoal.backends.slurm import gres
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.store import JobFolder, JobRecord, fingerprint
 from shoal.common.job.term import WorkerRecord
@@ -52,7 +54,7 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
     agent = remote_command("shoal.controlplane.agent.batch", str(folder.path), *identities)
     lines = [
         "#!/bin/bash",
-        *filter(None, map(_directive, options)),
+        *map(_directive, options),
         "set -e",
         f'exec >>{shlex.quote(str(folder.path / "slurm"))}/"$SLURM_JOB_ID".log 2>&1',
         f"cd {shlex.quote(spec.working_dir)}",
@@ -66,12 +68,17 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
 
 
 def _resources(spec: JobSpec, workers: int, chosen: list[str]) -> list[str]:
-    cores = math.ceil(_amount(spec.cpu)) if spec.cpu else spec.replicas_per_worker
-    options = [f"--ntasks={workers}", f"--cpus-per-task={cores}"]
+    options = [f"--ntasks={workers}"]
+    if spec.cpu:
+        options.append(f"--cpus-per-task={math.ceil(_amount(spec.cpu))}")
+    elif not any(re.match("--cpus-per-|--mincpus|-c", option) for option in chosen):
+        # A count per task would override the site's default per GPU, and a minimum does not.
+        options.append(
+            f"--{'mincpus' if spec.gpus else 'cpus-per-task'}={spec.replicas_per_worker}"
+        )
     if spec.memory:
         options.append(f"--mem={math.ceil(_amount(spec.memory) / 2**20)}M")
-    names_gpus = any(re.match(r"--gres=.*\bgpu\b|--gpus|-G", option) for option in chosen)
-    if spec.gpus and not names_gpus:
+    if spec.gpus and not gres.names_gpus(chosen):
         options.append(f"--gres=gpu:{spec.gpus}")
     if spec.gpus or spec.memory:  # Slurm grants these by the node.
         options += [f"--nodes={workers}", "--ntasks-per-node=1"]
@@ -83,12 +90,10 @@ def _amount(quantity: str) -> float:
     return float(number) * float(_BYTES[quantity.removeprefix(number)])
 
 
-def _directive(option: str) -> str | None:
-    """None for one that sbatch's own quoting cannot hold."""
+def _directive(option: str) -> str:
+    """A comment for one that sbatch's own quoting cannot hold."""
     if re.fullmatch(r"[\w=:,./@%+-]+", option):
         return f"#SBATCH {option}"
-    return (
-        f'#SBATCH "{option}"'
-        if option.isprintable() and not re.search(r"[\"'\\]", option)
-        else None
-    )
+    if option.isprintable() and not re.search(r"[\"'\\]", option):
+        return f'#SBATCH "{option}"'
+    return f"# On sbatch's command line: {json.dumps(option)}"

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -14,6 +13,7 @@ from shoal.api import submitting
 from shoal.backends.hosts import explain_failure, remote_command
 from shoal.backends.ssh import over_ssh
 from shoal.cli.doctor.facts import Facts, gather
+from shoal.cli.doctor.finding import Finding
 from shoal.common import network
 from shoal.common.job.spec import Host, JobSpec
 from shoal.common.job.status import State
@@ -24,12 +24,6 @@ _ENOUGH_SHARED_MEMORY = 1 << 30
 _ANSWER_TIMEOUT = 60.0
 _JOB_TIMEOUT = 180.0
 _AT_ONCE = 32
-
-
-class Finding(NamedTuple):
-    verdict: Literal["ok", "warning", "FAILED"]
-    subject: str
-    text: str
 
 
 def examine(hosts: Sequence[Host], gpus: int) -> Iterator[Finding]:

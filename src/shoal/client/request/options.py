@@ -1,4 +1,4 @@
-"""The options of `shoal submit`, as they were given."""
+"""The options of a job, as they were given. Its keywords and a job file's fields are these."""
 
 from typing import Any, Literal
 
@@ -9,6 +9,19 @@ from shoal.errors import UsageError
 
 SBATCH_FLAGS = ("partition", "account", "qos", "time", "gres", "constraint")
 PREEMPTIBLE_FLAGS = ("partition", "qos")
+HOST_OPTIONS = ("hosts", "hostfile", "host_discovery_script")
+OPTIONS_OF_PLACE = {
+    "ssh": HOST_OPTIONS,
+    "slurm": (
+        *SBATCH_FLAGS,
+        *(f"preemptible_{f}" for f in PREEMPTIBLE_FLAGS),
+        "setup",
+        "sbatch",
+        "submit_host",
+    ),
+    "kubernetes": ("context", "namespace"),
+}
+"""Those that imply a place."""
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -46,6 +59,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     preemptible_qos: str | None = None
     setup: str | None = None
     sbatch: tuple[str, ...] = ()
+    submit_host: str | None = None
 
     context: str | None = None
     namespace: str | None = None

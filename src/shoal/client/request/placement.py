@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shoal.backends.slurm import allocation
+from shoal.backends.slurm import allocation, gres
 from shoal.client.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
 from shoal.common.documents.text import read_text
-from shoal.common.job.hosts import read_choice
+from shoal.common.job.hosts import HOST_NAME, read_choice
 from shoal.common.job.settings import PLACES
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE, DEFAULT_MAX_WORKERS, Slurm
 from shoal.common.units import parse_duration
@@ -37,10 +37,8 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
         hosts, gpus, procs = allocation.divide(allocation.survey(), gpus, procs, workers)
         fields |= {"backend": "slurm", "allocation": job_id}
     if on == "slurm" and not hosts:
-        fields["slurm"], granted = slurm, _gpus_in(slurm)
-        if gpus and 0 < granted < gpus:
-            raise UsageError(f"--gpus {gpus} is more than the {granted} that --gres asks for")
-        gpus = granted if gpus is None else gpus
+        fields["slurm"] = slurm
+        gpus = gres.per_worker(slurm.options, gpus, options.min_workers or 1)
     if options.workers == "auto":
         workers, fields["is_dynamic"] = (
             options.max_workers,
@@ -88,7 +86,10 @@ def _read_slurm(options: Options) -> Slurm:
         if _SHOALS_OWN.match(option):
             raise UsageError(f"--sbatch {option}: Shoal sets that itself, for each Slurm job")
     common, extra = flags(SBATCH_FLAGS), flags(PREEMPTIBLE_FLAGS, "preemptible_")
-    return Slurm((*common, *options.sbatch), tuple(extra), _read_setup(options.setup or ""))
+    setup, host = _read_setup(options.setup or ""), options.submit_host or ""
+    if host and not re.fullmatch(HOST_NAME, host, re.ASCII):
+        raise UsageError(f"--submit-host {host!r} is not a host; ssh's options go in ~/.ssh/config")
+    return Slurm((*common, *options.sbatch), tuple(extra), setup, host)
 
 
 def _read_setup(given: str) -> str:
@@ -98,10 +99,3 @@ def _read_setup(given: str) -> str:
             raise UsageError(f"--setup: there is no file {given}")
         return given
     return read_text(str(path), _LONGEST_SETUP, "replace").replace("\r\n", "\n")
-
-
-def _gpus_in(slurm: Slurm) -> int:
-    """As in --gres=gpu:v100:4."""
-    pattern = r"(?:--gres=|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?=,|$)"
-    found = [match for option in slurm.options for match in re.finditer(pattern, option)]
-    return sum(int(match[1] or 1) for match in found)

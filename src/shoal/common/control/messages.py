@@ -147,6 +147,8 @@ class ReplicaStatus(Message, frozen=True):
     """Where it joined its group."""
     pause: float = 0.0
     micro_batches: int = 0
+    global_batch: str = ""
+    """In words, where an adapter has worked it out."""
     wants_to_leave: bool = False
     obsolete: bool = False
     """It exits because the job has gone where it cannot follow; a fresh start will do."""
@@ -214,6 +216,8 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     waits_for_peers: bool = False
     framework: str = ""
     """One that counts its progress in terms of the world size."""
+    cure: str = ""
+    """The line that such a script lacks."""
     refusal: str = ""
 
 
@@ -308,6 +312,8 @@ class Metrics(Message, frozen=True):
     line: bytes
     is_repeat: bool = False
     """An earlier leader may have logged it."""
+    known_by: str = ""
+    """A name that tells it from its step's other lines, if replicas may differ in the rest."""
 
 
 class Rewind(Message, frozen=True):

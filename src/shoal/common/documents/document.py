@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -48,6 +48,13 @@ class Document:
         node = self._pairs(self._node, ()).get(key)
         return node.value if isinstance(node, yaml.ScalarNode) else ""
 
+    def check_spelling(self, key: str) -> None:
+        """For a field at the top that is missing."""
+        written = self._pairs(self._node, ()) if isinstance(self._node, yaml.MappingNode) else {}
+        for other in written:
+            if other != key and difflib.get_close_matches(other.lower(), [key.lower()], 1, 0.75):
+                raise self.error((other,), f"there is no field {other!r}; write {key}")
+
     def read(self, schema: Schema) -> Any:
         return self._read(self._node, schema, ())
 
@@ -61,6 +68,14 @@ class Document:
     def error(self, place: Place, text: str) -> UsageError:
         return UsageError(self.at(place, text))
 
+    @contextlib.contextmanager
+    def blaming(self, place: Place) -> Iterator[None]:
+        """Gives an error the line of `place`."""
+        try:
+            yield
+        except UsageError as error:
+            raise self.error(place, str(error)) from error
+
     def _read(self, node: yaml.Node, schema: Schema, place: Place) -> Any:
         self._lines.setdefault(place, node.start_mark.line + 1)
         schema = self._resolve(schema)
@@ -70,12 +85,14 @@ class Document:
         if isinstance(node, yaml.SequenceNode) and kind in ("array", None):
             if len(node.value) < schema.get("minItems", 0):
                 raise self.error(place, f"{name} is empty")
+            if len(node.value) > (most := schema.get("maxItems", len(node.value))):
+                raise self.error(place, f"{name} is over the limit of {most} items")
             item = schema.get("items", {})
             return [self._read(inner, item, (*place, i)) for i, inner in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode) and kind not in ("object", "array"):
             return self._read_scalar(node, schema, place)
-        if isinstance(node, yaml.ScalarNode) and schema.get("minItems") and name == "command":
-            return [node.value]
+        if isinstance(node, yaml.ScalarNode) and schema.get("x-may-be-single"):
+            return [self._read_scalar(node, schema["items"], place)]
         wanted = {"object": "fields below it", "array": "a list"}.get(kind or "", "a single value")
         raise self.error(place, f"{name} must have {wanted}")
 
@@ -127,6 +144,10 @@ class Document:
         text, kind, name = node.value, schema.get("type"), _name(place)
         if _PLACEHOLDER.fullmatch(text) and schema and _FREE_TEXT.isdisjoint(place):
             raise self.error(place, f"{text} is a placeholder; put your own {name} there")
+        if len(text) > (most := schema.get("maxLength", len(text))):
+            raise self.error(place, f"{name} has text over the limit of {most:,} characters")
+        if text.lower() == schema.get("x-or-word"):
+            return text.lower()
         if schema.get("x-kubernetes-int-or-string"):
             return int(text) if re.fullmatch(r"\d{1,9}", text, re.ASCII) else text
         if "enum" in schema:
@@ -151,7 +172,8 @@ class Document:
         try:  # A leading zero means octal, as in a file's mode.
             value = int(text, 8 if re.fullmatch(r"0[0-7]+", text) else 0)
         except ValueError:
-            raise self.error(place, f"{name} is {text[:80]!r}; write a whole number") from None
+            wanted = " or ".join(filter(None, ("a whole number", schema.get("x-or-word"))))
+            raise self.error(place, f"{name} is {text[:80]!r}; write {wanted}") from None
         if not least <= value <= most:
             bounds = f"from {least} to {most}" if "maximum" in schema else f"at least {least}"
             raise self.error(place, f"{name} must be {bounds}, not {value}")

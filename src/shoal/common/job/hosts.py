@@ -5,19 +5,23 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from shoal.common.documents.text import decode, read_text
+from shoal.common.documents.text import MAX_SIZE, decode, read_text
+from shoal.common.job.capture import capture
 from shoal.common.job.spec import MAX_WORKERS, Host
 from shoal.errors import UsageError
 
 MAX_SLOTS = 1024
 DISCOVERY_TIMEOUT = 30.0
+HOST_NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"
 
 _ENTRY = re.compile(
-    r"""(?P<name>(?:\w[\w.-]*@)?\w[\w.-]*)
-        (?:(?:\s*:\s*|\s+slots\s*=\s*|\s+)(?P<slots>\d{1,9}))?
+    rf"""(?P<name>{HOST_NAME})
+        (?:(?:\s*:\s*|\s+slots\s*=\s*|\s+)(?P<slots>\d{{1,9}}))?
         (?:\s+max[_-]slots\s*=\s*\d+)?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+_ROW = re.compile(r"([^,;]*?)\s*[,;]\s*(\d+)[,;\s]*")
+_HEADING = re.compile(r"(host|node|name)\w*(\sname)?\s*[,;\t]\s*(slots|gpus)[,;\s]*", re.IGNORECASE)
 _FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
 
 
@@ -57,7 +61,7 @@ def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) 
     command = [str(Path(cwd, script))] if is_path else ["sh", "-c", script]
     source = f"the host discovery script {script}"
     try:
-        result = _run(command, env, cwd)
+        result = capture(command, env, cwd, DISCOVERY_TIMEOUT, MAX_SIZE)
     except subprocess.TimeoutExpired:
         raise UsageError(f"{source} did not end within {DISCOVERY_TIMEOUT:g} s") from None
     except OSError as error:
@@ -71,25 +75,20 @@ def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) 
     return tuple({host.name.lower(): host for host in hosts}.values())
 
 
-def _run(
-    command: list[str], env: Mapping[str, str], cwd: str
-) -> "subprocess.CompletedProcess[bytes]":
-    return subprocess.run(
-        command,
-        env=env,
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=DISCOVERY_TIMEOUT,
-    )
-
-
 def _lines(text: str, source: str) -> list[tuple[str, str]]:
     return [
         (f"{source}, line {number}", entry)
         for number, line in enumerate(text.splitlines(), start=1)
-        for entry in line.partition("#")[0].split(",")
+        for entry in _entries(line.partition("#")[0])
     ]
+
+
+def _entries(line: str) -> list[str]:
+    """Several hosts, or a spreadsheet's row of a host and its slots."""
+    line = line.replace('"', "").strip().rstrip(",;")
+    if row := _ROW.fullmatch(line):
+        return [f"{row[1]} {row[2]}"]
+    return [] if _HEADING.fullmatch(line) else line.split(",")
 
 
 def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]:
@@ -97,7 +96,7 @@ def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]
     for place, written in entries:
         if not (entry := " ".join(written.split())):
             continue
-        if (found := _ENTRY.fullmatch(entry)) is None:
+        if (found := _ENTRY.fullmatch(entry)) is None or found["name"].isdigit():
             raise UsageError(f"{place}: {entry[:80]!r} is not a host; {_FORMS}")
         slots = int(found["slots"] or default_slots)
         if slots > MAX_SLOTS:
@@ -116,6 +115,11 @@ def _added_up(hosts: list[Host]) -> tuple[Host, ...]:
     for host in hosts:
         known = totals.get(host.name.lower(), Host(host.name, 0))
         totals[host.name.lower()] = Host(known.name, known.slots + host.slots)
+    for host in totals.values():
+        if host.slots > MAX_SLOTS:
+            raise UsageError(
+                f"the slots of {host.name} add up to {host.slots}, over the limit of {MAX_SLOTS}"
+            )
     return tuple(totals.values())
 
 

@@ -1,5 +1,6 @@
 """Files that grow by lines, and may be far larger than memory."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -18,10 +19,13 @@ class Follower:
 
     def read(self) -> Iterator[bytes]:
         try:
-            file = self._open()
-        except FileNotFoundError:
-            return
-        with file:
+            yield from self._read()
+        except OSError as error:  # On NFS, a stale file is opened anew by the next call.
+            if not isinstance(error, FileNotFoundError) and error.errno != errno.ESTALE:
+                raise
+
+    def _read(self) -> Iterator[bytes]:
+        with self._open() as file:
             file.seek(max(self.offset - 1, 0))
             if self.offset and file.read(1) != b"\n":  # It was lost, or cut back.
                 self.offset = file.seek(0)

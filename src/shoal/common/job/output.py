@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from shoal.common.job import s3
 from shoal.common.job.store import home
 from shoal.common.linux import try_lock
 from shoal.errors import UsageError, missing_extra
@@ -84,4 +85,4 @@ def open_filesystem(output_dir: str) -> tuple[Any, str]:
         if isinstance(error, ImportError) and output_dir.startswith("s3://"):
             raise missing_extra("s3", "an s3:// folder") from error
         raise UsageError(f"cannot open {output_dir}: {error}") from error
-    return filesystem, root
+    return s3.within_a_prefix(filesystem) if "s3" in filesystem.protocol else filesystem, root

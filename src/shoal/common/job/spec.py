@@ -56,6 +56,8 @@ class Slurm(Struct, frozen=True):
     """Added for the workers above the minimum."""
     setup: str = ""
     """Shell commands that run before each worker."""
+    submit_host: str = ""
+    """Where a compute node calls sbatch, over ssh. By default, on itself."""
 
 
 class Pods(Struct, frozen=True, omit_defaults=True):

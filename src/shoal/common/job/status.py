@@ -56,6 +56,8 @@ class JobStatus(Struct, kw_only=True):
     step: int = 0
     total_steps: int | None = None
     loss: float | None = None
+    global_batch: str = ""
+    """Of a Trainer or Lightning script, as a product."""
     workers: int = 0
     world_size: int = 0
     samples_per_second: float | None = None

@@ -28,6 +28,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from shoal.common.job import network_fs
 from shoal.common.job.log import FOLDER as LOG_FOLDER
 from shoal.common.job.spec import JobSpec, check_name
 from shoal.common.job.status import JobStatus
@@ -56,6 +57,10 @@ class JobRecord(Struct, frozen=True):
     is_mirror: bool = False
     submitted: JobSpec | None = None
     """Of an etjob, once `spec` is that of a program which its command has started."""
+
+    @classmethod
+    def new(cls, spec: JobSpec) -> "JobRecord":
+        return cls(FORMAT, spec, secrets.token_hex(32), dict(os.environb))
 
     def as_submitted(self) -> "JobRecord":
         return replace(self, spec=self.submitted or self.spec, submitted=None)
@@ -174,7 +179,7 @@ class JobFolder:
 
     def last_term_number(self) -> int | None:
         try:
-            names = [path.name for path in (self.path / "terms").iterdir()]
+            names = network_fs.reopening(lambda: os.listdir(self.path / "terms"))  # noqa: PTH208
         except FileNotFoundError:
             return None
         return max((int(name) for name in names if name.isdigit()), default=None)
@@ -202,7 +207,7 @@ class JobFolder:
 
     def age_of_term(self, number: int) -> float:
         """Seconds since it was written, by the file system's clock, which need not be this one."""
-        written_at = (self.path / f"terms/{number}").stat().st_mtime
+        written_at = network_fs.reopening((self.path / f"terms/{number}").stat).st_mtime
         try:
             with tempfile.TemporaryFile(dir=self.path) as fresh:
                 return os.fstat(fresh.fileno()).st_mtime - written_at
@@ -211,14 +216,17 @@ class JobFolder:
 
     def read(self, file: str, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode((self.path / file).read_bytes(), type=kind)
+            return msgspec.json.decode(
+                network_fs.reopening((self.path / file).read_bytes), type=kind
+            )
         except (OSError, msgspec.DecodeError) as error:
             if not self.exists():
                 raise UsageError(f"job {self.name!r} was deleted") from None
             raise UnreadableError(f"cannot read {self.path / file}: {error}") from error
 
     def write(self, file: str, value: object, *, durable: bool = False) -> None:
-        draft = self.path / f".draft-{_WRITER}-{file.replace('/', '-')}"
+        # Forked processes have the same _WRITER, and hosts may have the same process ids.
+        draft = self.path / f".draft-{_WRITER}-{os.getpid()}-{file.replace('/', '-')}"
         with draft.open("wb") as out:
             out.write(msgspec.json.encode(value))
             if durable:

@@ -54,7 +54,7 @@ class KeptSize(Struct, frozen=True):
             raise UsageError(
                 f"a {self.framework} script miscounts its steps and samples when its size "
                 f"changes, so this job keeps its {plural(self.workers, 'worker')}; to train on "
-                f"{workers}, start afresh as a new job, or write the script on Shoal's loop"
+                f"{workers}, start afresh as a new job, on Shoal's loop or its adapter"
             )
         return KeptSize(workers)
 

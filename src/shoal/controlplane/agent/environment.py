@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from shoal.backends import gpus
 from shoal.common import network
 from shoal.common.control.messages import (
     REPLICA_VARIABLE,
@@ -79,7 +80,7 @@ class ReplicaEnvironment:
         }
         if config.devices is not None and spec.conventions.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+            env |= gpus.restricted_to(visible)
         return (
             env
             | interfaces

@@ -71,7 +71,7 @@ class Uplink:
 
     def send(self, message: FromAgent) -> None:
         if isinstance(message, Metrics):
-            self._metrics.append(Metrics(message.line, is_repeat=True))
+            self._metrics.append(Metrics(message.line, True, message.known_by))
         elif isinstance(message, Rewind):
             self._metrics.clear()
         if self.stream and self.is_open:

@@ -62,6 +62,7 @@ class Reporter:
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
             furthest = max(trained, key=lambda replica: replica.report.progress_report.step)
             goodput.observe(furthest, furthest.report.progress_report)
+            status.global_batch = furthest.replica_status.global_batch or status.global_batch
         status.goodput, status.active_seconds = goodput.share, goodput.active_seconds
 
     def _instance(

@@ -280,7 +280,7 @@ class Membership:
         elif said.traits.refusal:
             self.exit_policy.fail(said.traits.refusal)
         elif self.gangs.observe(said.traits):
-            self._fix_the_size(said.traits.framework)
+            self._fix_the_size(said.traits.framework, said.traits.cure)
         if replica_status.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
@@ -301,11 +301,12 @@ class Membership:
             None,
         )
 
-    def _fix_the_size(self, framework: str) -> None:
+    def _fix_the_size(self, framework: str, cure: str) -> None:
         lasting, size = self.workers.lasting, self.kept_size
         if self.spec.allows_any_size or len(lasting) != size:
             where = plural(size, "worker")
             self.event_log.say(f"a {framework} script cannot be resized, so it stays on {where}")
+        self.event_log.say(f"to resize this script in place, and with the same result, {cure}")
         if not self.spec.rendezvous:  # There, those that are left over wait as spares.
             members = set(self.gangs.members)
             self.withdraw(sorted(lasting, key=lambda worker: worker not in members)[size:])

@@ -5,7 +5,7 @@ import re
 
 from shoal.common.documents.document import Document, Place
 from shoal.common.documents.schema import FLAG, QUANTITY, TEXT, Schema, several, table
-from shoal.kubernetes import work
+from shoal.kubernetes import syntax, work
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.pod_options import IMAGE
 
@@ -55,6 +55,8 @@ def check_template(
 ) -> None:
     if not dig(template, "spec", "containers"):
         raise document.error(place, "the template has no spec.containers")
+    with document.blaming(place):
+        syntax.check_template(template)
     for group in ("initContainers", "containers"):
         for number, container in enumerate(template["spec"].get(group, ())):
             if "image" in container or needs_image:

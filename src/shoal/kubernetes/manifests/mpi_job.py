@@ -6,6 +6,8 @@ import shutil
 
 from shoal.common.documents.document import Document
 from shoal.common.documents.schema import ANYTHING, TEXT, WHOLE, Schema, choice, number, record
+from shoal.common.job.hosts import MAX_SLOTS
+from shoal.common.job.spec import MAX_WORKERS
 from shoal.kubernetes import names, schemas
 from shoal.kubernetes.manifests import containers
 from shoal.kubernetes.names import Object, dig
@@ -13,7 +15,9 @@ from shoal.kubernetes.names import Object, dig
 _MOVED = ("cleanPodPolicy", "backoffLimit", "activeDeadlineSeconds")
 _POLICY = schemas.RUN_POLICY["properties"]
 _ANY_RESTARTS = {"restartPolicy": choice("Never", "OnFailure", "Always", "ExitCode")}
-_OLD_REPLICAS = record("template", **schemas.mpi_replicas(number(1))["properties"] | _ANY_RESTARTS)
+_OLD_REPLICAS = record(
+    "template", **schemas.mpi_replicas(number(1, MAX_WORKERS))["properties"] | _ANY_RESTARTS
+)
 _OLD = record(
     "mpiReplicaSpecs",
     **schemas.MPI_SPEC["properties"]
@@ -23,7 +27,8 @@ _OLD = record(
 )
 _OLDEST = record(
     "template",
-    **dict.fromkeys(("gpus", "gpusPerNode", "replicas", "slotsPerWorker"), number(1)),
+    **dict.fromkeys(("gpus", "replicas"), number(1, MAX_WORKERS)),
+    **dict.fromkeys(("gpusPerNode", "slotsPerWorker"), number(1, MAX_SLOTS)),
     backoffLimit=WHOLE,
     activeDeadlineSeconds=WHOLE,
     template=schemas.POD_TEMPLATE,

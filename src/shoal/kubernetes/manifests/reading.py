@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from shoal.client.request.options import Options
+from shoal.client.request.options import OPTIONS_OF_PLACE, Options
+from shoal.client.request.placement import choose_place
 from shoal.common.documents.document import Document
 from shoal.common.documents.reading import read_nodes
 from shoal.common.documents.schema import (
@@ -22,9 +23,8 @@ from shoal.common.documents.schema import (
 )
 from shoal.common.job.spec import check_name
 from shoal.errors import UsageError
-from shoal.kubernetes import names, schemas
-from shoal.kubernetes.elastic_options import options_of
-from shoal.kubernetes.manifests import containers, foreign_jobs, mpi_job
+from shoal.kubernetes import names, syntax
+from shoal.kubernetes.manifests import containers, foreign_jobs, job_file, mpi_job
 from shoal.kubernetes.manifests.actions import Action, Create, Resize, Submit
 from shoal.kubernetes.names import Object, dig
 
@@ -37,7 +37,7 @@ _SCALING = {
     "env": several(ANYTHING),
 }
 _SPECS: dict[str, dict[str, Schema]] = {
-    "ElasticJob": {names.ELASTIC_JOB.api_version: schemas.ELASTIC_SPEC},
+    "ElasticJob": {names.ELASTIC_JOB.api_version: job_file.SPEC},
     "MPIJob": mpi_job.VERSIONS,
     "PyTorchJob": {"kubeflow.org/v1": foreign_jobs.PYTORCH_JOB},
     "TrainingJob": {_ET: foreign_jobs.TRAINING_JOB},
@@ -69,14 +69,15 @@ class Manifest:
     namespace: str | None
 
 
-def read(path: str, on: str | None) -> list[Manifest]:
-    """With no `on`, a job that names an image is for Kubernetes."""
+def read(path: str, on: str | None, default: str | None) -> list[Manifest]:
+    """A job goes to `on`, or else where it says, or else to `default`. With none of those, one
+    that names an image is for Kubernetes."""
     documents = [Document(path, node, containers.resolve) for node in read_nodes(path)]
     bodies = [(document, _read_body(document)) for document in documents]
     if not any(body["kind"] in _SPECS for _, body in bodies):
         raise UsageError(f"{path} holds none of {', '.join(_SPECS)}")
     return [
-        Manifest(document, _action(document, body, on), body["metadata"].get("namespace"))
+        Manifest(document, _action(document, body, on, default), body["metadata"].get("namespace"))
         for document, body in bodies
     ]
 
@@ -85,6 +86,7 @@ def _read_body(document: Document) -> Object:
     kind, version = document.peek("kind"), document.peek("apiVersion")
     if not kind or not version:
         lacking = "kind" if version else "apiVersion"
+        document.check_spelling(lacking)
         raise document.error((), f"this is no manifest: it has no {lacking}")
     known = {name.lower(): name for name in _SPECS}
     alike = difflib.get_close_matches(kind.lower(), known, 1, 0.85)
@@ -102,15 +104,16 @@ def _read_body(document: Document) -> Object:
     metadata.get("annotations", {}).pop(names.LAST_APPLIED_ANNOTATION, None)
     if prefix := metadata.pop("generateName", None):
         metadata.setdefault("name", prefix + secrets.token_hex(3))
-    try:
-        if not kind.startswith("Scale"):
+    if not kind.startswith("Scale"):
+        with document.blaming(("metadata", "name")):
             check_name(metadata.get("name", ""))
-    except UsageError as error:
-        raise document.error(("metadata", "name"), str(error)) from error
+    for field, value in metadata.items():
+        with document.blaming(("metadata", field)):
+            syntax.check_metadata({field: value})
     return body
 
 
-def _action(document: Document, body: Object, on: str | None) -> Action:
+def _action(document: Document, body: Object, on: str | None, default: str | None) -> Action:
     spec = body.get("spec", {})
     match body["kind"]:
         case "ScaleOut" | "ScaleIn":
@@ -119,19 +122,20 @@ def _action(document: Document, body: Object, on: str | None) -> Action:
             _check_elastic_job(document, spec)
         case "MPIJob":
             body = mpi_job.read(document, body)
-            if on in (None, "kubernetes"):
+            if (on or default) in (None, "kubernetes"):
                 return Create(body)
-            spec = mpi_job.as_an_elastic_job(document, body["spec"], on or "")
+            spec = mpi_job.as_an_elastic_job(document, body["spec"], on or default or "")
         case "TrainingJob":
             spec = foreign_jobs.training_job(document, spec)
         case "PyTorchJob":
             spec = foreign_jobs.pytorch_job(document, spec)
         case _:
             return Create(body)
-    try:
-        options = options_of(body["metadata"], spec)
-    except UsageError as error:
-        raise document.error(("spec",), str(error)) from error
+    with document.blaming(("spec",)):
+        options = job_file.read_options(body["metadata"], spec)
+        if on := on or options.on:
+            options = _without_other_places(document, options, on)
+        on = on or choose_place(options, default)
     if on == "kubernetes" or (on is None and (options.image or options.template)):
         return Submit(replace(options, on="kubernetes"))
     return Submit(_without_pods(document, options))
@@ -158,6 +162,17 @@ def _resize(document: Document, spec: Object) -> Resize:
         text = "the script is not run; a Shoal job keeps its own list of workers"
         document.warnings.append(document.at(("spec", "script"), text))
     return Resize(spec["selector"]["name"], change, spec.get("timeout", 60), leavers)
+
+
+def _without_other_places(document: Document, options: Options, on: str) -> Options:
+    """So that one file can serve several places."""
+    usual = Options()
+    others = [name for place, own in OPTIONS_OF_PLACE.items() if place != on for name in own]
+    if ignored := [name for name in others if getattr(options, name) != getattr(usual, name)]:
+        fields = [job_file.FIELDS[name] for name in ignored]
+        text = f"for another place, and ignored on {on}: {', '.join(fields)}"
+        document.warnings.append(document.at(("spec", fields[0]), text))
+    return replace(options, on=on, **{name: getattr(usual, name) for name in ignored})
 
 
 def _without_pods(document: Document, options: Options) -> Options:

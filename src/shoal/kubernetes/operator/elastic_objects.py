@@ -8,7 +8,12 @@ from shoal.common.job.term import WorkerRecord
 from shoal.kubernetes import names, storage
 from shoal.kubernetes.elastic_job import DEFAULT_GPU
 from shoal.kubernetes.names import Object, dig
-from shoal.kubernetes.operator.templates import add_variables, add_volume, from_template
+from shoal.kubernetes.operator.templates import (
+    add_variables,
+    add_volume,
+    from_template,
+    use_cluster_dns,
+)
 
 _WORKERS_GRACE = 120
 """To end a step, and for the last worker to write a checkpoint."""
@@ -155,8 +160,7 @@ def _pod(job: Object, template: Object, role: str, name: str) -> Object:
     if sources:
         add_volume(spec, "shoal-bundle", names.BUNDLE_PATH, {"projected": {"sources": sources}})
     spec.setdefault("enableServiceLinks", False)  # Each job's Service would add SHOAL_* variables.
-    if spec.get("hostNetwork"):
-        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    use_cluster_dns(spec)
     return names.POD.make({"name": name, **metadata}, spec=spec)
 
 

@@ -98,7 +98,10 @@ class _Round:
             if is_suspended or name not in self._wanted:
                 owned_objects.remove(pod)
         if self._launcher and self._launcher["spec"].get("suspend", False) != is_suspended:
-            owned_objects.patch(self._launcher, {"spec": {"suspend": is_suspended}})
+            if not is_suspended and objects.is_outdated(self._launcher, job):
+                owned_objects.remove(self._launcher)  # A Job that has started keeps its template.
+            else:
+                owned_objects.patch(self._launcher, {"spec": {"suspend": is_suspended}})
         for index, name in enumerate(() if is_suspended else self._wanted):
             if name not in self._workers and (
                 why := owned_objects.create(objects.worker_pod(job, index))

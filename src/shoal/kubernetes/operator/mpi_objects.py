@@ -1,11 +1,19 @@
 """The objects that an MPIJob is made of, under the names that Kubeflow's operator gives them."""
 
+import hashlib
+import json
+
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from shoal.kubernetes import names
 from shoal.kubernetes.names import Object, dig
-from shoal.kubernetes.operator.templates import add_variables, add_volume, from_template
+from shoal.kubernetes.operator.templates import (
+    add_variables,
+    add_volume,
+    from_template,
+    use_cluster_dns,
+)
 
 _HOSTFILE = "/etc/mpi/hostfile"
 _ROOTS_KEYS = "/root/.ssh"
@@ -88,10 +96,26 @@ def launcher_job(job: Object) -> Object:
     add_volume(spec, "mpi-job-config", "/etc/mpi", {"configMap": files})
     limits = ("backoffLimit", "activeDeadlineSeconds", "suspend")
     return names.BATCH_JOB.make(
-        {"name": f"{name}-launcher", "labels": labels(job, "launcher")},
+        {
+            "name": f"{name}-launcher",
+            "labels": labels(job, "launcher"),
+            "annotations": {names.TEMPLATE_ANNOTATION: _launchers_digest(job)},
+        },
         spec={key: policy[key] for key in limits if key in policy}
-        | {"template": {"metadata": metadata, "spec": spec}},
+        # A second mpirun must not start while the first is still ending.
+        | {"podReplacementPolicy": "Failed", "template": {"metadata": metadata, "spec": spec}},
     )
+
+
+def is_outdated(launcher: Object, job: Object) -> bool:
+    """Kueue writes node selectors, tolerations and labels into the templates as it admits a job."""
+    made_from = dig(launcher, "metadata", "annotations", names.TEMPLATE_ANNOTATION)
+    return bool(made_from != _launchers_digest(job))
+
+
+def _launchers_digest(job: Object) -> str:
+    template = job["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]
+    return hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _pod(job: Object, role: str, host: str, restarts: str) -> tuple[Object, Object, Object]:
@@ -99,6 +123,7 @@ def _pod(job: Object, role: str, host: str, restarts: str) -> tuple[Object, Obje
     metadata, spec, container = from_template(replicas["template"], labels(job, role.lower()))
     spec |= {"hostname": host, "subdomain": name}
     spec["restartPolicy"] = replicas.get("restartPolicy", restarts)
+    use_cluster_dns(spec)
     # Intel MPI and MPICH call each other by the short name.
     domain = f"{name}.{job['metadata']['namespace']}.svc.cluster.local"
     spec.setdefault("dnsConfig", {}).setdefault("searches", []).append(domain)

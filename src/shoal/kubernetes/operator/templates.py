@@ -15,6 +15,12 @@ def from_template(template: Object, labels: dict[str, str]) -> tuple[Object, Obj
     return metadata, spec, spec.setdefault("containers", [{}])[0]
 
 
+def use_cluster_dns(spec: Object) -> None:
+    """On the host's network, the default policy falls back to the node's own resolver."""
+    if spec.get("hostNetwork") and spec.get("dnsPolicy") in (None, "ClusterFirst"):
+        spec["dnsPolicy"] = "ClusterFirstWithHostNet"
+
+
 def add_variables(container: Object, variables: dict[str, str]) -> None:
     """Behind the user's own, which win."""
     own = container.get("env") or []
