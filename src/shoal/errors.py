@@ -16,6 +16,10 @@ class UnfitError(ShoalError):
     """This worker cannot take part in the job, which can go on without it."""
 
 
+class ShardLostError(ShoalError):
+    """Another process of this replica has ended. If it failed, that is the cause to report."""
+
+
 class NoSuchJobError(UsageError):
     """It is not where it was looked for."""
 

@@ -29,7 +29,7 @@ def program(line, in_a_job=False):
 
 
 def shape(spec):
-    return spec.min_workers, spec.workers, spec.max_workers, spec.replicas_per_worker
+    return spec.min_workers, spec.workers, spec.max_workers, spec.procs_per_worker
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ class World:
             )
             if (p := agent.processes.get(slot))
             else ReplicaReport()
-            for slot in range(self.spec.replicas_per_worker)
+            for slot in range(self.spec.procs_per_worker)
         )
         report = WorkerReport(
             agent.index, agent.attempt, agent.reports, replicas, agent.wants_to_leave

@@ -110,7 +110,7 @@ def check_it_settles_and_succeeds(world):
         assert world.outcome.state is State.SUSPENDED
         return
     changed = world.core.scale(4)
-    size = 4 * world.spec.replicas_per_worker
+    size = 4 * world.spec.procs_per_worker
 
     def is_settled():
         trainers = [p for p in world.processes() if p.group and len(p.group.members) == size]

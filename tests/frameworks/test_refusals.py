@@ -7,7 +7,7 @@ import pytest
 
 from shoal.common.job.status import State
 from shoal.errors import UsageError
-from shoal.training.adapters.patching import require
+from shoal.training.patching import require
 from tests.harness import python
 
 

@@ -66,7 +66,7 @@ def test_more_replicas_than_micro_batches(lab, calm):
     assert "3 replicas are no faster than 2" in trial.events()
 
 
-def test_several_replicas_per_worker(lab, calm):
+def test_several_procs_per_worker(lab, calm):
     trial = lab.start(CLASSIFIER, [kill(5, 1), scale(9, 1, size=2)], workers=2, procs=2)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
     assert (trial.sizes()[0], trial.sizes()[-1]) == (4, 2)

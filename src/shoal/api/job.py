@@ -64,8 +64,12 @@ class Job:
         """Stop between two steps, with a checkpoint."""
         return checked(self._handle.suspend())
 
-    def resume(self, workers: int | None = None) -> None:
+    def resume(
+        self, workers: int | None = None, *, procs: int | None = None, shards: int | None = None
+    ) -> None:
         """Continue a suspended or failed job from its newest checkpoint."""
+        if procs is not None or shards is not None:
+            self._handle.reshard(procs, shards)
         self._handle.resume(workers)
 
     def download(self, out_dir: str | os.PathLike[str] = ".") -> Path:

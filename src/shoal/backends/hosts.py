@@ -224,7 +224,7 @@ async def _converse(command: list[str], env: Mapping[str, str], argument: object
 
 
 def room_for_workers(listed: Sequence[Host], spec: JobSpec) -> int:
-    return sum(host.slots // spec.replicas_per_worker for host in listed)
+    return sum(host.slots // spec.procs_per_worker for host in listed)
 
 
 def remote_command(module: str, *arguments: str) -> list[str]:
@@ -242,7 +242,7 @@ def explain_failure(status: int, said: bytes) -> str:
 
 def _discover(spec: JobSpec, env: dict[str, str]) -> tuple[Host, ...]:
     assert spec.discovery_script is not None
-    slots = spec.conventions.slots_per_host or spec.replicas_per_worker
+    slots = spec.conventions.slots_per_host or spec.procs_per_worker
     return hosts.discover(spec.discovery_script, slots, env, spec.working_dir)
 
 
@@ -250,5 +250,5 @@ def _check_room(spec: JobSpec, listed: Sequence[Host], workers: int) -> None:
     if workers > (room := room_for_workers(listed, spec)):
         raise UsageError(
             f"the hosts have room for {plural(room, 'worker')} of "
-            f"{plural(spec.replicas_per_worker, 'GPU' if spec.gpus else 'slot')}, not for {workers}"
+            f"{plural(spec.procs_per_worker, 'GPU' if spec.gpus else 'slot')}, not for {workers}"
         )

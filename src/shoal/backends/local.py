@@ -54,7 +54,7 @@ def _is_bounded(spec: JobSpec) -> bool:
 def _check_room(spec: JobSpec, slots: list[Slot], workers: int) -> None:
     if spec.gpus:
         gpus.check_enough([name for _, name in slots], workers, spec.gpus)
-    elif (needed := workers * spec.replicas_per_worker) > len(slots):
+    elif (needed := workers * spec.procs_per_worker) > len(slots):
         raise UsageError(
             f"the job needs {plural(needed, 'slot')}, and this machine's pool has {len(slots)}; "
             "ask for fewer, or raise `slots` in config.yaml"

@@ -88,7 +88,7 @@ class PooledBackend(Backend):
 
     def _claim(self) -> Claim:
         spec, demand, follows = self._spec, self._demand, self._follows_its_share
-        room, width = tuple(self._room()), spec.replicas_per_worker
+        room, width = tuple(self._room()), spec.procs_per_worker
         size = min(demand.workers, self._room_for_workers())  # A host may have been lost.
         return Claim(
             job=spec.name,
@@ -103,7 +103,7 @@ class PooledBackend(Backend):
         )
 
     def _room_for_workers(self) -> int:
-        return len(self._room()) // self._spec.replicas_per_worker
+        return len(self._room()) // self._spec.procs_per_worker
 
     def _review(self) -> None:
         if not self._knows_its_room():

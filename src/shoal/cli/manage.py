@@ -105,11 +105,20 @@ def suspend(scope: Scope, name: str, timeout: float | None) -> None:
 @click.command
 @NAME
 @click.option("--workers", type=_COUNT, help="[default: as many as it had]")
+@click.option("--procs", "--gpus", type=_COUNT, help="Per worker.  [default: as many as it had]")
+@click.option("--shards", type=_COUNT, help="Per replica.  [default: as many as it had]")
 @click.option(
     "--from", "start", metavar="STEP|NAME", help="Go back to it, and set later checkpoints aside."
 )
 @with_scope
-def resume(scope: Scope, name: str, workers: int | None, start: str | None) -> None:
+def resume(
+    scope: Scope,
+    name: str,
+    workers: int | None,
+    procs: int | None,
+    shards: int | None,
+    start: str | None,
+) -> None:
     """Continue a suspended or failed job from its newest checkpoint, or from an earlier one.
 
     Example: shoal resume mnist --workers 4
@@ -119,6 +128,8 @@ def resume(scope: Scope, name: str, workers: int | None, start: str | None) -> N
     job = directory.find(name, scope)
     if job.stored_status().output_is_lost and start is None:
         say("its checkpoints were lost with its launcher pod, so it starts from step 0")
+    if procs or shards:
+        job.reshard(procs, shards)
     job.resume(workers, None if start is None else lambda: go_back(job, start))
     print(f"Job {name} is resuming.")
 

@@ -50,7 +50,7 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "STEP": format_step(status),
         "GLOBAL BATCH": status.global_batch,
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",
-        "REPLICAS": str(status.world_size) if status.status.is_active else "",
+        "REPLICAS": status.replicas if status.status.is_active else "",
         "SAMPLES/S": format_rate(status.samples_per_second) if status.status.is_active else "",
         "GOODPUT": "" if status.goodput is None else f"{status.goodput:.0%}",
         "SAMPLES/S BY SIZE": ", ".join(f"{size}: {format_rate(rate)}" for size, rate in by_size),

@@ -91,6 +91,12 @@ class FolderJob(Handle):
         self._require_resumable(even_if_done=go_back is not None)
         submission.resume(self, workers, go_back)
 
+    def reshard(self, procs: int | None, shards: int | None) -> None:
+        from shoal.client import submission
+
+        self._require_resumable(even_if_done=True)
+        submission.reshard(self, procs, shards)
+
     def stacks(self) -> str:
         return self._ask(GetStacks(), "inspected", _REACH_TIMEOUT).text
 

@@ -99,6 +99,13 @@ class Handle(ABC):
         """Start an ended job again; it continues from its newest checkpoint. `go_back` is called
         once all else has been checked, to make an earlier checkpoint the newest."""
 
+    def reshard(self, procs: int | None, shards: int | None) -> None:
+        """Give an ended job other processes per worker, and per replica, for when it resumes."""
+        raise UsageError(
+            f"the pods of job {self.name} keep their --procs and --shards; submit a new job with "
+            "its --output-dir, which continues it"
+        )
+
     def stacks(self) -> str:
         """Where each replica's Python stands."""
         raise UsageError(f"nothing of Shoal runs in the pods of job {self.name}")

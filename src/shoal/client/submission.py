@@ -66,6 +66,18 @@ def resume(job: FolderJob, workers: int | None, go_back: Callable[[], None] | No
     _restart(job, record, workers, kept, go_back)
 
 
+def reshard(job: FolderJob, procs: int | None, shards: int | None) -> None:
+    record = job.folder.read_record().as_submitted()
+    spec = record.spec
+    if _kept_size(job):
+        raise UsageError(f"job {job.name} is a plain program, which keeps its processes")
+    count = spec.procs_per_worker if procs is None else procs
+    sizes = {"gpus": count, "procs": None} if spec.gpus else {"procs": count}
+    spec = replace(spec, shards=spec.shards if shards is None else shards, **sizes)
+    _check(record := replace(record, spec=spec), spec.min_workers)
+    job.folder.write_record(record)
+
+
 def describe(spec: JobSpec) -> str:
     """What submitting the job would ask of a scheduler."""
     # The values may be secrets, and this may go to a log.

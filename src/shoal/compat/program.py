@@ -77,7 +77,7 @@ def as_a_job(program: Program) -> JobSpec:
 
 def on_the_workers_of(job: JobSpec, program: Program, workers: int) -> JobSpec:
     """Within an etjob, which has `workers` now."""
-    per_worker = program.per_host or job.replicas_per_worker
+    per_worker = program.per_host or job.procs_per_worker
     if program.size and not (program.per_host or program.bounds):
         # The fewest workers that take it evenly. Where a job names no slots, any number will do.
         most = MAX_PROCS if not (job.gpus or job.procs) else per_worker
@@ -134,7 +134,7 @@ def _restarts(program: Program) -> dict[str, Any]:
 
 
 def _checked(program: Program, spec: JobSpec) -> JobSpec:
-    size = spec.workers * spec.replicas_per_worker
+    size = spec.workers * spec.procs_per_worker
     if program.expected_size and program.expected_size[0] != size:
         expected, source = program.expected_size
         raise UsageError(

@@ -156,7 +156,9 @@ class Group:
             return theirs
         reports = [link.receive(_Report, _PEER_LIMIT) for link in self._links]
         try:
-            _check_topics(topic, reports)
+            for rank, other in enumerate(reports, start=1):
+                if other.topic != topic:
+                    raise ShoalError(self._disagreement(topic, rank, other.topic))
             verdict = decide([report, *(wire.parse(other.body, kinds[0]) for other in reports)])
         except ShoalError as error:
             self._tell_all(_Verdict(str(error), _raw(None)))
@@ -199,6 +201,13 @@ class Group:
         for link in self._links:
             link.close()
 
+    def _disagreement(self, ours: AnyTopic, rank: int, theirs: AnyTopic) -> str:
+        return (
+            f"the replicas disagree: rank 0 is {ours} while rank {rank} is {theirs}. "
+            "Every replica must reach the same `break` and the same calls of `run`, so decide "
+            "by `step.loss`, `step.totals` or `run.broadcast`, never by a replica's own values"
+        )
+
     def _tell_all(self, verdict: _Verdict) -> None:
         frame = wire.frame(verdict)
         for link in self._links:
@@ -207,13 +216,3 @@ class Group:
 
 def _raw(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.msgpack.encode(value))
-
-
-def _check_topics(topic: AnyTopic, reports: list[_Report]) -> None:
-    for rank, other in enumerate(reports, start=1):
-        if other.topic != topic:
-            raise ShoalError(
-                f"the replicas disagree: rank 0 is {topic} while rank {rank} is {other.topic}. "
-                "Every replica must reach the same `break` and the same calls of `run`, so decide "
-                "by `step.loss`, `step.totals` or `run.broadcast`, never by a replica's own values"
-            )

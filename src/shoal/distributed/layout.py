@@ -43,21 +43,26 @@ class Bucket:
 
 
 class Layout:
-    def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], device: torch.device, units: Sequence[int] = ()
+    ) -> None:
+        """Parameters that have different numbers among the `units` share no bucket."""
         self.parameters = parameters
         self.buckets: list[Bucket] = []
         self.size = 0
         self._places: dict[int, Piece] = {}
         self._ordered: tuple[tuple[int, ...], list[Bucket]] = (), []
         limit = _CPU_BUCKET if device.type == "cpu" else _ACCELERATOR_BUCKET
-        for index in sorted(range(len(parameters)), key=lambda i: str(parameters[i].dtype)):
+        units, unit = units or [0] * len(parameters), None
+        for index in sorted(range(len(units)), key=lambda i: (units[i], str(parameters[i].dtype))):
             dtype, size = parameters[index].dtype.to_real(), aligned(parameters[index].nbytes)
             if (
-                not self.buckets
+                units[index] != unit
                 or self.buckets[-1].dtype != dtype
                 or self.buckets[-1].size >= limit
             ):
                 self.buckets.append(Bucket(dtype))
+            unit = units[index]
             self.buckets[-1].spans[index] = self.size, self.size + size
             self.buckets[-1].size += size
             self._places[index] = Piece(self.size, self.size + size, dtype)

@@ -97,6 +97,15 @@ class EndingLoop(Topic, frozen=True):
         return f"ending its loop before step {self.step}"
 
 
+class Sharding(Topic, frozen=True):
+    """Among the processes of one replica."""
+
+    work: str
+
+    def __str__(self) -> str:
+        return self.work
+
+
 AnyTopic = (
     Connecting
     | Regrouping
@@ -110,4 +119,5 @@ AnyTopic = (
     | Following
     | Checkpointing
     | EndingLoop
+    | Sharding
 )

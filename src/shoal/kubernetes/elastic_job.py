@@ -66,6 +66,7 @@ def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
         "gpus": spec.gpus or None,
         "gpuResource": pods.gpu_resource,
         "procs": spec.procs,
+        "shards": spec.shards if spec.shards > 1 else None,
         "cpu": spec.cpu,
         "memory": spec.memory,
         "env": {name: text for name, text in spec.env.items() if name not in private} or None,

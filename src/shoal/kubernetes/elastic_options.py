@@ -6,6 +6,7 @@ from shoal.kubernetes.names import Object
 
 _PLAIN = {
     **{name: name for name in ("etjob", "image", "workers", "gpus", "procs", "env", "suspend")},
+    "shards": "shards",
     "minWorkers": "min_workers",
     "maxWorkers": "max_workers",
     "gpuResource": "gpu_resource",

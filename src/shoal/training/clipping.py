@@ -5,13 +5,14 @@ and beside any other rows. The rows' sums are then added as one vector.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
 from shoal.errors import UsageError
+from shoal.training.state.shards import local
 
 _EXACT_BITS = 53
 _VALUES_AT_ONCE = 1 << 17
@@ -19,15 +20,22 @@ _ON_AN_ACCELERATOR = 1 << 24
 
 
 @torch.no_grad()
-def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    join_rows: Callable[[list[Tensor], list[Tensor]], list[Tensor]] = lambda _, own: own,
+) -> Tensor:
+    """`join_rows` adds the sums of the rows that other processes hold of those parameters."""
     if isinstance(parameters, nn.Module) or not isinstance(max_norm, Real | Tensor) or max_norm < 0:
         raise UsageError("run.clip_grad_norm_ takes model.parameters(), and a norm of at least 0")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    gradients = [p.grad for p in parameters if p.grad is not None]
+    parameters = [parameter for parameter in parameters if parameter.grad is not None]
+    gradients = [local(p.grad) for p in parameters if p.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
+    by_row = join_rows(parameters, list(map(row_squares, gradients)))
     # Sorted, since the parameters may come from a set.
-    squares = torch.stack([row_squares(gradient).sum() for gradient in gradients]).sort().values
+    squares = torch.stack([rows.sum() for rows in by_row]).sort().values
     dtype = functools.reduce(torch.promote_types, {g.dtype.to_real() for g in gradients})
     norm = squares.sum().sqrt().to(torch.promote_types(dtype, torch.float32))
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)

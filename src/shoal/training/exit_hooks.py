@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from shoal.common.control.messages import Failure, LoopAtExit
 from shoal.common.debug import is_debugging
-from shoal.errors import EXIT_DEPARTED, ShoalError, UnfitError, UsageError
+from shoal.errors import EXIT_DEPARTED, ShardLostError, ShoalError, UnfitError, UsageError
 from shoal.training import early_exit
 from shoal.training.core.driver import Driver
 from shoal.training.outputs import Outputs
@@ -130,7 +130,7 @@ class ExitHooks:
             self._excepthook(kind, error, frames)
         elif not self._supervised:
             print(f"shoal: {failure.message}", file=sys.stderr)
-        if self.driver and not failure.fatal:
+        if self.driver and not failure.fatal and self._manager.shards.size == 1:
             # If a sample raised this, it will do so on every replica, and take the progress too.
             with contextlib.suppress(Exception):
                 self.driver.save_mid_step()
@@ -165,7 +165,7 @@ class ExitHooks:
             manager.resign()
         manager.disconnect()
         manager.checkpoints.saver.flush()
-        has_led = manager.holds_state and manager.rank == 0
+        has_led = manager.holds_state and manager.leads
         if has_led:
             self._outputs.fill_the_gap()
             self._outputs.flush()
@@ -206,9 +206,8 @@ def describe_failure(error: BaseException, frames: TracebackType | None) -> Fail
     if isinstance(error, ShoalError):
         own = next((f for f in stack[::-1] if _is_users(f.filename)), None)
         place = f" ({Path(own.filename).name}, line {own.lineno})" if own else ""
-        return Failure(
-            f"{error}{place}", origin, "", fatal=True, is_local=isinstance(error, UnfitError)
-        )
+        is_local, is_an_effect = isinstance(error, UnfitError), isinstance(error, ShardLostError)
+        return Failure(f"{error}{place}", origin, "", True, is_local, is_an_effect)
     text = "".join(traceback.format_exception(type(error), error, frames))
     message = f"{type(error).__name__}: {error}".partition("\n")[0]
     if _CATCHING_UP in getattr(error, "__notes__", ()):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.common.checkpoint_format.layout import check_name
 from shoal.common.job.output import open_filesystem
@@ -53,8 +53,8 @@ class Run:
 
     @property
     def is_leader(self) -> bool:
-        """True on one replica, and never on one that is catching up."""
-        if self._manager.departed or self.rank:
+        """True in one process, and never in one that is catching up."""
+        if self._manager.departed or self.rank or self._manager.shards.rank:
             return False
         if self._manager.holds_state:
             return True
@@ -72,6 +72,20 @@ class Run:
         self._job.state.add(state)
         if self._manager.holds_state:
             self._job.progress.newly_tracked += state
+
+    def shard(self, module: nn.Module | list[nn.Module], **options: Any) -> None:
+        """Split its parameters among the `--shards` processes of this replica, with the options of
+        PyTorch's `fully_shard`. Call it on each block, and then on the whole model."""
+        self._loops.make_way("run.shard belongs before or between loops, not inside one")
+        self._calls.sharding.shard(module, self._calls.seed, options)
+
+    def full_state_dict(self, module: nn.Module) -> dict[str, Any] | None:
+        """Every process calls it. The leader gets whole tensors on its CPU, and the others None."""
+        self._within_a_step("run.full_state_dict")
+        if not self._manager.shards.first("in run.full_state_dict", self.is_leader, bool):
+            return None
+        state = self._calls.sharding.whole_state(getattr(module, "_orig_mod", module).state_dict())
+        return state if self.is_leader else None
 
     def steps(
         self,
@@ -165,7 +179,8 @@ class Run:
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
         """As PyTorch's, with bits that do not depend on how a tensor is sharded."""
         self._within_a_step("run.clip_grad_norm_")
-        return clipping.clip_grad_norm_(parameters, max_norm)
+        self._job.state.reshard()
+        return clipping.clip_grad_norm_(parameters, max_norm, self._calls.sharding.join_rows)
 
     def log(self, **metrics: Any) -> None:
         """Append a line to metrics.jsonl in the output folder. The leader's values count."""

@@ -112,8 +112,8 @@ def _connect() -> Run:
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
     _launched = origin.peer_listener is not None
-    saver = Saver(CheckpointStore(outputs.location), link.report_saving)
-    job = JobState(TrackedState(device), _platform(device), link.note)
+    saver = Saver(CheckpointStore(outputs.location, origin.savers), link.report_saving)
+    job = JobState(TrackedState(device), _platform(device), link.note, origin.shards)
     checkpoints = CheckpointManager(job, saver, outputs, link)
     manager = ReplicaManager(link, job, checkpoints, origin.peer_listener)
     exit_hooks = ExitHooks(manager, outputs)
@@ -130,6 +130,7 @@ def _connect() -> Run:
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
     _run = Run(Calls(manager, 0, device), outputs, exit_hooks, origin.forecast)
+    _installed.callback(_run._calls.sharding.close)
     _installed.callback(_forget_the_run)
     return _run
 

@@ -73,9 +73,7 @@ def _resources(spec: JobSpec, workers: int, chosen: list[str]) -> list[str]:
         options.append(f"--cpus-per-task={math.ceil(_amount(spec.cpu))}")
     elif not any(re.match("--cpus-per-|--mincpus|-c", option) for option in chosen):
         # A count per task would override the site's default per GPU, and a minimum does not.
-        options.append(
-            f"--{'mincpus' if spec.gpus else 'cpus-per-task'}={spec.replicas_per_worker}"
-        )
+        options.append(f"--{'mincpus' if spec.gpus else 'cpus-per-task'}={spec.procs_per_worker}")
     if spec.memory:
         options.append(f"--mem={math.ceil(_amount(spec.memory) / 2**20)}M")
     if spec.gpus and not gres.names_gpus(chosen):

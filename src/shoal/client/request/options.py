@@ -33,6 +33,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_workers: int = DEFAULT_MAX_WORKERS
     gpus: int | None = None
     procs: int | None = None
+    shards: int = 1
     cpu: str | None = None
     memory: str | None = None
     image: str | None = None

@@ -6,6 +6,11 @@
         manifest.json             written last; until then, manifest.json.new stands in its place
     checkpoints/frozen/CHECKSUM.safetensors     a module's frozen weights, which checkpoints share
 
+A replica of several processes writes each of those files in parts, and at once:
+
+        model.shard-0.safetensors, ...    each process's rows of the tensors that are sharded
+        model.replicated.safetensors      the other tensors
+
 No checkpoint is ever changed, and two writers never share a name. Within a timeline, even one from
 a replica that was given up for dead is right, so the furthest is simply the best. A job that is
 taken back begins a new timeline, which outranks whatever is still written to the old one.
@@ -64,6 +69,12 @@ def check_name(name: str) -> None:
 def frozen_file(checksum: str) -> str:
     """Relative to the folder of all checkpoints."""
     return f"{FROZEN}/{checksum}.safetensors"
+
+
+def part_of(file: str, shard: int | None) -> str:
+    """The name of one process's part of a file, or with None that of the replicated part."""
+    kind = "replicated" if shard is None else f"shard-{shard}"
+    return f"{file.removesuffix('.safetensors')}.{kind}.safetensors"
 
 
 def without_unfinished(paths: list[str]) -> list[str]:

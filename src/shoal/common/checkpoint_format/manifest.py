@@ -6,7 +6,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from shoal.common.checkpoint_format.layout import MANIFEST, frozen_file
+from shoal.common.checkpoint_format.layout import MANIFEST, frozen_file, part_of
 from shoal.errors import ShoalError
 
 FORMAT = 2
@@ -33,6 +33,14 @@ class Files(Struct):
     checksums: dict[str, str]
     frozen: dict[str, FrozenFile] = {}
     """What is left out of a module's file, by that file's name. Format 1 has none."""
+    shards: int = 1
+
+    def whole_files(self) -> dict[str, list[str]]:
+        """By the name of each file that one process would have written, its parts in order."""
+        if self.shards == 1:
+            return {name: [name] for name in self.checksums}
+        names = {f"{name.partition('.')[0]}.safetensors" for name in self.checksums}
+        return {name: [part_of(name, k) for k in (None, *range(self.shards))] for name in names}
 
     def by_path(self, folder: str) -> dict[str, str]:
         """All checksums, by paths that are relative to the folder of all checkpoints."""

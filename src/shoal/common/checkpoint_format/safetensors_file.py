@@ -3,7 +3,6 @@
 import math
 import struct
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -25,21 +24,24 @@ def encode_header(tensors: dict[str, tuple[str, list[int], int]]) -> bytes:
 
 
 def merge(sources: list[Path], target: Path) -> None:
-    found: list[tuple[str, Any, Path, int, int]] = []
+    """A tensor that stands in several of the `sources` has its rows there, in that order."""
+    described: dict[str, tuple[str, list[int], int]] = {}
+    spans: dict[str, list[tuple[Path, int, int]]] = {}
     for path in sources:
         with path.open("rb") as file:
             header = msgspec.json.decode(file.read(*HEADER_LENGTH.unpack(file.read(8))))
             header.pop(_METADATA, None)
             for key, entry in header.items():
-                start, stop = entry["data_offsets"]
-                found.append((key, entry, path, file.tell() + start, stop - start))
+                (start, stop), shape = entry["data_offsets"], entry["shape"]
+                spans.setdefault(key, []).append((path, file.tell() + start, stop - start))
+                if key in described:
+                    shape[0] += described[key][1][0]
+                described[key] = entry["dtype"], shape, sum(size for *_, size in spans[key])
     # Wide types first keeps every tensor aligned, for readers that map the file.
-    found.sort(key=lambda tensor: -tensor[4] // max(math.prod(tensor[1]["shape"]), 1))
+    keys = sorted(described, key=lambda k: -described[k][2] // max(math.prod(described[k][1]), 1))
     with target.open("wb") as merged:
-        merged.write(
-            encode_header({k: (e["dtype"], e["shape"], size) for k, e, _, _, size in found})
-        )
-        for _, _, path, start, size in found:
+        merged.write(encode_header({key: described[key] for key in keys}))
+        for path, start, size in (span for key in keys for span in spans[key]):
             with path.open("rb") as file:
                 file.seek(start)
                 for done in range(0, size, _BLOCK):

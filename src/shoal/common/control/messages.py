@@ -66,8 +66,9 @@ class ReplicaConfig(Message, frozen=True):
     agent: str
     token: str
     listen_host: str
-    slot: int
     launch: int
+    """Tells this process from all others that its agent has started."""
+    slot: int
     rank: int
     world_size: int
     """With `rank`, a forecast that serves until the replica joins a group."""
@@ -87,6 +88,9 @@ class ReplicaConfig(Message, frozen=True):
     needs_a_gpu: bool = False
     disk_is_lent: bool = False
     """What is only on this host cannot be had once the worker has ended."""
+    shard: int = 0
+    shards: int = 1
+    """Its place among the processes of its replica, and their number."""
 
 
 # From a replica, through its agent, to the coordinator.
@@ -129,6 +133,8 @@ class Failure(Struct, frozen=True):
     """A restart cannot help."""
     is_local: bool = False
     """It is this worker's trouble alone."""
+    is_an_effect: bool = False
+    """Of the end of another process of its replica."""
 
 
 class ReplicaStatus(Message, frozen=True):
@@ -357,6 +363,12 @@ class Orphaned(Message, frozen=True):
     """From an agent: whether it has long been without a coordinator."""
 
     is_so: bool
+
+
+class Introduction(Message, frozen=True):
+    """From an agent, once all of a replica's processes listen: the port of its first."""
+
+    port: int
 
 
 class Placement(Struct, frozen=True):

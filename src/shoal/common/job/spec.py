@@ -112,6 +112,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     """The user gave those bounds as the sizes to run at, even for a plain program."""
     gpus: int = 0
     procs: int | None = None
+    shards: int = 1
+    """The processes of one replica."""
     cpu: str | None = None
     memory: str | None = None
     image: str | None = None
@@ -165,8 +167,17 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             if self.gpus and self.procs != self.gpus:
                 raise UsageError(
                     f"--procs {self.procs} contradicts --gpus {self.gpus}: "
-                    "a worker runs one replica per GPU, so leave --procs out"
+                    "a worker runs one process per GPU, so leave --procs out"
                 )
+        _check_range("--shards", self.shards, 1, MAX_PROCS)
+        if self.procs_per_worker % self.shards:
+            flag = "--gpus" if self.gpus else "--procs"
+            raise UsageError(
+                f"--shards {self.shards} does not divide {flag} {self.procs_per_worker}, and a "
+                f"replica's processes belong to one worker; give {flag} a multiple of {self.shards}"
+            )
+        if self.shards > 1 and self.is_etjob:
+            raise UsageError("an etjob's programs start their own processes; leave --shards out")
         for flag, quantity in (("--cpu", self.cpu), ("--memory", self.memory)):
             if quantity is not None and not re.fullmatch(QUANTITY, quantity):
                 raise UsageError(f"{flag} {quantity!r} is not a quantity such as 2, 500m or 8Gi")
@@ -174,8 +185,12 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise UsageError(f"--memory {self.memory} counts bytes; add a unit, as in 8Gi")
 
     @property
-    def replicas_per_worker(self) -> int:
+    def procs_per_worker(self) -> int:
         return self.gpus or self.procs or 1
+
+    @property
+    def replicas_per_worker(self) -> int:
+        return self.procs_per_worker // self.shards
 
     @property
     def allows_any_size(self) -> bool:

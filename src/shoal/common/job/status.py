@@ -60,6 +60,8 @@ class JobStatus(Struct, kw_only=True):
     """Of a Trainer or Lightning script, as a product."""
     workers: int = 0
     world_size: int = 0
+    shards: int = 1
+    """The processes of each of those replicas."""
     samples_per_second: float | None = None
     samples_per_second_by_size: dict[int, float] = {}
     goodput: float | None = None
@@ -87,6 +89,7 @@ class JobStatus(Struct, kw_only=True):
         return cls(
             name=spec.name,
             workers=spec.min_workers if spec.discovery_script or spec.is_dynamic else spec.workers,
+            shards=spec.shards,
             output_dir=spec.output_dir or default_output,
             created_at=time.time(),
         )
@@ -95,6 +98,11 @@ class JobStatus(Struct, kw_only=True):
         self.status, self.exit_code, self.message, self.ended_at = state, exit_code, message, when
         self.samples_per_second, self.checkpoint_trouble = None, ""
         self.instances = [replace(instance, status=state, note="") for instance in self.instances]
+
+    @property
+    def replicas(self) -> str:
+        """In words."""
+        return f"{self.world_size}" + f" x {self.shards} shards" * (self.shards > 1)
 
     def epitaph(self) -> str:
         """How the job ended."""

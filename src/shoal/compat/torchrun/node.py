@@ -41,7 +41,7 @@ def run_node(arguments: Sequence[str]) -> int:
         )
     # Set here, since a warm start imports torch before any replica has its own variables.
     os.environ["PYTHONUNBUFFERED"] = "1"
-    if spec.replicas_per_worker > 1:
+    if spec.procs_per_worker > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
     config = AgentConfig(spec, "", token, job.node_rank, 0, None, host=options.local_addr)

@@ -36,6 +36,7 @@ from shoal.controlplane.agent.environment import ReplicaEnvironment
 from shoal.controlplane.agent.launch_style import LaunchStyle
 from shoal.controlplane.agent.probes import Prober
 from shoal.controlplane.agent.process import ReplicaProcess
+from shoal.controlplane.agent.replica import Replica
 from shoal.controlplane.agent.uplink import Uplink
 from shoal.controlplane.agent.watchdog import Watchdog
 from shoal.errors import EXIT_DEPARTED
@@ -55,7 +56,7 @@ class Agent:
         self._changed = asyncio.Event()
         self._prober = Prober(config, self._changed.set)
         self._address = f"shoal-agent-{secrets.token_hex(16)}"
-        self._replicas: dict[int, ReplicaProcess] = {}
+        self._replicas: dict[int, Replica] = {}
         self._index = config.index
         self._signals: list[int] = []
         self._calls = self._reports = 0
@@ -88,6 +89,10 @@ class Agent:
             self._uplink.close()
             server.close()
 
+    @property
+    def _processes(self) -> list[ReplicaProcess]:
+        return [process for replica in self._replicas.values() for process in replica.processes]
+
     def _leave(self, number: int) -> None:
         self._signals.append(number)
         self._changed.set()
@@ -113,10 +118,10 @@ class Agent:
                 self._carry_out(message)
                 continue
             if isinstance(message, GetStacks):
-                replicas = list(self._replicas.values())
-                texts = await asyncio.gather(*(process.read_stack() for process in replicas))
+                running = self._processes
+                texts = await asyncio.gather(*(process.read_stack() for process in running))
                 self._uplink.send(
-                    Stacks([(p.rank, t) for p, t in zip(replicas, texts, strict=True)])
+                    Stacks([(p.rank, t) for p, t in zip(running, texts, strict=True)])
                 )
                 continue
             self._discovery.on_message(message)
@@ -134,13 +139,13 @@ class Agent:
             await wait_for_event(self._changed, HEARTBEAT)
             self._changed.clear()
             absent_for = self._uplink.absent_for
-            for process in self._replicas.values():
+            for process in self._processes:
                 process.check_progress()
                 process.tell_orphaned(absent_for > orphaned_after)
             if self._signals and not self._uplink.is_open:
                 if not self._replicas or absent_for > orphaned_after + self._launch_style.grace:
                     return Shutdown(SIGNALLED, EXIT_DEPARTED)
-            elif self._signals or not any(p.is_frozen() for p in self._replicas.values()):
+            elif self._signals or not any(p.is_frozen() for p in self._processes):
                 # A worker with a frozen replica is as good as frozen, and should be treated so.
                 self._uplink.send(self._report())
             if self._signals.count(signal.SIGINT) > 1:  # Only a person repeats this one.
@@ -181,33 +186,44 @@ class Agent:
                 if order.stop:
                     running.stop(self._launch_style.grace)
 
-    def _start(self, slot: int, order: ReplicaOrder) -> ReplicaProcess:
+    def _start(self, slot: int, order: ReplicaOrder) -> Replica:
         config = self._discovery.config
-        process = self._replicas[slot] = ReplicaProcess(
-            order.launch,
-            order.placement.rank,
-            self._spawner,
-            Watchdog(config.spec.step_timeout),
-            self._changed.set,
-            functools.partial(self._forward, slot),
-        )
+        shards, placement = config.spec.shards, order.placement
+
+        def on_change() -> None:
+            replica.on_change()
+            self._changed.set()
+
+        processes = [
+            ReplicaProcess(
+                order.launch * shards + shard,
+                placement.rank,
+                self._spawner,
+                Watchdog(config.spec.step_timeout),
+                on_change,
+                functools.partial(self._forward, slot),
+            )
+            for shard in range(shards)
+        ]
+        replica = self._replicas[slot] = Replica(order.launch, processes)
         self._changed.set()
         if order.stop:  # The order to start it was lost, and the coordinator awaits its end.
-            process.forgo()
-            return process
-        if order.placement.is_host_final:
-            self._prober.keep(order.placement.host)
-        replica_environment = ReplicaEnvironment(
+            for process in processes:
+                process.forgo()
+            return replica
+        if placement.is_host_final:
+            self._prober.keep(placement.host)
+        variables = ReplicaEnvironment(
             config, self._index, self._address, self._discovery.default_output
         )
-        env = replica_environment.environment(
-            slot, order, process.progress_page.name, process.page.name
-        )
-        process.start(self._launch_style.prepare(config.spec, slot, order.placement, env), env)
-        return process
+        for own, process in enumerate(processes, start=slot * shards):
+            pages = process.progress_page.name, process.page.name
+            env = variables.environment(own, process.launch, placement, *pages)
+            process.start(self._launch_style.prepare(config.spec, own, placement, env), env)
+        return replica
 
     async def _forward(self, slot: int, message: Output | FromReplica) -> None:
-        rank = self._replicas[slot].rank
+        rank = self._replicas[slot].processes[0].rank
         if isinstance(message, Output):
             if style := self._config.spec.conventions.line_prefix:
                 text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")
@@ -235,14 +251,14 @@ class Agent:
                 self._changed.set()
                 continue
             await self._look_at_output()  # Its last checkpoint is reported with its end.
-            for process in list(self._replicas.values()):
+            for process in self._processes:
                 if process.launch == news.key:
                     await process.on_ended(news.code)
 
     async def _watch_output(self) -> Shutdown:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
-            if any(process.may_save for process in self._replicas.values()):
+            if any(process.may_save for process in self._processes):
                 await self._look_at_output()
 
     async def _look_at_output(self) -> None:
@@ -265,8 +281,8 @@ class Agent:
         link = Stream(reader, writer)
         with contextlib.suppress(OSError, asyncio.CancelledError):
             await link.admit(self._config.token)
-            slot, launch = await link.receive(tuple[int, int])
+            launch = await link.receive(int)
             await self._look_at_output()
-            if (process := self._replicas.get(slot)) and process.launch == launch:
+            if process := next((p for p in self._processes if p.launch == launch), None):
                 await process.serve(link)
         link.close()

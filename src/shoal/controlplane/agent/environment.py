@@ -16,7 +16,6 @@ from shoal.common.control.messages import (
     AgentConfig,
     Placement,
     ReplicaConfig,
-    ReplicaOrder,
 )
 from shoal.common.job import aliases, output, payload
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE
@@ -36,9 +35,16 @@ class ReplicaEnvironment:
     default_output: Path
 
     def environment(
-        self, slot: int, order: ReplicaOrder, progress_page: SegmentName, page: SegmentName
+        self,
+        slot: int,
+        launch: int,
+        placement: Placement,
+        progress_page: SegmentName,
+        page: SegmentName,
     ) -> dict[str, str]:
-        config, spec, placement = self.config, self.config.spec, order.placement
+        """`slot` counts the worker's processes, and `placement` the job's replicas."""
+        config, spec = self.config, self.config.spec
+        shard = slot % spec.shards
         output_dir = spec.output_dir or str(self.default_output)
         interfaces = _interfaces(placement) if placement.master else {}
         node, local_rank = self._locality(slot)
@@ -47,7 +53,7 @@ class ReplicaEnvironment:
             token=config.token,
             listen_host=placement.host if placement.is_host_final else spec.coordinator_host(),
             slot=slot,
-            launch=order.launch,
+            launch=launch,
             rank=placement.rank,
             world_size=placement.world_size,
             progress_page=progress_page,
@@ -61,6 +67,8 @@ class ReplicaEnvironment:
             step_timeout=spec.step_timeout,
             disk_is_lent=spec.backend == "slurm",
             needs_a_gpu=spec.gpus > 0 and os.environ.get(CPU_SLOTS_VARIABLE) != "1",
+            shard=shard,
+            shards=spec.shards,
         )
         host = placement.host or network.LOOPBACK
         for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}
@@ -91,8 +99,10 @@ class ReplicaEnvironment:
     @property
     def _is_alone(self) -> bool:
         """A program picks its GPU by its local rank. So to it, a replica that sees only its own is
-        a node by itself."""
-        return bool(self.config.devices) and self.config.spec.conventions.gpu_view == "replica"
+        a node by itself. NCCL's fast paths between shards need them to see each other's."""
+        spec = self.config.spec
+        is_apart = spec.conventions.gpu_view == "replica" and spec.shards == 1
+        return bool(self.config.devices) and is_apart
 
     def _locality(self, slot: int) -> tuple[str, int]:
         """The replica's node, and its local rank there."""
@@ -101,7 +111,7 @@ class ReplicaEnvironment:
             return f"{self.index}:{slot}", 0
         if config.devices or config.local_index is None:
             return f"{self.index}:", slot
-        return socket.gethostname(), config.local_index * config.spec.replicas_per_worker + slot
+        return socket.gethostname(), config.local_index * config.spec.procs_per_worker + slot
 
     def _as_the_tool(self, local_rank: int, placement: Placement) -> dict[str, str]:
         tool = self.config.spec.conventions.tool
@@ -129,7 +139,7 @@ class ReplicaEnvironment:
         if placement.master is None:
             return []
         if config.devices or config.local_index is None:
-            return [spec.replicas_per_worker] * placement.nodes
+            return [spec.procs_per_worker] * placement.nodes
         if not spec.spans_hosts:
             return [placement.world_size]
         slots = [host.slots for host in spec.hosts]
@@ -139,17 +149,18 @@ class ReplicaEnvironment:
         spec = self.config.spec
         if placement.master is None:
             return {}
-        is_alone = self._is_alone
+        is_alone, size = self._is_alone, placement.world_size * spec.shards
+        rank = placement.rank * spec.shards + slot % spec.shards
         variables = {
-            "RANK": placement.rank,
-            "WORLD_SIZE": placement.world_size,
+            "RANK": rank,
+            "WORLD_SIZE": size,
             "LOCAL_RANK": 0 if is_alone else slot,
-            "LOCAL_WORLD_SIZE": 1 if is_alone else spec.replicas_per_worker,
+            "LOCAL_WORLD_SIZE": 1 if is_alone else spec.procs_per_worker,
             "GROUP_RANK": placement.rank if is_alone else placement.node,
             "GROUP_WORLD_SIZE": placement.world_size if is_alone else placement.nodes,
             "ROLE_NAME": "default",
-            "ROLE_RANK": placement.rank,
-            "ROLE_WORLD_SIZE": placement.world_size,
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": size,
             "MASTER_ADDR": placement.master[0],
             "MASTER_PORT": placement.master[1],
             "TORCHELASTIC_RUN_ID": spec.rendezvous.id if spec.rendezvous else spec.name,

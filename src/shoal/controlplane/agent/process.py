@@ -1,4 +1,4 @@
-"""One replica's process, as its agent sees it."""
+"""One process of a replica, as its agent sees it."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from shoal.common.control.messages import (
     Assignment,
     Exit,
     FromReplica,
+    Introduction,
     Orphaned,
     Output,
     Phase,
@@ -62,8 +63,8 @@ class ReplicaProcess:
         self._oom_kills = count_oom_kills()
         self._on_change = on_change
         self._forward = forward
-        self._replica_status: ReplicaStatus | None = None
-        self._exit: Exit | None = None
+        self.status: ReplicaStatus | None = None
+        self.exit: Exit | None = None
         self._assignment: Assignment | None = None
         self._link: Stream | None = None
         self._readers: list[asyncio.Task[None]] = []
@@ -72,15 +73,15 @@ class ReplicaProcess:
 
     @property
     def rank(self) -> int:
-        latest = self._replica_status.rank if self._replica_status else None
+        latest = self.status.rank if self.status else None
         return self._first_rank if latest is None else latest
 
     @property
     def may_save(self) -> bool:
         """Or be about to load what another has saved."""
-        if self._replica_status is None or self._exit:
+        if self.status is None or self.exit:
             return False
-        return self._replica_status.rank == 0 or self._replica_status.phase is not Phase.TRAINING
+        return self.status.rank == 0 or self.status.phase is not Phase.TRAINING
 
     def start(self, command: tuple[str, ...], env: dict[str, str]) -> None:
         pipes = [os.pipe(), os.pipe()]
@@ -91,27 +92,25 @@ class ReplicaProcess:
             self._readers.append(asyncio.create_task(self._ship(stream, read)))
 
     def forgo(self) -> None:
-        self._exit = Exit(-signal.SIGTERM)
+        self.exit = Exit(-signal.SIGTERM)
 
     def report(self) -> ReplicaReport:
         progress_report = progress_page.ProgressPage(self.progress_page.memory).read(
-            with_micro_batch=self._exit is not None
+            with_micro_batch=self.exit is not None
         )
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
             self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
-        return ReplicaReport(
-            self.launch, self._replica_status, progress_report, self._exit, self._traits
-        )
+        return ReplicaReport(self.launch, self.status, progress_report, self.exit, self._traits)
 
     def is_frozen(self) -> bool:
-        if self._replica_status is None or self._exit is not None or self._stopping:
+        if self.status is None or self.exit is not None or self._stopping:
             return False
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._replica_status.pid).status() == psutil.STATUS_STOPPED
+            return psutil.Process(self.status.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def check_progress(self) -> None:
-        if self._replica_status is None or self._exit or self._stuck or self.is_frozen():
+        if self.status is None or self.exit or self._stuck or self.is_frozen():
             return
         loop, heartbeat = (
             asyncio.get_running_loop(),
@@ -121,13 +120,13 @@ class ReplicaProcess:
             self._stuck = heartbeat[0].words
             self._last_lines.clear()
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._replica_status.pid, STACK_SIGNAL)
+                os.kill(self.status.pid, STACK_SIGNAL)
             loop.call_later(_TIME_TO_PRINT, self.kill)
 
     async def read_stack(self) -> str:
         """A signal's handler writes it, so it comes whatever holds the replica's GIL."""
-        status = self._replica_status
-        if self._exit:
+        status = self.status
+        if self.exit:
             return "It has ended."
         if status is None or not status.stack_file:
             return "It has not called shoal.join."
@@ -147,6 +146,11 @@ class ReplicaProcess:
             self._assignment = assignment
             if self._link:
                 self._link.send(assignment)
+
+    def introduce(self, first: "ReplicaProcess") -> None:
+        assert self._link is not None
+        assert first.status is not None
+        self._link.send(Introduction(first.status.port))
 
     def tell_orphaned(self, is_so: bool) -> None:
         if self._link and is_so != self._is_orphaned:
@@ -169,7 +173,7 @@ class ReplicaProcess:
             link.send(self._assignment)
         self._readers.append(asyncio.create_task(self._listen(link)))
         await self._readers[-1]
-        if self._replica_status and self._replica_status.phase is Phase.GONE:
+        if self.status and self.status.phase is Phase.GONE:
             # It has said and saved all that it will; a stray thread must not hold up the job.
             asyncio.get_running_loop().call_later(_TIME_TO_EXIT, self.kill)
 
@@ -180,7 +184,7 @@ class ReplicaProcess:
         last_words = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
         was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         is_out_of_memory = was_killed and count_oom_kills() > self._oom_kills
-        self._exit = Exit(code, last_words, self._stuck, is_out_of_memory)
+        self.exit = Exit(code, last_words, self._stuck, is_out_of_memory)
         self._on_change()
 
     async def _listen(self, link: Stream) -> None:
@@ -190,7 +194,7 @@ class ReplicaProcess:
                 if not isinstance(message, ReplicaStatus):
                     await self._forward(message)
                 else:
-                    self._replica_status = message
+                    self.status = message
                     self._on_change()
         except OSError:
             return

@@ -109,7 +109,7 @@ class Adapter:
         while True:
             self.notice_the_leader()
             with self.alone():
-                offer = Encoded.of(make(), "the leader's value") if manager.rank == 0 else None
+                offer = Encoded.of(make(), "the leader's value") if manager.leads else None
             with contextlib.suppress(RedoError):
                 topic, kinds = Following(self._job.progress.step, work), (Encoded | None, Encoded)
                 answer = manager.run_round(topic, offer, operator.itemgetter(0), kinds)

@@ -30,6 +30,7 @@ def fuse_whole_rows_only(optimizer: Optimizer) -> None:
     def rejoin(*_: Any) -> None:
         optimizer.param_groups[:] = groups
 
+    vars(optimizer)["fuses_whole_rows_only"] = True
     optimizer.register_step_pre_hook(divide)
     optimizer.register_step_post_hook(rejoin)
     vars(optimizer)["_step_supports_amp_scaling"] = False  # The other kernels cannot unscale.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from shoal.common.checkpoint_format.layout import Position
 from shoal.common.units import parse_duration
-from shoal.errors import UsageError
+from shoal.errors import ShardLostError, UsageError
 from shoal.training.checkpoint import retries
 from shoal.training.checkpoint.store import Checkpoint, CheckpointStore
 from shoal.training.state.snapshot import Outline, Snapshot
@@ -106,6 +106,8 @@ class Saver:
         before = self.trouble
         try:
             self.store.save(checkpoint)
+        except ShardLostError:  # This process is about to end too.
+            self.saved = None
         except Exception as error:  # Each file system has errors of its own.
             self.saved, self._retry_at = None, time.monotonic() + next(self._pauses)
             cause = str(error).partition("\n")[0][:300] or type(error).__name__

@@ -14,8 +14,10 @@ from shoal.common.checkpoint_format.catalog import Catalog
 from shoal.common.checkpoint_format.layout import Entry
 from shoal.common.checkpoint_format.manifest import DamageError, Files, FrozenFile
 from shoal.common.job import output
+from shoal.distributed.shard_group import ShardGroup
 from shoal.errors import ShoalError
-from shoal.training.checkpoint import tensor_file
+from shoal.training.checkpoint import parts, tensor_file
+from shoal.training.checkpoint.parts import Part
 from shoal.training.checkpoint.retries import retrying
 from shoal.training.state.progress import Progress, Signature
 from shoal.training.state.snapshot import Outline, Snapshot
@@ -51,7 +53,11 @@ class _Contents(Files, kw_only=True):
 
 
 class CheckpointStore:
-    def __init__(self, output_dir: str) -> None:
+    """The processes of a replica save and load together, each its own rows."""
+
+    def __init__(self, output_dir: str, shards: ShardGroup | None = None) -> None:
+        """`shards` must serve nothing else, since a save may run beside a step."""
+        self.shards = shards or ShardGroup()
         self.location = f"{output_dir}/{layout.FOLDER}"
         self.catalog = Catalog(*output.open_filesystem(output_dir))
         self.keep = 3
@@ -60,26 +66,26 @@ class CheckpointStore:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Either adds a whole checkpoint, or raises and leaves the earlier ones as they were."""
+        shards, is_first = self.shards, self.shards.rank == 0
         entry = Entry.new(checkpoint.progress.timeline, checkpoint.position, checkpoint.name)
-        contents = _Contents(
-            {},
-            progress=checkpoint.progress,
-            signature=checkpoint.signature,
-            platform=checkpoint.platform,
-            outline=checkpoint.snapshot.outline,
-        )
-        with self.catalog.adding(entry):
-            for name, tensors in _by_file(checkpoint.snapshot).items():
-                owner = name.removesuffix(".safetensors")
-                frozen = {k: t for k, t in tensors.items() if (owner, k) in checkpoint.frozen}
-                if sum(tensor.nbytes for tensor in frozen.values()) >= _WORTH_SHARING:
-                    contents.frozen[name] = FrozenFile(self._share(entry, frozen), list(frozen))
-                    tensors = {k: t for k, t in tensors.items() if k not in frozen}
-                with self.catalog.writing(f"{entry.folder}/{name}") as file:
-                    contents.checksums[name] = tensor_file.write(file, tensors)
-            self.catalog.commit(entry, manifest.seal(contents))
-        with contextlib.suppress(Exception):  # The next save will try again.
-            self.catalog.prune(entry, self.keep)
+        entry = shards.first("saving", entry, Entry)
+        with contextlib.ExitStack() as adding:
+
+            def begin() -> None:
+                if is_first:
+                    adding.enter_context(self.catalog.adding(entry))
+
+            def commit() -> None:
+                if is_first:
+                    self.catalog.commit(entry, manifest.seal(_describe(checkpoint, written)))
+
+            shards.all_or_none(begin, Exception)
+            own = shards.all_or_none(lambda: self._write(entry, checkpoint), Exception)
+            written = shards.gather(f"saving {parts.digest(checkpoint.snapshot)}", own, Files)
+            shards.all_or_none(commit, Exception)
+        if is_first:
+            with contextlib.suppress(Exception):  # The next save will try again.
+                self.catalog.prune(entry, self.keep)
 
     def load_newest(self, warn: Callable[[str], None], only: str = "") -> Checkpoint | None:
         """The furthest whole checkpoint. Damaged ones are passed over, but never all of them.
@@ -87,9 +93,11 @@ class CheckpointStore:
         damage = []
         try:
             entries = self._retrying(self.catalog.finished if only else self.catalog.current)
+            entries = self.shards.first("loading", entries, list[Entry])
             for entry in (entry for entry in entries if only in ("", entry.folder)):
                 try:
-                    return self._retrying(functools.partial(self._read, entry))
+                    read = functools.partial(self._retrying, functools.partial(self._read, entry))
+                    return self.shards.all_or_none(read, DamageError)
                 except DamageError as error:
                     damage.append(f"checkpoint {entry.folder} is damaged: {error}")
                     warn(damage[-1])
@@ -117,6 +125,18 @@ class CheckpointStore:
     def _retrying(self, work: Callable[[], T]) -> T:
         return retrying(work, is_local=self.catalog.is_local)
 
+    def _write(self, entry: Entry, checkpoint: Checkpoint) -> Files:
+        files = Files({})
+        for name, tensors in parts.to_write(checkpoint.snapshot, self.shards).items():
+            owner = name.partition(".")[0]
+            frozen = {k: t for k, t in tensors.items() if (owner, k) in checkpoint.frozen}
+            if sum(tensor.nbytes for tensor in frozen.values()) >= _WORTH_SHARING:
+                files.frozen[name] = FrozenFile(self._share(entry, frozen), list(frozen))
+                tensors = {k: t for k, t in tensors.items() if k not in frozen}
+            with self.catalog.writing(f"{entry.folder}/{name}") as file:
+                files.checksums[name] = tensor_file.write(file, tensors)
+        return files
+
     def _share(self, entry: Entry, tensors: _Tensors) -> str:
         """Their values name their file, so weights that turn out to have changed get another."""
         checksum = tensor_file.write(None, tensors)
@@ -133,31 +153,31 @@ class CheckpointStore:
 
     def _read(self, entry: Entry) -> Checkpoint:
         contents = manifest.unseal(self.catalog.read_manifest(entry), _Contents, entry.folder)
-        snapshot = Snapshot(contents.outline, [spec.allocate() for spec in contents.outline.specs])
-        for name, tensors in _by_file(snapshot).items():
+        snapshot = parts.make_room(contents.outline, self.shards)
+        for name, part in parts.to_read(snapshot, contents.shards, self.shards).items():
             if frozen := contents.frozen.get(name):
-                shared = {key: tensors.pop(key) for key in frozen.keys}
+                shared = Part({key: part.tensors.pop(key) for key in frozen.keys}, part.margins)
                 self._fill(layout.frozen_file(frozen.checksum), shared, frozen.checksum)
                 self._verified.add(frozen.checksum)
-            self._fill(f"{entry.folder}/{name}", tensors, contents.checksums[name])
+            self._fill(f"{entry.folder}/{name}", part, contents.checksums[name])
         contents.progress.timeline = entry.timeline
         return Checkpoint(contents.progress, contents.signature, contents.platform, snapshot)
 
-    def _fill(self, path: str, tensors: _Tensors, expected: str) -> None:
+    def _fill(self, path: str, part: Part, expected: str) -> None:
         with self.catalog.reading(path) as file:
-            checksum = tensor_file.read_into(file, tensors)
+            checksum = tensor_file.read_into(file, *part)
         if checksum != expected:
             fault = "does not match its checksum" if checksum else "is truncated"
             raise DamageError(f"{path.rpartition('/')[2]} {fault}")
 
 
-def _by_file(snapshot: Snapshot) -> dict[str, _Tensors]:
-    files: dict[str, _Tensors] = {}
-    for number, entry in enumerate(snapshot.outline.entries):
-        if entry.owner in snapshot.outline.modules:
-            name, key = f"{entry.owner}.safetensors", entry.key
-        else:
-            name, key = layout.STATE_FILE, f"{entry.owner}.{entry.key}"
-        tensors = files.setdefault(name, {})
-        tensors[f"{key}#{number}" if key in tensors else key] = snapshot.tensors[entry.tensor]
-    return files
+def _describe(checkpoint: Checkpoint, written: list[Files]) -> _Contents:
+    return _Contents(
+        {name: checksum for files in written for name, checksum in files.checksums.items()},
+        {name: frozen for files in written for name, frozen in files.frozen.items()},
+        len(written),
+        progress=checkpoint.progress,
+        signature=checkpoint.signature,
+        platform=checkpoint.platform,
+        outline=checkpoint.snapshot.outline,
+    )

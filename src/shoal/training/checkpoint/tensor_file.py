@@ -5,7 +5,7 @@ stores too, and are as large as memory allows, so the format's few rules are fol
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 import xxhash
@@ -52,19 +52,28 @@ def write(file: BinaryIO | None, tensors: dict[str, Tensor]) -> str:
     return checksum.hexdigest()
 
 
-def read_into(file: BinaryIO, tensors: dict[str, Tensor]) -> str | None:
-    """Fill tensors like those that were written. Returns the checksum, or None if cut short."""
+def read_into(
+    file: BinaryIO, tensors: dict[str, Tensor], margins: Mapping[str, tuple[int, int]]
+) -> str | None:
+    """Fill tensors like those that were written. Returns the checksum, or None if cut short.
+
+    Where only some of a tensor's rows are wanted, `margins` has its bytes before and after them.
+    """
     prefix = file.read(HEADER_LENGTH.size)
     if len(prefix) < HEADER_LENGTH.size:
         return None
     header = file.read(min(HEADER_LENGTH.unpack(prefix)[0], _LONGEST_HEADER))
     checksum = xxhash.xxh3_128(prefix + header)
-    for block in _blocks(tensors):
-        data = file.read(len(block))
-        if len(data) < len(block):
-            return None
-        block[:] = data
-        checksum.update(data)
+    for key, tensor in _in_file_order(tensors):
+        (before, after), wanted = margins.get(key, (0, 0)), raw_bytes(tensor)
+        for size, target in ((before, None), (len(wanted), wanted), (after, None)):
+            for start in range(0, size, _BLOCK):
+                data = file.read(length := min(_BLOCK, size - start))
+                if len(data) < length:
+                    return None
+                if target is not None:
+                    target[start : start + length] = data
+                checksum.update(data)
     checksum.update(file.read(1))
     return checksum.hexdigest()
 

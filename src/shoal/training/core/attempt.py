@@ -5,6 +5,7 @@ import functools
 import operator
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,9 @@ class Attempt:
     ) -> None:
         self.plan = manager.plan(feed.micro_batches, can_move=feed.can_rebalance)
         self.share = self.plan.shares[manager.rank]
+        self.turns = manager.turns(self.share)
+        self.must_begin_again = False
+        """Though the group is the same."""
         self.began_at = time.monotonic()
         self.tally = Tally()
         """Of the micro-batch in hand."""
@@ -76,6 +80,13 @@ class Attempt:
             self._overlap = Overlap(communicator, self._reducer, forecast, purpose)
             if not self.share:
                 self._overlap.send_the_rest({})
+
+    def take_turn(self, turn: int, *, has_data: bool) -> int | None:
+        """The micro-batch to compute for that turn, if any."""
+        return turn if has_data else None
+
+    def pass_over(self, loss: Any) -> None:
+        """In place of `backward`, for a loss that is to add nothing."""
 
     def backward(
         self, loss: Tensor, weight: float, scale: Callable[[Tensor], Tensor] | None
@@ -130,12 +141,12 @@ class Attempt:
             self._layout.checksum,
             reducer.buffer_names,
             list(map(bytes, reducer.present)),
-            [tree.fold(node, self._tallies, operator.add).pack() for node in reducer.nodes],
+            {n: tree.fold(n, self._tallies, operator.add).pack() for n in self._own_nodes()},
             self.buffers,
             pace,
             PassConditions(draws, self._modes, self._feed.order),
             reload,
-            self._feed.positions_after(self.share),
+            self._feed.positions_after([turn for turn in self.turns if turn in self.share]),
             self._observer.report(stale, with_order=is_leader) if self._observer else None,
         )
 
@@ -159,14 +170,15 @@ class Attempt:
                 reducer.restore(late)
             if pads:
                 reducer.pad(late)
-            communicator.reduce(reducer, verdict.buffer_names, late, scale, was_padded=pads)
+            names = verdict.buffer_names[manager.shards.rank :: manager.shards.size]
+            communicator.reduce(reducer, names, late, scale, was_padded=pads)
 
     def publish(self, record: CommitRecord, sparse: dict[int, Tensor]) -> None:
         """Once the pass has committed."""
         parameters = self._layout.parameters
         for index, total in enumerate(self._reducer.total):
             if record.present[index]:
-                parameters[index].grad = total
+                self._set_gradient(index, total)
         for index, gradient in sparse.items():
             scaled = gradient * self._correction(record)
             parameters[index].grad = scaled.to(parameters[index].device)
@@ -180,6 +192,13 @@ class Attempt:
         if self._overlap:
             self._manager.close_communicator()
             self.discard()
+
+    def _own_nodes(self) -> list[tree.Node]:
+        """Those of which this process has computed every micro-batch."""
+        return self._reducer.nodes
+
+    def _set_gradient(self, index: int, total: Tensor) -> None:
+        self._layout.parameters[index].grad = total
 
     def _watching(self, is_exposed: bool) -> contextlib.AbstractContextManager[None]:
         if not self._observer or len(self._tallies) + 1 < len(self.share):

@@ -18,14 +18,14 @@ def broadcast(manager: ReplicaManager, value: Any, *, was_leader: bool) -> Encod
         return chosen or (None if value is None else offers[0][1])
 
     while True:
-        is_needed = was_leader or manager.rank == 0
+        is_needed = was_leader or manager.leads
         offer = was_leader, Encoded.of(value, "run.broadcast's value") if is_needed else None
         with contextlib.suppress(RedoError):
             topic, kinds = Broadcasting(manager.job.progress.step), (_Offer, Encoded | None)
             if result := manager.run_round(topic, offer, decide, kinds):
                 return result
             break
-    if manager.rank == 0:
+    if manager.leads:
         manager.link.note(
             "the leader was lost with the value for run.broadcast, and its successor has None, so "
             "the job goes back to its checkpoint; give every replica a value, and it will not"

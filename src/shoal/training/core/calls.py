@@ -14,6 +14,7 @@ from shoal.training.core.workspace import Workspace
 from shoal.training.data import seeding
 from shoal.training.replica.audit import Auditor
 from shoal.training.replica.manager import ReplicaManager
+from shoal.training.shards.sharding import Sharding
 from shoal.training.state import reach
 from shoal.training.state.progress import Result, Settings, Signature
 
@@ -28,7 +29,8 @@ class Calls:
         self.auditor = Auditor(manager)
         self.untracked = Untracked(manager.job.state)
         self.data_check = DataCheck()
-        self.workspace = Workspace()
+        self.sharding = Sharding(manager.shards, device)
+        self.workspace = Workspace(self.sharding)
         self._job = manager.job
 
     def begin(self, limits: Settings) -> int:

@@ -17,17 +17,19 @@ from shoal.training.state.progress import StreamPosition
 
 
 class Report(Struct, array_like=True):
+    """Of one process."""
+
     layout: int
     """Its checksum."""
     buffer_names: BufferNames
     present: list[bytes]
-    tallies: list[PackedTally]
-    """Both have one entry for each of the replica's nodes."""
+    """For each of the replica's nodes."""
+    tallies: dict[tree.Node, PackedTally]
     buffers: NewBuffers | None
     pace: float
     conditions: PassConditions
     reload: Reload | None
-    positions: list[StreamPosition]
+    positions: dict[int, StreamPosition]
     """Of the streams in its share, after this step."""
     observation: Observation | None
 
@@ -69,18 +71,15 @@ def decide(
     plan: Plan, reports: list[Report], schedule: Schedule, *, ends_epoch: bool | None
 ) -> Verdict:
     """`ends_epoch` is None where only the streams' positions can tell."""
-    if len({report.layout for report in reports}) > 1:
+    shards = len(reports) // len(plan.shares)
+    if any(report.layout != reports[n % shards].layout for n, report in enumerate(reports)):
         raise ShoalError(
             "the replicas disagree on which parameters are frozen; "
             "change requires_grad alike on all of them, outside the inner loop"
         )
     masks = {mask for report in reports for mask in report.present}
     present = bytes(map(max, zip(*masks, strict=True)))
-    sums = {
-        node: packed.unpack()
-        for nodes, report in zip(plan.nodes, reports, strict=True)
-        for node, packed in zip(nodes, report.tallies, strict=True)
-    }
+    sums = {node: packed.unpack() for r in reports for node, packed in r.tallies.items()}
     tally = tree.fold(plan.root, sums, operator.add)
     if any(present[index] for index in tally.sparse):
         raise ShoalError(
@@ -88,7 +87,8 @@ def decide(
             "build its embedding with sparse=False"
         )
     buffers = next((report.buffers for report in reports if report.buffers), None)
-    positions = [position for report in reports for position in report.positions]
+    streams = {index: position for r in reports for index, position in r.positions.items()}
+    positions = [streams[index] for index in sorted(streams)]
     if ends_epoch is None:
         ends_epoch = all(position.has_ended for position in positions)
     record = CommitRecord(tally.pack(), present, buffers, positions, ends_epoch)

@@ -16,6 +16,7 @@
 same calls. Whoever catches an exception in a pass calls `abandon_pass`.
 """
 
+import contextlib
 import functools
 import logging
 import math
@@ -68,6 +69,7 @@ class Driver:
         self._non_finite = 0
         """How many of the probe's values were so from the start."""
         self._is_warm = False
+        self._held = contextlib.ExitStack()
 
     def enter(self, counter: str | None = None) -> bool:
         """True once this replica holds the job's state, and False if the job has finished this
@@ -75,8 +77,12 @@ class Driver:
         calls, job, spec = self._calls, self._job, self._spec
         self._manager.micro_batches = spec.micro_batches
         job.check_entry = functools.partial(spec.check_entry, counter=counter)
+        if calls.sharding.is_used:
+            refusing = calls.sharding.training(self._state, is_deterministic=calls.is_deterministic)
+            self._held.enter_context(refusing)
         streams = self.feed.is_slow_to_seek
         if not calls.enter("run.steps", self.feed.describe, self._get_ready, streams=streams):
+            self._held.close()
             self._leave()
             return False
         job.phase = StepPhase.BETWEEN_STEPS
@@ -125,7 +131,7 @@ class Driver:
         self._save_if_suspect()
         self._page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
         self.draws.begin_step(progress.step)
-        if manager.size > 1:
+        if manager.processes > 1:
             self.draws.mark()
         return self.step
 
@@ -154,6 +160,7 @@ class Driver:
         if not 0 <= weight < math.inf:
             raise UsageError(f"the weight must be finite and not negative, and is {weight}")
         if weight == 0:
+            current.attempt.pass_over(loss)
             return
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise UsageError("step.backward takes the micro-batch's mean loss, a one-value tensor")
@@ -188,7 +195,7 @@ class Driver:
         step.began_at += current.lost_seconds
         self._pass, self._pace, job.phase = None, current.pace, StepPhase.COMMITTED
         self.draws.end_pass(step.index, step.passes)
-        if self._manager.size > 1:
+        if self._manager.processes > 1:
             self.draws.mark()
         step.passes += 1
         hooks.run_on_the_sum(self._state.parameters.values())
@@ -235,8 +242,10 @@ class Driver:
         self._page.show_activity(Activity.UNTIMED)
         self.feed.close()
         self.draws.close()
+        self._held.close()
 
     def save_mid_step(self) -> None:
+        """All processes of the replica call it."""
         if self._manager.rank == 0 and self.step and self._job.is_savable():
             with self._page.doing(Activity.UNTIMED):
                 self._manager.checkpoints.save()
@@ -254,7 +263,8 @@ class Driver:
     def before_optimizer_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         if self.step:
             self.require_outside("optimizer.step()")
-            if self._manager.rank == 0 and not has_closure:
+            self._state.reshard()
+            if self._manager.leads and not has_closure:
                 record = self.step.record
                 may_be_idle = record is not None and not record.tally.weight
                 self._guards.on_optimizer_step(optimizer, may_be_idle=may_be_idle)
@@ -286,7 +296,8 @@ class Driver:
 
     def _save_if_suspect(self) -> None:
         assignment = self._manager.link.assignment
-        if assignment and assignment.save_at == self._job.progress.step:
+        is_suspect = assignment is not None and assignment.save_at == self._job.progress.step
+        if self._manager.rank == 0 and self._manager.shards.any("beginning a step", is_suspect):
             self.save_mid_step()
 
     def _close_step(self) -> StepState:

@@ -23,7 +23,7 @@ from shoal.training.data.loader import Fetcher, Loader, LoadRequest
 from shoal.training.data.parts import Part
 from shoal.training.data.samplers import Sampler
 from shoal.training.data.stream_reader import StreamReader
-from shoal.training.replica.manager import RedoError
+from shoal.training.replica.manager import RedoError, ReplicaManager
 from shoal.training.state.buffers import Buffers
 from shoal.training.state.encoded import Encoded
 
@@ -87,12 +87,13 @@ def _spread(
 
     with contextlib.ExitStack() as stack:
         stack.callback(loader.close)
+        stack.callback(job.state.reshard)
         stack.enter_context(job.evaluating())
         stack.enter_context(seeding.preserved())
         buffers.remember()
         while True:
             requests, order = _requests(data, calls.seed)
-            own = itertools.islice(enumerate(requests), manager.rank, limit, manager.size)
+            own = _deal(itertools.islice(enumerate(requests), limit), manager)
             waiting: Iterable[tuple[int, LoadRequest]] = (
                 task for task in own if task[0] not in done
             )
@@ -108,6 +109,14 @@ def _spread(
             topic = Evaluating(job.progress.step, length, data.batch_size, order, combine is list)
             with contextlib.suppress(RedoError):
                 return manager.run_round(topic, done, decide, (dict[int, kinds[0]], kinds[1]))  # type: ignore[valid-type]
+
+
+def _deal(tasks: Iterator[R], manager: ReplicaManager) -> Iterator[R]:
+    """The processes of a replica must take equally many, so the last may repeat the first's."""
+    shard, shards = manager.shards.rank, manager.shards.size
+    waves = iter(lambda: list(itertools.islice(tasks, shards)), [])
+    for wave in itertools.islice(waves, manager.rank, None, manager.size):
+        yield wave[shard if shard < len(wave) else 0]
 
 
 def _requests(data: Data, seed: int) -> tuple[Iterable[LoadRequest], int]:

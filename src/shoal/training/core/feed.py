@@ -73,8 +73,8 @@ class Feed(ABC):
     def seek(self) -> None:
         """To the job's current step."""
 
-    def positions_after(self, share: range) -> list[StreamPosition]:
-        return []
+    def positions_after(self, share: list[int]) -> dict[int, StreamPosition]:
+        return {}
 
     def order_so_far(self) -> str:
         """The digest of a sampler's order up to the job's current step."""
@@ -103,7 +103,7 @@ class Feed(ABC):
         return [len(self._part(index)) for index in range(self.micro_batches)]
 
     def request_to_check(self, repeat: int) -> LoadRequest | None:
-        return self.request(0, repeat) if self._manager.rank == 0 or self._progress.exact else None
+        return self.request(0, repeat) if self._manager.leads or self._progress.exact else None
 
     def reload(self, request: LoadRequest) -> Reload:
         return self._calls.data_check.reload(self._loader, request)
@@ -133,7 +133,8 @@ class Feed(ABC):
             if not (share := manager.plan(count, can_move=self.can_rebalance).shares[manager.rank]):
                 return
             common = ((_COMMON, index) for index in self._spec.common if index < count)
-            own = itertools.product(range(max(self.loads_per_step, repeat + 1)), share)
+            turns = [t if t in share else t - manager.shards.rank for t in manager.turns(share)]
+            own = itertools.product(range(max(self.loads_per_step, repeat + 1)), turns)
             for place in itertools.chain(common, own):
                 if place > after and (part := part_of(place[1])):
                     yield self._request(step, place[1], part, place[0])
@@ -256,13 +257,13 @@ class _StreamsFeed(Feed):
         self._positions = positions
         self.first_index = next(i for i, p in enumerate(positions) if not p.has_ended)
 
-    def positions_after(self, share: range) -> list[StreamPosition]:
+    def positions_after(self, share: list[int]) -> dict[int, StreamPosition]:
         offset = self._progress.offset
-        return [self._streams.position_after(i, offset, self._positions[i]) for i in share]
+        return {i: self._streams.position_after(i, offset, self._positions[i]) for i in share}
 
     def request_to_check(self, repeat: int) -> LoadRequest | None:
         """Only the leader has that stream."""
-        request = self.request(0, repeat) if self._manager.rank == 0 else None
+        request = self.request(0, repeat) if self._manager.leads else None
         return request if request and request.part else None
 
     def _open(self) -> OpenStreams:

@@ -26,6 +26,7 @@ from shoal.training.core.draws import Draws
 from shoal.training.core.feed import Feed
 from shoal.training.core.forecast import Forecast, Kind
 from shoal.training.core.tally import Tally
+from shoal.training.core.waves import WaveAttempt
 from shoal.training.replica.manager import RedoError
 from shoal.training.state.buffers import Buffers
 from shoal.training.state.encoded import Encoded
@@ -92,6 +93,7 @@ class Pass:
         """Micro-batches that wait for their turn."""
         self.micro_batch: MicroBatch | None = None
         """The one in hand."""
+        self._turn = 0
         self.pace = 0.0
         self.lost_seconds = 0.0
         self._computing = contextlib.ExitStack()
@@ -103,7 +105,7 @@ class Pass:
         # A write through `.data` leaves no mark. Reading values waits for a GPU, so it is rare.
         watched = state.parameters.items() if step.is_inspected else ()
         self._values = {name: sample(p).clone() for name, p in watched if is_dense(p)}
-        self._drawn = draws.since_mark() if self._manager.size > 1 else {}
+        self._drawn = draws.since_mark() if self._manager.processes > 1 else {}
         buffers.remember()
         self._begin_attempt()
 
@@ -112,7 +114,10 @@ class Pass:
         if not self._has_begun:
             self._begin_computing()
         if self.micro_batch:
-            self._finish_micro_batch(self.micro_batch.index)
+            self._finish_micro_batch(self._turn)
+        if self.attempt.must_begin_again:
+            self._begin_attempt()
+            self._begin_computing()
         while not self._manager.has_lost_a_member() and (index := next(self._indices, -1)) >= 0:
             if self._take(index):
                 return self.micro_batch
@@ -125,12 +130,12 @@ class Pass:
         unless it `only_reads` them."""
         done: dict[int, Encoded] = {}
         while True:
-            for index in self.attempt.share:
-                if index not in done and (micro_batch := self._take(index)):
-                    done[index] = compute(micro_batch.data)
+            for turn in self.attempt.turns:
+                if turn not in done and (micro_batch := self._take(turn)):
+                    done[micro_batch.index] = compute(micro_batch.data)
                     self.close()
                     if only_reads:
-                        self._loaded[index] = micro_batch.data
+                        self._loaded[micro_batch.index] = micro_batch.data
                     else:
                         self.restore_buffers()
             self._page.clear_micro_batch()
@@ -141,6 +146,8 @@ class Pass:
                     Gathering(self._topic.step), done, merge, (kind, kind)
                 )
             except RedoError:
+                if self._manager.shards.size > 1:  # The new waves are not the old ones.
+                    done.clear()
                 continue
             finally:
                 self._begin_attempt()
@@ -174,6 +181,7 @@ class Pass:
             self._begin_attempt()
             return None
         record, tally = verdict.record, verdict.record.tally.unpack()
+        self._job.state.reshard()
         attempt.publish(record, tally.sparse)
         if record.buffers:
             self._buffers.adopt(record.buffers)
@@ -199,13 +207,17 @@ class Pass:
                     "parameters outside that loop"
                 )
 
-    def _take(self, index: int) -> MicroBatch | None:
+    def _take(self, turn: int) -> MicroBatch | None:
         """None if its stream has ended."""
         self._page.show_activity(Activity.LOADING_DATA)
         with record_function("shoal.load"):
-            step, request = self._topic.step, self._feed.request(index, self.repeat)
-            if not request.part:
+            step, self._turn = self._topic.step, turn
+            request = self._feed.request(turn, self.repeat) if turn in self.attempt.share else None
+            index = self.attempt.take_turn(turn, has_data=bool(request and request.part))
+            if index is None:
                 return None
+            if request is None or index != turn:
+                request = self._feed.request(index, self.repeat)
             self._page.show_micro_batch(step, index, request.part.numbers)
             is_loaded = index in self._loaded
             data = self._loaded.pop(index) if is_loaded else self._feed.load(request, index)
@@ -217,10 +229,12 @@ class Pass:
 
     def _begin_attempt(self) -> None:
         memory = self._calls.workspace.prepare(self._job.state.trainable())
-        self.attempt: Attempt = Attempt(
+        sharding = self._calls.sharding
+        make = functools.partial(WaveAttempt, sharding) if sharding.is_used else Attempt
+        self.attempt: Attempt = make(
             self._manager, self._guards, memory, self._feed, is_a_mean=self._is_a_mean
         )
-        self._indices: Iterator[int] = iter(self.attempt.share)
+        self._indices: Iterator[int] = iter(self.attempt.turns)
         self._kind: Kind = self._topic.number, self.attempt.layout.checksum
         self._has_begun = False
 
@@ -250,9 +264,10 @@ class Pass:
                 manager.run_round(self._topic, None, offer, kinds, adopt)
 
     def _finish_micro_batch(self, index: int) -> None:
+        is_own = self.micro_batch is not None and self.micro_batch.index == index
         self.close()
         self.check_no_gradients()
-        if index == self._feed.first_index:
+        if is_own and index == self._feed.first_index:
             self.attempt.buffers = self._buffers.take_changes()
         else:
             self._buffers.restore()
@@ -282,7 +297,7 @@ class Pass:
         """On the leader."""
         manager, plan = self._manager, self.attempt.plan
         self._guards.compare([report.conditions for report in reports])
-        paces = [report.pace for report in reports]
+        paces = [report.pace for report in reports[:: manager.shards.size]]
         schedule = Schedule(
             manager.balancer.observe(plan.root[1], paces) if self._feed.can_rebalance else None,
             self._calls.auditor.is_due(),
@@ -299,5 +314,5 @@ class Pass:
         self._calls.data_check.is_due = schedule.reload
         if schedule.paces and is_same_group:
             self._manager.paces = schedule.paces
-        if self._manager.rank:
+        if not self._manager.leads:
             self._manager.checkpoints.saver.age = schedule.checkpoint_age

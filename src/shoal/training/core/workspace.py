@@ -7,12 +7,15 @@ from shoal.common import linux
 from shoal.distributed.layout import BufferPool, Layout
 from shoal.errors import UsageError
 from shoal.training.core.forecast import Forecaster
+from shoal.training.shards.sharding import Sharding
+from shoal.training.state.shards import local
 
 _KEPT_LAYOUTS = 4
 
 
 class Workspace:
-    def __init__(self) -> None:
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
         self.forecaster = Forecaster()
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._pool = BufferPool(torch.device("cpu"))
@@ -28,7 +31,8 @@ class Workspace:
                 )
             if len(self._layouts) == _KEPT_LAYOUTS or self._pool.device != device:
                 self._layouts, self._pool = {}, BufferPool(device)
-            self._layouts[key] = Layout(parameters, device)
+            own = [p if local(p) is p else local(p).detach() for p in parameters]
+            self._layouts[key] = Layout(own, device, self._sharding.unit_numbers(parameters))
         return self._layouts[key], self._pool
 
     def warm_up(self, parameters: list[Tensor]) -> None:
@@ -36,7 +40,7 @@ class Workspace:
         layout, pool = self.prepare(parameters)
         pool.take(1, layout)[0].memory.zero_()
         if pool.device.type == "cpu":  # Freed at once, these leave the heap ready for gradients.
-            small = [p for p in parameters if p.nbytes < linux.LARGEST_KEPT_BLOCK]
+            small = [p for p in layout.parameters if p.nbytes < linux.LARGEST_KEPT_BLOCK]
             _ = [torch.zeros_like(parameter) for parameter in small * 4]
 
     def reset(self) -> None:

@@ -15,7 +15,9 @@ _TIME_SHARE = 1 / 300
 
 class _Statement(Struct):
     signature: Signature
-    digests: dict[str, int]
+    digests: dict[str, int] = {}
+    shard_digests: dict[str, int] = {}
+    """Only the same shard of another replica has the same ones."""
 
 
 class Auditor:
@@ -24,22 +26,28 @@ class Auditor:
         self._next_at = 0.0
 
     def is_due(self) -> bool:
-        return self._manager.size > 1 and time.monotonic() >= self._next_at
+        return self._manager.processes > 1 and time.monotonic() >= self._next_at
 
     def try_audit(self, topic: AnyTopic | None = None) -> bool:
         """One round, and False if the group changed before it committed. What was tracked just now
         takes the leader's values; any other difference is the script's doing, and an error."""
         manager, job = self._manager, self._manager.job
         began_at = time.thread_time()
-        digests = job.state.snapshot(with_attributes=False).digests() if manager.size > 1 else {}
+        statement = _Statement(job.signature)
+        if manager.processes > 1:
+            snapshot = job.state.snapshot(with_attributes=False)
+            digests = statement.digests = snapshot.digests()
+            statement.shard_digests = {
+                key: digests.pop(key) for key in snapshot.outline.sharded_names()
+            }
 
         def copy(names: list[str]) -> None:
             if names:
-                manager.transfer.copy_from_leader(
-                    manager.group, list(range(1, manager.size)), names, None
-                )
+                if manager.rank == 0:
+                    manager.transfer.copy_among_shards(names)
+                others = list(range(1, manager.size))
+                manager.transfer.copy_from_leader(manager.group, others, names, None)
 
-        statement = _Statement(job.signature, digests)
         topic = topic or Auditing(job.progress.step, job.progress.call)
         try:
             manager.run_round(topic, statement, self._to_copy, (_Statement, list[str]), copy)
@@ -53,19 +61,24 @@ class Auditor:
         progress, lead = self._manager.job.progress, statements[0]
         ignoring = () if progress.exact else DIGESTS
         names = set()
-        for rank, other in enumerate(statements[1:], start=1):
-            where = f"on rank {rank}", "on the leader"
+        shards = self._manager.shards.size
+        for number, other in enumerate(statements[1:], start=1):
+            rank, shard = divmod(number, shards)
+            who = f"{rank}" + f" (shard {shard})" * (shards > 1)
+            where = f"on rank {who}", "on the leader"
             if difference := first_difference(other.signature, lead.signature, where, ignoring):
                 raise ShoalError(difference)
-            for key in lead.digests | other.digests:
-                if lead.digests.get(key) == other.digests.get(key):
+            ours = lead.digests | statements[shard].shard_digests
+            theirs = other.digests | other.shard_digests
+            for key in ours | theirs:
+                if ours.get(key) == theirs.get(key):
                     continue
                 name = key.partition(".")[0]
                 # Unlike platforms drift by rounding, through no fault of the script's.
                 if name not in progress.newly_tracked and progress.exact:
                     raise ShoalError(
                         f"the replicas have drifted apart: by step {progress.step}, {key} differs "
-                        f"between ranks 0 and {rank}. Change tracked state alike on every replica, "
+                        f"between ranks 0 and {who}. Change tracked state alike on every replica, "
                         "never in leader-only code or by a replica's own loss"
                     )
                 names.add(name)

@@ -32,6 +32,7 @@ class CheckpointManager:
         self.untried_edit: tuple[Edit, int] | None = None
         """One that was applied, and the step at which it was."""
         self._job, self._outputs, self._link, self._note = job, outputs, link, link.note
+        self._shards = job.shards
         self._origin = os.environ.get(START_VARIABLE, "")
         self._found: tuple[Group, Checkpoint | None] | None = None
 
@@ -57,10 +58,12 @@ class CheckpointManager:
             self.saver.saved = None
             self.save_or_fail()  # The other job may prune it.
         self.saver.age = 0.0
-        self._outputs.rewind_metrics(self._job.progress.step)
+        if self._shards.rank == 0:
+            self._outputs.rewind_metrics(self._job.progress.step)
 
     def check_output(self) -> None:
-        check_output(self.saver.store, self._job.state.expected_bytes())
+        if self._shards.rank == 0:
+            check_output(self.saver.store, self._job.state.expected_bytes() * self._shards.size)
 
     def save(self, name: str = "") -> bool:
         """Whether the state is now in a checkpoint."""
@@ -85,7 +88,7 @@ class CheckpointManager:
                     f"{self.saver.trouble}. Mend that, and resume from the checkpoint before"
                 )
             self._link.report_saving(self.saver.trouble, is_blocked=True)
-            if pause(next(pauses)):
+            if self._any(bool(pause(next(pauses)))):
                 self._link.report_saving(self.saver.trouble)
                 return False
             if not is_told:
@@ -98,27 +101,31 @@ class CheckpointManager:
 
     def save_unless_another_has(self) -> None:
         progress = self._job.progress
-        if not self.saver.store.holds((progress.step, progress.call), progress.timeline):
+        if self._any(not self.saver.store.holds((progress.step, progress.call), progress.timeline)):
             self.save()
 
     def save_if_due(self) -> bool:
         """False if the weights turn out not to be finite."""
-        if self.saver.is_due(self._job.progress.step):
+        if self._shards.first("beginning a step", self.saver.is_due(self._job.progress.step), bool):
             return self.save_in_background()
         if self.saver.wants_room(self._job.progress.step):
             self.saver.reserve_room(self._job.state.snapshot().outline)
         return True
 
     def save_in_background(self) -> bool:
-        if self._job.state.find_non_finite():  # They would push the finite ones out.
+        if self._any(bool(self._job.state.find_non_finite())):  # It would push sound ones out.
             return False
         if checkpoint := self._unsaved():
             self.saver.save_in_background(checkpoint)
         return True
 
+    def _any(self, is_so: bool) -> bool:
+        """The processes of a replica save together or not at all."""
+        return self._shards.any("deciding on a checkpoint", is_so)
+
     def _unsaved(self, name: str = "") -> Checkpoint | None:
         job = self._job
-        if self.saver.saved == (job.progress.step, job.progress.call) and not name:
+        if not (name or self._any(self.saver.saved != (job.progress.step, job.progress.call))):
             return None
         progress, snapshot = copy.deepcopy(job.progress), job.state.snapshot()
         return Checkpoint(
@@ -135,7 +142,9 @@ class CheckpointManager:
             )
         if checkpoint is None and origin:
             location, folder = start_point.locate(origin)
-            if checkpoint := CheckpointStore(location).load_newest(self._note, folder):
+            if checkpoint := CheckpointStore(location, store.shards).load_newest(
+                self._note, folder
+            ):
                 checkpoint.progress.timeline, checkpoint.progress.origin = 0, origin
         return checkpoint
 

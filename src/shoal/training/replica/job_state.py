@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 
+from shoal.distributed.shard_group import ShardGroup
 from shoal.errors import ShoalError
 from shoal.training.state.frozen import FrozenWeights
 from shoal.training.state.opening import Opening
@@ -26,8 +27,16 @@ class StepPhase(Enum):
 
 
 class JobState:
-    def __init__(self, state: TrackedState, platform: str, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        state: TrackedState,
+        platform: str,
+        note: Callable[[str], None],
+        shards: ShardGroup | None = None,
+    ) -> None:
         self.state = state
+        self.shards = shards or ShardGroup()
+        """The processes that hold it together."""
         self.platform = platform
         self.progress = Progress()
         self.phase = StepPhase.OUTSIDE_A_LOOP
@@ -43,9 +52,10 @@ class JobState:
 
     def is_savable(self) -> bool:
         """Whether the state is, just now, one that a checkpoint may hold."""
+        is_so = self.phase is StepPhase.BETWEEN_STEPS
         if self.opening and self.phase is not StepPhase.EVALUATING:
-            return self.opening.is_untouched(has_computed=self.phase is not StepPhase.OPEN)
-        return self.phase is StepPhase.BETWEEN_STEPS
+            is_so = self.opening.is_untouched(has_computed=self.phase is not StepPhase.OPEN)
+        return not self.shards.any("saving in mid-step", not is_so)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import (
     Assignment,
     FromReplica,
+    Introduction,
     Mode,
     Note,
     Orphaned,
@@ -48,6 +49,7 @@ class Link:
         self.assignment: Assignment | None = Assignment(1, 0, 1, ("", 0))
         self.replica_status = ReplicaStatus()
         self.is_orphaned = False
+        self._introduction: Introduction | None = None
         self.progress_page = progress_page.ProgressPage(bytearray(progress_page.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         """Runs on the thread that received it."""
@@ -89,6 +91,11 @@ class Link:
             else:
                 wait_for_wakeup(self._news)
         return assignment
+
+    def wait_for_introduction(self) -> Introduction:
+        while self._introduction is None:
+            wait_for_wakeup(self._news)
+        return self._introduction
 
     def pause(self, seconds: float, unless: Callable[[Assignment], bool]) -> bool:
         """Returns whether it was cut short."""
@@ -142,8 +149,10 @@ class Link:
 
         return wait
 
-    def _receive(self, message: Assignment | Orphaned) -> None:
-        if isinstance(message, Orphaned):
+    def _receive(self, message: Assignment | Orphaned | Introduction) -> None:
+        if isinstance(message, Introduction):
+            self._introduction = message
+        elif isinstance(message, Orphaned):
             self.is_orphaned, self._stranded = message.is_so, _STRANDED_AFTER
         else:
             self.assignment = message
@@ -202,7 +211,8 @@ class AgentLink(Link):
         self.assignment = None
         self.progress_page = progress_page.ProgressPage(map_segment(config.progress_page))
         self._agent = Connection.dial(config.agent, config.token, wait_at_most(None))
-        self._agent.send((config.slot, config.launch))
+        self._agent.send(config.launch)
+        self._is_first = config.shard == 0
         self._sending = threading.Lock()
         self._signalled = os.eventfd(0, os.EFD_CLOEXEC)
         self._wants_to_leave = False
@@ -215,7 +225,10 @@ class AgentLink(Link):
             self._agent.send(self.replica_status)
 
     def note(self, text: str) -> None:
-        self.pass_on(Note(text))
+        if self._is_first:
+            self.pass_on(Note(text))
+        else:  # Most often the replica's first process says the same.
+            super().note(text)
 
     def pass_on(self, message: FromReplica) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -241,6 +254,6 @@ class AgentLink(Link):
                     wait_for_wakeup(self._signalled)
                     self.publish()
                 else:
-                    self._receive(self._agent.receive(Assignment | Orphaned))
+                    self._receive(self._agent.receive(Assignment | Orphaned | Introduction))
         if not self._closed:  # Without its agent a replica is dead to the job, and must not act.
             os._exit(1)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from msgspec.structs import replace
 
 from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
@@ -23,7 +24,7 @@ from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.replica.precopy import PrecopySource
-from shoal.training.replica.quorum import Outcome, Quorum, QuorumRequest, decide_quorum
+from shoal.training.replica.quorum import Outcome, Quorum, QuorumRequest, decide_sharded_quorum
 from shoal.training.replica.state_transfer import StateTransfer
 from shoal.training.state.progress import Progress
 
@@ -49,7 +50,7 @@ class ReplicaManager:
         peer_listener: PeerListener | None,
     ) -> None:
         self.link = link
-        self.job, self.checkpoints = job, checkpoints
+        self.job, self.checkpoints, self.shards = job, checkpoints, job.shards
         self.transfer = StateTransfer(job, checkpoints, link)
         self.holds_state = False
         self.departed = False
@@ -59,7 +60,9 @@ class ReplicaManager:
         self.balancer = Balancer(1)
         self.micro_batches = 0
         self._peer_listener = peer_listener
-        self._precopy = PrecopySource(job.state, peer_listener) if peer_listener else None
+        # A newcomer is told only where the leader's first process listens.
+        self._visited = peer_listener if self.shards.size == 1 else None
+        self._precopy = PrecopySource(job.state, self._visited) if self._visited else None
         self._host = ""
         self._generation = 0
         self._mode = Mode.TRAIN
@@ -72,10 +75,21 @@ class ReplicaManager:
         self._briefed = False
         self._call = 0
         self._streams = False
-        link.on_stranded = self._rescue
+        if self.shards.size == 1:  # One process cannot save a sharded state by itself.
+            link.on_stranded = self._rescue
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first process of rank 0."""
+        return self.rank == self.shards.rank == 0
+
+    @property
+    def processes(self) -> int:
+        return self.size * self.shards.size
 
     @property
     def group(self) -> Group:
+        """Of this process, and the same shard of each other replica."""
         assert self._group is not None
         return self._group
 
@@ -101,6 +115,12 @@ class ReplicaManager:
         order = self._communicator.order if self._communicator and can_move else ()
         return make_plan(micro_batches, self.paces, order)
 
+    def turns(self, share: range) -> range:
+        """This process's micro-batches. All of a replica's have equally many, so the last may lie
+        beyond the share."""
+        shard, shards = self.shards.rank, self.shards.size
+        return range(share.start + shard, share.stop + shard, shards)
+
     def close_communicator(self) -> None:
         if self._communicator:
             self._communicator.close()
@@ -122,7 +142,7 @@ class ReplicaManager:
                 if get_ready:
                     get_ready()
                 if self._peer_listener:
-                    self.transfer.take_stock(self._peer_listener)
+                    self.transfer.take_stock(self._visited)
                 self.link.publish(phase=Phase.READY)
             with self.link.progress_page.doing(Activity.WAITING):
                 self._try_for_quorum(time.monotonic(), prepared=False, between_steps=True)
@@ -153,12 +173,14 @@ class ReplicaManager:
         try:
             with self.link.progress_page.doing(Activity.WAITING):
                 ballot = heard_of_change, report
-                change, verdict = self.group.agree(topic, ballot, with_flag, flagged)
+                change, verdict = self.shards.agree_with(
+                    self.group, topic, ballot, with_flag, flagged
+                )
                 with self.link.expecting_progress("the exchange"):
                     if finish:
-                        finish(verdict)
+                        self._together(lambda: finish(verdict))
                     prepared = True
-                    self.group.barrier()
+                    self._together(self._vote)
         except ConnectionError as error:
             self._recover(error, began_at, prepared=prepared)
             if self.round == number:
@@ -183,13 +205,23 @@ class ReplicaManager:
 
     def has_lost_a_member(self) -> bool:
         """Once true, it stays so until this replica regroups."""
-        return (latest := self.link.assignment) is not None and self._generation in latest.void
+        is_void = (latest := self.link.assignment) is not None and self._generation in latest.void
+        return self.shards.any("between micro-batches", is_void)
 
     def check_group(self, began_at: float) -> None:
         """Raises RedoError if the work in hand is for a group that has lost a member."""
         if self.has_lost_a_member():
             self._recover(ConnectionAbortedError("a member was lost"), began_at, prepared=False)
             raise RedoError
+
+    def _vote(self) -> None:
+        """A replica has one, which its first process casts once all of them hold the result."""
+        if self.shards.rank == 0:
+            self.group.barrier()
+
+    def _together(self, work: Callable[[], V]) -> V:
+        """If the group breaks for one of this replica's processes, it does for all."""
+        return self.shards.all_or_none(work, on_failure=self.disconnect)
 
     # Planned changes.
 
@@ -244,7 +276,8 @@ class ReplicaManager:
         return assignment.generation > self._generation
 
     def _has_newer_orders(self) -> bool:
-        return self.link.assignment is not None and self._is_newer(self.link.assignment)
+        has_them = self.link.assignment is not None and self._is_newer(self.link.assignment)
+        return self.shards.any("between steps", has_them)
 
     def _recover(self, error: ConnectionError, began_at: float, *, prepared: bool) -> None:
         self.link.progress_page.clear_micro_batch()
@@ -285,7 +318,10 @@ class ReplicaManager:
                 {} if self.holds_state else self.transfer.frozen,
                 self.transfer.copies.digests,
             )
-            quorum = group.agree(Regrouping(), request, decide_quorum, (QuorumRequest, Quorum))
+            decide = functools.partial(decide_sharded_quorum, shards=self.shards.size)
+            kinds = QuorumRequest, list[Quorum]
+            quorums = self.shards.agree_with(group, Regrouping(), request, decide, kinds)
+            quorum = quorums[self.shards.rank]
             logger.debug(
                 "rank %d of %d has a quorum to %s", group.rank, group.size, quorum.outcome.value
             )
@@ -293,7 +329,9 @@ class ReplicaManager:
                 self._stand_by(quorum, group.rank)
                 return False
             if quorum.progress:
-                self.transfer.admit(group, quorum, holds_state=self.holds_state)
+                self._together(
+                    lambda: self.transfer.admit(group, quorum, holds_state=self.holds_state)
+                )
         except ConnectionError as error:
             self._give_up(str(error))
             return False
@@ -306,18 +344,47 @@ class ReplicaManager:
         return self.job.progress if self.holds_state else self.checkpoints.find_start(group)
 
     def _form(self) -> Group:
-        assignment = self.link.wait_for(
-            lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None),
-            if_orphaned=self._rescue,
-        )
+        assignment = self._await_assignment()
         if assignment.dismissed:
             self.depart()
         self._generation, self._mode = assignment.generation, assignment.mode
         self._host = assignment.host
-        self._group = Group.form(
-            assignment, self._peer_listener, self.link.wait_unless(self._is_newer)
+        if self.shards.size == 1:
+            return self._connect(assignment)
+        # The first processes meet where the coordinator says, and tell the others where to.
+        assert self._peer_listener is not None
+        ports = self.shards.gather("connecting", self._peer_listener.port, int)
+        is_first = self.shards.rank == 0
+        ports = self._together(
+            lambda: self._connect(assignment).share(ports, list[int])[0] if is_first else []
         )
+        port = self.shards.first("connecting", ports, list[int])[self.shards.rank]
+        own = replace(assignment, hub=(assignment.hub[0], port))
+        return self._together(lambda: self._group or self._connect(own))
+
+    def _connect(self, assignment: Assignment) -> Group:
+        wait = self.link.wait_unless(self._is_newer)
+        self._group = Group.form(assignment, self._peer_listener, wait)
         return self._group
+
+    def _await_assignment(self) -> Assignment:
+        """The one that the replica's first process has. None tells the others to help it save."""
+        tell = functools.partial(self.shards.first, "regrouping", kind=Assignment | None)
+
+        def rescue() -> None:
+            tell(None)
+            self._rescue()
+
+        if self.shards.rank == 0:
+            assignment = self.link.wait_for(
+                lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None),
+                if_orphaned=rescue,
+            )
+            tell(assignment)
+            return assignment
+        while (told := tell(None)) is None:
+            self._rescue()
+        return told
 
     def _rescue(self) -> None:
         """With a peer missing and no coordinator, this may be the last copy of the state."""

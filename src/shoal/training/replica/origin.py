@@ -8,25 +8,29 @@ import socket
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import torch
 
+from shoal.common.control.connection import wait_at_most
 from shoal.common.control.messages import (
     QUIET_STACK_SIGNAL,
     REPLICA_VARIABLE,
     STACK_SIGNAL,
+    Assignment,
     Failure,
     Phase,
     ReplicaConfig,
 )
 from shoal.common.job import output
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE
+from shoal.common.network import EVERY_INTERFACE, LOOPBACK
 from shoal.distributed.devices import find_accelerator
 from shoal.distributed.group import PeerListener
 from shoal.distributed.rendezvous import static
+from shoal.distributed.shard_group import ShardGroup
 from shoal.errors import ShoalError
 from shoal.training.outputs import Outputs
 from shoal.training.replica.link import AgentLink, FixedLink, Link
@@ -42,6 +46,9 @@ class Origin:
     forecast: tuple[int, int]
     """The rank and size, until this replica joins a group."""
     device: torch.device
+    shards: ShardGroup = field(default_factory=ShardGroup)
+    savers: ShardGroup = field(default_factory=ShardGroup)
+    """The same processes, for the threads that write checkpoints."""
 
     @property
     def must_claim_output(self) -> bool:
@@ -98,7 +105,21 @@ def _under_an_agent(config: ReplicaConfig) -> Origin:
         )
     is_at_hand = config.output_is_shared and not output.is_url(config.output_dir)
     outputs = Outputs(config.output_dir, Path(config.local_dir), link, writes_metrics=is_at_hand)
-    return Origin(link, peer_listener, outputs, (config.rank, config.world_size), device)
+    groups = (_meet_the_shards(config, link, peer_listener, number) for number in (-2, -1))
+    return Origin(link, peer_listener, outputs, (config.rank, config.world_size), device, *groups)
+
+
+def _meet_the_shards(
+    config: ReplicaConfig, link: Link, listener: PeerListener, generation: int
+) -> ShardGroup:
+    """They connect as the replicas of a generation do, under a number before all real ones."""
+    if config.shards == 1:
+        return ShardGroup()
+    host = LOOPBACK if config.listen_host == EVERY_INTERFACE else config.listen_host
+    place = Assignment(
+        generation, config.shard, config.shards, (host, link.wait_for_introduction().port)
+    )
+    return ShardGroup(config.shard, config.shards, listener.connect(place, wait_at_most(None)))
 
 
 def _forget(*variables: str) -> None:

@@ -8,6 +8,7 @@ and everyone else holds its result, untouched, and commits too.
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.errors import ShoalError
 from shoal.training.state.progress import DIGESTS, Progress, Signature, first_difference
@@ -109,6 +110,17 @@ def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
         frozen=frozen,
         copied=copied,
     )
+
+
+def decide_sharded_quorum(requests: list[QuorumRequest], shards: int) -> list[Quorum]:
+    """One for each shard, from the requests of all processes. They differ only in what the
+    newcomers need not be sent."""
+    replicas = [requests[start : start + shards] for start in range(0, len(requests), shards)]
+    quorum = decide_quorum(
+        [replace(own[0], is_overwritten=any(r.is_overwritten for r in own)) for own in replicas]
+    )
+    frozen = (_common([replicas[n][k].frozen for n in quorum.newcomers]) for k in range(1, shards))
+    return [quorum, *(replace(quorum, frozen=digests) for digests in frozen)]
 
 
 def _common(digests: list[dict[str, int]]) -> dict[str, int]:

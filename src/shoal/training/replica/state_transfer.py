@@ -38,11 +38,12 @@ class StateTransfer:
         self.copies = Copies()
         self._job, self._checkpoints, self._link = job, checkpoints, link
 
-    def take_stock(self, listener: PeerListener) -> None:
+    def take_stock(self, listener: PeerListener | None) -> None:
         """For a newcomer, while nobody waits for it."""
         self.frozen = self._job.frozen.digests()
-        with self._link.progress_page.doing(Activity.UNTIMED):
-            self.copies.fetch(listener, self._link, self.frozen)
+        if listener:
+            with self._link.progress_page.doing(Activity.UNTIMED):
+                self.copies.fetch(listener, self._link, self.frozen)
 
     def admit(self, group: Group, quorum: Quorum, *, holds_state: bool) -> None:
         """Collective. A newcomer that this breaks off on still counts as having no state."""
@@ -51,6 +52,7 @@ class StateTransfer:
             self._job.progress = quorum.progress
             if group.rank == 0:
                 self._checkpoints.start_the_job()
+                self.copy_among_shards(list(self._job.state.objects))
             else:
                 self._job.check_entry(self._job.progress)
         self.copy_from_leader(group, quorum.newcomers, None, quorum)
@@ -58,6 +60,14 @@ class StateTransfer:
         group.barrier()
         if quorum.mixed_platforms:
             self._job.end_exactness(quorum.mixed_platforms if group.rank == 0 else "")
+
+    def copy_among_shards(self, names: list[str]) -> None:
+        """From a replica's first process to its others, those of the objects that are whole."""
+        shards, state = self._job.shards, self._job.state
+        if shards.size > 1:
+            whole = [name for name in names if not state.snapshot([name]).outline.sharded_names()]
+            whole = shards.first("sharing the leader's state", whole, list[str])
+            self.copy_from_leader(shards, list(range(1, shards.size)), whole, None)
 
     def copy_from_leader(
         self, group: Group, ranks: list[int], names: Collection[str] | None, quorum: Quorum | None

@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from shoal.training.state.marks import is_dense, same_bits, sample
+from shoal.training.state.shards import local
 from shoal.training.state.snapshot import Snapshot
 from shoal.training.state.tensors import raw_bytes
 from shoal.training.state.tracked import TrackedState
@@ -42,7 +43,7 @@ class FrozenWeights:
         for owner, module in self._state.modules.items():
             for key, weight in module.named_parameters(remove_duplicate=False):
                 if not weight.requires_grad and is_dense(weight):
-                    yield (owner, key), weight
+                    yield (owner, key), local(weight)
 
 
 def find_held(snapshot: Snapshot, digests: Mapping[str, int]) -> list[int]:

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.training.state.shards import local
+
 _SAMPLED = 64
 _SMALL = 1024
 
@@ -30,13 +32,15 @@ def mark(value: Any, *, by_value: bool = False) -> object:
     if isinstance(value, Tensor):
         if by_value:
             return _as_bytes(sample(value)).tolist() if is_dense(value) else None
-        return (value.data_ptr() if is_dense(value) else id(value)), value._version
+        return (local(value).data_ptr() if is_dense(value) else id(value)), value._version
     if isinstance(value, (np.ndarray, np.generic)):
         return value.flat[:: _stride(value.size)].tobytes()
     return len(value) if isinstance(value, set) else None
 
 
 def is_dense(tensor: Tensor) -> bool:
+    """Of a sharded one, this and `sample` speak of this process's part."""
+    tensor = local(tensor)
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return is_plain and not (
         tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_inference()
@@ -69,7 +73,7 @@ class Probe:
         self._views: list[list[Tensor]] = []
 
     def read(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        tensors = list(filter(is_dense, tensors))
+        tensors = list(filter(is_dense, map(local, tensors)))
         addresses = [tensor.data_ptr() for tensor in tensors]
         if addresses != self._addresses:
             alike: dict[object, list[Tensor]] = {}
@@ -102,6 +106,7 @@ def _stride(count: int) -> int:
 
 
 def sample(tensor: Tensor) -> Tensor:
+    tensor = local(tensor)
     count = min(tensor.numel(), 1) if 0 in tensor.stride() else tensor.numel()
     stride = _stride(count)
     return tensor.detach().as_strided((-(-count // stride),), (stride,))

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shoal.training.state.shards import shard_like
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -24,7 +26,17 @@ def regroup(optimizer: Optimizer, groups: list[list[str]], by_name: Mapping[str,
         group["params"][:] = [by_name[name] for name in names]
 
 
+def take_own_rows(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Of a state that was saved whole, for parameters that are sharded now."""
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        moments = state.get("state", {}).get(index, {})
+        for key, value in moments.items():
+            if isinstance(value, Tensor):
+                moments[key] = shard_like(value, parameter)
+
+
 def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    take_own_rows(optimizer, state)
     optimizer.load_state_dict(state)
     # torch casts state to its parameter's type, which the original need not have had.
     for index, parameter in enumerate(parameters_of(optimizer)):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shoal.training.state import codec
+from shoal.training.state.shards import local
 from shoal.training.state.tensors import TensorSpec, raw_bytes
 
 
@@ -42,6 +43,10 @@ class Outline(Struct):
         """Of the tracked objects. The other owners' names are not identifiers."""
         return [name for name in self.values if name.isidentifier()]
 
+    def sharded_names(self) -> set[str]:
+        """The owner, a dot and the key of each place where a shard stands."""
+        return {f"{e.owner}.{e.key}" for e in self.entries if self.specs[e.tensor].rows is not None}
+
     def tensor_names(self) -> list[str]:
         """By number, the owner, a dot and the key of the first place where a tensor stands."""
         names = {entry.tensor: f"{entry.owner}.{entry.key}" for entry in reversed(self.entries)}
@@ -60,10 +65,13 @@ class Snapshot:
         numbers: dict[object, int] = {}
 
         def keep(path: codec.Path, tensor: Tensor) -> int:
-            identity = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+            own = local(tensor)
+            # Shards with no rows have no address, and every process must count alike.
+            address = own.data_ptr() if own is tensor else own.untyped_storage()._cdata
+            identity = address, own.device, own.dtype, tensor.shape, own.stride()
             if identity not in numbers:
                 numbers[identity] = len(self.tensors)
-                self.tensors.append(tensor.detach())
+                self.tensors.append(own.detach())
                 self.outline.specs.append(TensorSpec.of(tensor))
             entry = Entry(str(path[0]), codec.label(path[1:]), numbers[identity])
             self.outline.entries.append(entry)

@@ -6,9 +6,10 @@ import mmap
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.dlpack import from_dlpack
 
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, UsageError
 
 _HUGE_PAGE = 2 << 20
 
@@ -19,12 +20,19 @@ class TensorSpec(Struct, frozen=True, array_like=True):
     on_cpu: bool = True
     strides: tuple[int, ...] | None = None
     """Of a tensor that is not contiguous. Kernels round by memory order, so it is kept."""
+    rows: int | None = None
+    """Those of the whole tensor, if `shape` is that of one process's shard."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorSpec":
+        rows = None
+        if type(tensor) is DTensor:
+            if tensor.placements != (Shard(0),):
+                raise UsageError("cannot keep a DTensor that is not split by rows; use full_tensor")
+            rows, tensor = len(tensor), tensor._local_tensor
         dense = tensor.is_contiguous()
         strides = None if dense else torch.empty_like(tensor, device="meta").stride()
-        return cls(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cpu, strides)
+        return cls(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cpu, strides, rows)
 
     def allocate(self) -> Tensor:
         """Contiguous, on the CPU, and uninitialised."""

@@ -8,12 +8,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from shoal.errors import UsageError
-from shoal.training.state import codec, optimizers, reach
+from shoal.training.state import codec, optimizers, reach, shards
 from shoal.training.state.attributes import Attributes
 from shoal.training.state.helpers import Helpers
 from shoal.training.state.marks import Identities, is_dense, mark
@@ -57,6 +58,7 @@ class TrackedState:
         """The script's other modules, such as its loss, whose attributes are carried too."""
         self._shapes: dict[str, tuple[torch.dtype, torch.Size]] = {}
         self._structure = Identities([])
+        self._sharded: list[FSDPModule] = []
         self._finite: list[str] = []
         self._reserve: dict[TensorSpec, list[Tensor]] = {}
 
@@ -83,11 +85,13 @@ class TrackedState:
     def remove(self, names: Collection[str]) -> None:
         """Between calls. Nothing of those objects is held on to."""
         self.objects = {name: obj for name, obj in self.objects.items() if name not in names}
-        self.parameters, self._shapes, self._finite = {}, {}, []
+        self.parameters, self._shapes, self._finite, self._sharded = {}, {}, [], []
         self._note_structure()
 
     def survey(self, variables: Mapping[str, Any]) -> None:
         """Called whenever a call begins, since a script may swap layers."""
+        self._sharded = shards.sharded_parts(self.modules.values())
+        self.reshard()
         nearby = reach.find(variables, nn.Module, reach.NEARBY, avoiding=(Dataset, DataLoader))
         self._nearby = {f"${path}": module for path, module in nearby.items()}
         self.parameters = self._find_parameters(must_be_held=True)
@@ -106,8 +110,15 @@ class TrackedState:
         self.attributes.release(self.modules)
         self.helpers.release()
 
+    def reshard(self) -> None:
+        """A forward pass with no backward leaves some modules with gathered weights, which no
+        optimizer would update."""
+        for module in self._sharded:
+            module.reshard()
+
     def check_parameters(self) -> None:
         """Raises if they are not those of the survey: a newcomer's script would build the old."""
+        self.reshard()
         found, is_restructured = self.parameters, self._structure.have_changed()
         if is_restructured:
             found = self._find_parameters(must_be_held=False)
@@ -132,12 +143,13 @@ class TrackedState:
         return next((name for name in self._finite if not _is_finite(self.parameters[name])), None)
 
     def expected_bytes(self) -> int:
-        """Of a checkpoint, with the moments that the optimizers have yet to make."""
+        """Of this process's part of a checkpoint, with the moments that are yet to be made."""
         size = sum(tensor.nbytes for tensor in self.snapshot().tensors)
         for optimizer in self.optimizers.values():
             for group in optimizer.param_groups if not optimizer.state else ():
                 moments = 2 if "betas" in group else bool(group.get("momentum"))
-                size += moments * sum(p.nbytes for p in group["params"] if p.requires_grad)
+                trained = (shards.local(p) for p in group["params"] if p.requires_grad)
+                size += moments * sum(parameter.nbytes for parameter in trained)
         return size
 
     def groups_of(self, optimizer: Optimizer) -> list[list[str]]:
@@ -227,6 +239,10 @@ class TrackedState:
             outline.specs[number].place(tensor, self._device) if number in adopted else tensor
             for number, tensor in enumerate(snapshot.tensors)
         ]
+        if mesh := shards.mesh_of(self.parameters.values()):
+            for number, spec in enumerate(outline.specs):
+                if spec.rows is not None:
+                    tensors[number] = shards.as_shard(tensors[number], spec.rows, mesh)
         for name, form in outline.values.items():
             try:
                 self._load(name, codec.decode(form, tensors), outline)
@@ -319,6 +335,7 @@ class _Optimized:
 
 
 def _is_finite(parameter: Tensor) -> bool:
+    parameter = shards.local(parameter)
     has_values = is_dense(parameter) and parameter.is_floating_point() and parameter.itemsize > 1
     if not has_values or not parameter.numel():
         return True

@@ -12,7 +12,7 @@ from shoal.training.adapters.effects import Effects, of_another_device
 from shoal.training.adapters.inspection import reads_argument
 from shoal.training.adapters.lightning.library import MODULES_OWN, ResultCollection, call, pl
 from shoal.training.adapters.lightning.metrics import Metrics
-from shoal.training.adapters.patching import replaced
+from shoal.training.patching import replaced
 
 Record = dict[str, Any]
 

@@ -22,11 +22,11 @@ from shoal.training.adapters.lightning.library import (
     call,
     pl,
 )
-from shoal.training.adapters.patching import replaced
 from shoal.training.adapters.virtual_devices import data_of
 from shoal.training.core import evaluation
 from shoal.training.core.draws import Draws
 from shoal.training.data import seeding
+from shoal.training.patching import replaced
 
 _STAGES = {"validate": "validation", "test": "test", "predict": "predict"}
 """As the hooks name them."""

@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from shoal.training.adapters.patching import require
+from shoal.training.patching import require
 
 VERSIONS = ">=2.6,<2.7"
 

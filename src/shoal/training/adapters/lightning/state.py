@@ -8,7 +8,7 @@ from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.carried import CarriedState
 from shoal.training.adapters.lightning.batches import LOG_OPTIONS, Batches
 from shoal.training.adapters.lightning.library import MODULES_OWN
-from shoal.training.adapters.patching import replaced
+from shoal.training.patching import replaced
 
 _OF_THE_CONNECTOR = (
     *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics"),

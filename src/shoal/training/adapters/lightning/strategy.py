@@ -15,10 +15,10 @@ from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.lightning import evaluation, fit, refusals
 from shoal.training.adapters.lightning.library import OTHER, SingleDeviceStrategy, call, pl
 from shoal.training.adapters.lightning.reporting import Reporting
-from shoal.training.adapters.patching import around
 from shoal.training.adapters.virtual_devices import PerDevice, VirtualDevices
 from shoal.training.data import seeding
 from shoal.training.data.inputs import check_count
+from shoal.training.patching import around
 
 _CURE = "ShoalStrategy(virtual_devices={})"
 _CHOSEN_SEEDS = range(2**32)

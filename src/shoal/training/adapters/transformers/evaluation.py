@@ -13,11 +13,11 @@ from accelerate.state import GradientState
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
-from shoal.training.adapters.patching import replaced
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer, data_of_prepared
 from shoal.training.adapters.virtual_devices import PerDevice
 from shoal.training.core import evaluation
 from shoal.training.core.draws import Draws
+from shoal.training.patching import replaced
 from shoal.training.state.encoded import Encoded
 
 

@@ -16,13 +16,13 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from shoal.errors import ShoalError, UsageError
 from shoal.training import clipping
 from shoal.training.adapters.fused import fuse_whole_rows_only
-from shoal.training.adapters.patching import replaced
 from shoal.training.adapters.transformers.gradients import compute_gradients
 from shoal.training.adapters.transformers.state import TrainerProgress
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer, data_of_prepared
 from shoal.training.adapters.virtual_devices import PerDevice
 from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
+from shoal.training.patching import replaced
 
 
 class TrainingLoop:

@@ -17,10 +17,10 @@ from shoal.common.spawn import hooks
 from shoal.errors import UsageError
 from shoal.training.adapters import set_up
 from shoal.training.adapters.adapter import Adapter
-from shoal.training.adapters.patching import around, replaced, require
 from shoal.training.adapters.transformers import refusals
 from shoal.training.adapters.virtual_devices import VirtualDevices
 from shoal.training.data.inputs import check_count
+from shoal.training.patching import around, replaced, require
 
 VERSIONS = ">=5.27,<6"
 _CURE = "`python -m shoal.transformers --virtual-devices {}`"

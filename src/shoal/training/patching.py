@@ -1,4 +1,4 @@
-"""Changing a framework from outside, and only the versions whose insides are known."""
+"""Changing a library from outside, and only the versions whose insides are known."""
 
 import contextlib
 import functools

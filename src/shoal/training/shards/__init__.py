@@ -1,0 +1,1 @@
+"""Replicas whose model is sharded among several processes, with FSDP2."""

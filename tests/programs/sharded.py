@@ -1,0 +1,87 @@
+"""A small transformer on sharded replicas, with the things that could make its bits depend on K.
+
+sharded.py MICRO_BATCHES [VARIANT...]
+"""
+
+import sys
+
+import rig
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.checkpoint import checkpoint
+
+import shoal
+
+micro_batches, variants = int(sys.argv[1]), set(sys.argv[2:])
+WORDS, WIDTH, LENGTH, BATCH = 23, 18, 5, 2
+"""No number of shards divides the rows evenly."""
+
+
+class Block(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(WIDTH, 2, 31, dropout=0.1, batch_first=True)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, WIDTH)
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.norm = nn.BatchNorm1d(LENGTH)
+        self.unused, self.rare = nn.Linear(WIDTH, 3), nn.Linear(WIDTH, 1)
+        self.head = nn.Linear(WIDTH, WORDS, bias=False)
+        self.head.weight = self.embedding.weight
+        self.temperature = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, words):
+        hidden = self.embedding(words)
+        for block in self.blocks:
+            is_checkpointed = "checkpointing" in variants
+            hidden = (
+                checkpoint(block, hidden, use_reentrant=False) if is_checkpointed else block(hidden)
+            )
+        if words[0, 0] % 4 == 0:  # Some micro-batches of a wave have its gradient, and some do not.
+            hidden = hidden + self.rare(hidden)
+        return self.head(self.norm(hidden)).float() * self.temperature
+
+
+def loss_of(words):
+    return nn.functional.cross_entropy(model(words).flatten(0, 1), words.roll(1, 1).flatten())
+
+
+run = rig.join(checkpoint_every=2)
+with torch.device("meta" if "meta" in variants else run.device):
+    model = Model()
+if "frozen" in variants:
+    model.blocks[0].requires_grad_(False)
+policy = MixedPrecisionPolicy(torch.bfloat16 if "bf16" in variants else None)
+for part in (*model.blocks, model):
+    run.shard(part, mp_policy=policy)
+if "meta" in variants:
+    nn.init.ones_(model.temperature)
+    nn.init.normal_(model.embedding.weight, std=0.2)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+state = {"losses": []}
+run.track(model=model, optimizer=optimizer, state=state)
+
+# Each epoch ends with a short step, whose last micro-batch is short too.
+samples = micro_batches * BATCH * 3 + 5
+generator = torch.Generator().manual_seed(1)
+data = list(torch.randint(WORDS, (samples, LENGTH), generator=generator))
+if "streams" in variants:
+    sizes = [samples // micro_batches - index % 3 * BATCH for index in range(micro_batches)]
+    stream = shoal.Streams(lambda index, count, epoch: iter(data[index::count][: sizes[index]]))
+sizes_of = {"batch_size": BATCH, "global_batch_size": BATCH * micro_batches}
+for step in rig.steps(stream if "streams" in variants else data, **sizes_of, max_steps=8):
+    for words in step:
+        rig.point("computing")
+        step.backward(loss_of(words), weight=words[0, 1] % 3 if "weights" in variants else None)
+        if "twice" in variants:
+            step.backward(loss_of(words.flip(1)), weight=words[0, 1] % 3)
+    run.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    state["losses"].append(step.loss)
+    if step.index == 4:
+        state["losses"].append(run.evaluate(data[:9], lambda b: {"loss": loss_of(b)}, batch_size=2))
+rig.finish(run.full_state_dict(model), state)
