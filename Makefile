@@ -5,23 +5,28 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-frameworks test-pretrained test-clusters test-wheel tools chaos simulate demo lint bench crds
+.PHONY: test test-frameworks test-pretrained test-clusters test-long test-wheel tools chaos simulate demo lint bench crds
 
 # More processes than cores fill the time in which a test waits for a timeout.
 test: .venv/.dev
-	$(PYTEST) -n 4 tests --ignore tests/clusters --ignore tests/frameworks
+	$(PYTEST) -n 4 -m 'not long' tests --ignore tests/clusters --ignore tests/frameworks
 
 # Their jobs fork from a template of their own, which takes a while to import the frameworks.
 test-frameworks: .venv/.dev
-	$(PYTEST) tests/frameworks
+	$(PYTEST) -m 'not long' tests/frameworks
 
 test-pretrained: .venv/.dev
 	PRETRAINED=distilbert/distilgpt2 $(BIN)/pytest -q tests/frameworks -k pretrained
 
 # This and chaos need root, and Debian or Ubuntu.
 test-clusters: tools
-	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) -n 3 tests/clusters -m 'not kubernetes'
-	$(PYTEST) tests/clusters -m kubernetes
+	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) -n 3 tests/clusters -m 'not kubernetes and not long'
+	$(PYTEST) tests/clusters -m 'kubernetes and not long'
+
+test-long: tools
+	$(PYTEST) -m long tests --ignore tests/clusters --ignore tests/frameworks
+	$(PYTEST) -m long tests/frameworks
+	$(BIN)/pytest -q -m long tests/clusters
 
 tools: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian .tools/.kubernetes
 
