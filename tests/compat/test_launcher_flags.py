@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shoal.client.request import etjob
-from shoal.common.control.messages import AgentConfig, Placement, ReplicaOrder
+from shoal.common.control.messages import AgentConfig, Placement
 from shoal.common.job.spec import JobSpec
 from shoal.common.linux import SegmentName
 from shoal.compat import ddlrun, horovodrun
@@ -94,7 +94,7 @@ def test_a_rank_is_told_only_what_is_known_of_the_hosts(line, seat, placement, e
         as_a_job(program(f"horovodrun {line} t")), "", "", 0, 0, (), (), local_index=seat
     )
     env = ReplicaEnvironment(config, 0, "", Path("out")).environment(
-        0, ReplicaOrder(placement=placement), SegmentName(0, 0, ""), SegmentName(0, 0, "")
+        0, 0, placement, SegmentName(0, 0, ""), SegmentName(0, 0, "")
     )
     names = "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"
     assert tuple(env.get(f"HOROVOD_{name}") for name in names) == expected

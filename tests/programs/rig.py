@@ -89,9 +89,13 @@ def digest(value):
 
 
 def record(**facts):
-    facts |= {"pid": os.getpid(), "worker": WORKER, "rank": run.rank, "size": run.world_size}
+    facts |= {"pid": os.getpid(), "size": run.world_size, **place()}
     with (SCRATCH / "trace").open("ab", buffering=0) as trace:
         trace.write(json.dumps(facts).encode() + b"\n")
+
+
+def place():
+    return {"worker": WORKER, "rank": run.rank, "shard": run._manager.shards.rank}
 
 
 def once(name):
@@ -103,7 +107,7 @@ def once(name):
 
 
 def point(name):
-    here = {"at": name, "step": current_step, "rank": run.rank, "worker": WORKER}
+    here = {"at": name, "step": current_step, **place()}
     for number, act in enumerate(ACTS):
         applies = all(act.get(key, value) == value for key, value in here.items())
         applies = applies and current_step > act.get("after", -2)

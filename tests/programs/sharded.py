@@ -56,6 +56,8 @@ with torch.device("meta" if "meta" in variants else run.device):
 if "frozen" in variants:
     model.blocks[0].requires_grad_(False)
 policy = MixedPrecisionPolicy(torch.bfloat16 if "bf16" in variants else None)
+if "bf16" in variants:
+    run.shard(model.norm)  # Its statistics are float32, so its weights must be.
 for part in (*model.blocks, model):
     run.shard(part, mp_policy=policy)
 if "meta" in variants:
@@ -71,11 +73,11 @@ generator = torch.Generator().manual_seed(1)
 data = list(torch.randint(WORDS, (samples, LENGTH), generator=generator))
 if "streams" in variants:
     sizes = [samples // micro_batches - index % 3 * BATCH for index in range(micro_batches)]
-    stream = shoal.Streams(lambda index, count, epoch: iter(data[index::count][: sizes[index]]))
+    stream = shoal.Streams(lambda index, count: iter(data[index::count][: sizes[index]]))
 sizes_of = {"batch_size": BATCH, "global_batch_size": BATCH * micro_batches}
 for step in rig.steps(stream if "streams" in variants else data, **sizes_of, max_steps=8):
     for words in step:
-        rig.point("computing")
+        rig.point("compute")
         step.backward(loss_of(words), weight=words[0, 1] % 3 if "weights" in variants else None)
         if "twice" in variants:
             step.backward(loss_of(words.flip(1)), weight=words[0, 1] % 3)

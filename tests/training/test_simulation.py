@@ -6,7 +6,7 @@ from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
 from shoal.training.core.overlap import Overlap
-from shoal.training.replica import manager, precopy
+from shoal.training.replica import precopy, quorum
 from tests.training.simulation import FAULTS, simulating
 
 SEEDS = range(150)
@@ -29,14 +29,14 @@ def test_a_schedule_can_be_replayed(simulate):
 
 def forgetting(field):
     """A quorum that is decided as if no replica had said that."""
-    decide = manager.decide_quorum
+    decide = quorum.decide_quorum
 
     def decide_without(requests):
         for request in requests:
             setattr(request, field, False)
         return decide(requests)
 
-    return manager, "decide_quorum", decide_without
+    return quorum, "decide_quorum", decide_without
 
 
 def without_a_barrier(self, will_write, finish=Communicator.finish_early):

@@ -63,7 +63,7 @@ spec:
                 type: integer
                 minimum: 0
                 maximum: 256
-                description: Devices per worker, with one replica on each.
+                description: Devices per worker, with one process on each.
               gpuResource:
                 type: string
                 description: What the cluster calls them. By default nvidia.com/gpu.
@@ -71,7 +71,12 @@ spec:
                 type: integer
                 minimum: 1
                 maximum: 256
-                description: CPU replicas per worker.
+                description: CPU processes per worker.
+              shards:
+                type: integer
+                minimum: 1
+                maximum: 256
+                description: Processes that shard one replica of the model.
               cpu:
                 x-kubernetes-int-or-string: true
                 description: Cores per worker.
@@ -172,6 +177,9 @@ spec:
             - rule: '(has(self.procs) ? has(oldSelf.procs) && self.procs == oldSelf.procs
                 : !has(oldSelf.procs))'
               message: procs cannot be changed; delete the job, and submit it again
+            - rule: '(has(self.shards) ? has(oldSelf.shards) && self.shards == oldSelf.shards
+                : !has(oldSelf.shards))'
+              message: shards cannot be changed; delete the job, and submit it again
             - rule: '(has(self.outputDir) ? has(oldSelf.outputDir) && self.outputDir
                 == oldSelf.outputDir : !has(oldSelf.outputDir))'
               message: outputDir cannot be changed; delete the job, and submit it
