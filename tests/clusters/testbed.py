@@ -25,6 +25,7 @@ USER, UID = "trainee", 4321
 ADDRESSES = {
     name: f"192.168.77.{10 + n}" for n, name in enumerate(("ctl", "node1", "node2", "node3"))
 }
+IPV6 = {name: f"fd00:77::{10 + n}" for n, name in enumerate(ADDRESSES)}
 PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -35,6 +36,7 @@ def system(*command, **options):
 class Host:
     def __init__(self, bed, name):
         self.bed, self.name, self.address = bed, name, ADDRESSES[name]
+        self.ipv6 = IPV6[name]
         self.namespace = f"{bed.name}-{name}"
         self.folder = bed.folder / "hosts" / name
         self.disk = self.folder / "disk"
@@ -183,7 +185,7 @@ class Testbed:
         self.python_path = f"{ROOT / 'src'}:{PROGRAMS}"
         self.hosts = {name: Host(self, name) for name in ADDRESSES}
         self.ctl, self.node1, self.node2, self.node3 = self.hosts.values()
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._undo = contextlib.ExitStack(), contextlib.ExitStack()
 
     def __enter__(self):
         with contextlib.ExitStack() as cleanup:
@@ -216,8 +218,20 @@ class Testbed:
         os.chown(path, UID, UID)
         return path
 
+    def use_only_ipv6(self):
+        self._undo.callback(self._renumber, IPV6, ADDRESSES)
+        self._renumber(ADDRESSES, IPV6)
+
+    def _renumber(self, old, new):
+        for name, host in self.hosts.items():
+            for verb, address in (("delete", old[name]), ("add", new[name])):
+                prefix = (f"{address}/64", "nodad") if ":" in address else (f"{address}/24",)
+                host.inside("ip", "address", verb, *prefix, "dev", "eth0")
+            host.resolve(**new)
+
     def restore(self):
         """Undo every fault, and end what the user left running."""
+        self._undo.close()
         for host in self.hosts.values():
             host.mend()
             host.resolve()

@@ -35,17 +35,25 @@ def test_a_hostfile_as_people_save_it(tmp_path, saved):
     [
         ("a\n-oProxyCommand=x\n", "line 2: '-oProxyCommand=x' is not a host"),
         ("a;reboot", "is not a host"),
+        ("fd00::1::2", "is not a host"),
+        ("[fe80::1]:2", "is not a host"),
         ("a slots=many", "is not a host"),
         ("a:99999", "over the limit"),
         ("# none\n", "names no host"),
         ("a" * (MAX_SIZE + 1), "over the limit"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_hostfile_is_refused(tmp_path, saved, cause):
     (tmp_path / "hosts").write_text(saved)
     with pytest.raises(UsageError, match=cause):
         hosts.read_hostfile(tmp_path / "hosts", 1)
+
+
+def test_hosts_by_their_ipv6_addresses():
+    listed = hosts.parse_list("[fd00::1]:4,FD00:0::1 slots=2,me@fd00::1:4,abc:3,[::1]", 1)
+    expected = ("fd00::1", 6), ("me@fd00::1:4", 1), ("abc", 3), ("::1", 1)
+    assert listed == tuple(Host(*host) for host in expected)
 
 
 def test_discovery_counts_a_host_once_and_names_a_failure(tmp_path):

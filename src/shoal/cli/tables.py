@@ -88,7 +88,7 @@ def pool(state: "Pool") -> str:
 
 def _slots(slots: list[str]) -> str:
     by_host: dict[str, list[str]] = {}
-    for host, _, name in (slot.partition(":") for slot in slots):
+    for host, _, name in (slot.rpartition(":") for slot in slots):
         by_host.setdefault(host, []).append(name)
     return " ".join(f"{host}:{','.join(names)}" for host, names in by_host.items()) or "-"
 

@@ -50,4 +50,4 @@ def survey() -> Pool:
 
 
 def _named(slots: list[Slot]) -> list[str]:
-    return [f"{host}:{name}" for host, name in slots]
+    return [f"[{host}]:{name}" if ":" in host else f"{host}:{name}" for host, name in slots]

@@ -148,7 +148,7 @@ class RendezvousDiscovery:
         # Whoever gets the port is the founder. Anyone else on this host joins as others do.
         port = self._rendezvous.endpoint[1]
         try:
-            listener = socket.create_server((spec.coordinator_host(), port))
+            listener = network.listen(spec.coordinator_host(), port)
         except PermissionError:
             raise UsageError(
                 f"only root may listen on port {port}; choose one above 1023"

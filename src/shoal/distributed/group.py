@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from shoal.common import network
 from shoal.common.control import wire
 from shoal.common.control.connection import Connection, Wait, wait_at_most
 from shoal.common.control.messages import Assignment
 from shoal.common.linux import wait_for_wakeup
-from shoal.common.network import is_loopback
 from shoal.distributed.topic import AnyTopic, Connecting
 from shoal.distributed.transport import reaching_a_peer
 from shoal.errors import ShoalError
@@ -51,7 +51,7 @@ class PeerListener:
         self.token = token
         self.on_visitor: Callable[[Connection], object] = Connection.close
         """Takes over the connection of a replica that is in no group yet, in another thread."""
-        self._listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+        self._listener = network.listen(host, port)
         self.port: int = self._listener.getsockname()[1]
         self._arrivals: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
@@ -129,8 +129,7 @@ class Group:
     @property
     def local_host(self) -> str:
         """The address by which this replica is connected to the others."""
-        hosts: list[str] = [link.socket.getsockname()[0] for link in self._links]
-        return min(hosts, key=is_loopback)
+        return min((link.local_host for link in self._links), key=network.is_loopback)
 
     def wait_with(self, wait: Wait) -> None:
         self.wait = wait

@@ -24,9 +24,8 @@ class Facts(Struct):
 
 
 def gather() -> Facts:
-    name, address, shared_memory = socket.gethostname(), "", 0
-    with contextlib.suppress(OSError):
-        address = socket.gethostbyname(name)
+    name, shared_memory = socket.gethostname(), 0
+    address = next(iter(network.resolve(name)), "")
     with contextlib.suppress(OSError):
         shared_memory = shutil.disk_usage("/dev/shm").free
     versions = {package: metadata.version(package) for package in ("shoal", "torch", "numpy")}

@@ -9,7 +9,7 @@ from typing import Any
 from shoal.backends.slurm import allocation, gres
 from shoal.client.request.options import PREEMPTIBLE_FLAGS, SBATCH_FLAGS, Options
 from shoal.common.documents.text import read_text
-from shoal.common.job.hosts import HOST_NAME, read_choice
+from shoal.common.job.hosts import parse_name, read_choice
 from shoal.common.job.settings import PLACES
 from shoal.common.job.spec import CPU_SLOTS_VARIABLE, DEFAULT_MAX_WORKERS, Slurm
 from shoal.common.units import parse_duration
@@ -86,9 +86,9 @@ def _read_slurm(options: Options) -> Slurm:
         if _SHOALS_OWN.match(option):
             raise UsageError(f"--sbatch {option}: Shoal sets that itself, for each Slurm job")
     common, extra = flags(SBATCH_FLAGS), flags(PREEMPTIBLE_FLAGS, "preemptible_")
-    setup, host = _read_setup(options.setup or ""), options.submit_host or ""
-    if host and not re.fullmatch(HOST_NAME, host, re.ASCII):
-        raise UsageError(f"--submit-host {host!r} is not a host; ssh's options go in ~/.ssh/config")
+    setup, given = _read_setup(options.setup or ""), options.submit_host
+    if (host := parse_name(given) if given else "") is None:
+        raise UsageError(f"--submit-host {given!r} is not a host; options go in ~/.ssh/config")
     return Slurm((*common, *options.sbatch), tuple(extra), setup, host)
 
 

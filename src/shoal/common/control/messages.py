@@ -241,6 +241,7 @@ class Obstacle(Enum):
     NO_ROUTE = "no route"
     SILENCE = "silence"
     STRANGER = "stranger"
+    OTHER_FAMILY = "other family"
 
 
 class Fault(Struct, frozen=True):

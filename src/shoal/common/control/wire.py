@@ -1,7 +1,8 @@
 """Framing and authentication, the same on every connection of a job.
 
-Each side proves that it knows the job's token by signing the other's nonce, so the token never
-travels. Until then only fixed-size fields are read. After that, a frame is a length and a
+Each side greets the other, and proves that it knows the job's token by signing both greetings, so
+the token never travels. Until then only fixed-size fields are read, and a stranger gets nothing
+that was made from the token. Between hosts, TLS then begins. After that, a frame is a length and a
 MessagePack value, which is decoded to a declared type and never to code.
 """
 
@@ -14,6 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 TOKEN_VARIABLE = "SHOAL_TOKEN"
+GREETING_SIZE = 16
 NONCE_SIZE = 16
 PROOF_SIZE = 32
 HANDSHAKE_TIMEOUT = 10.0
@@ -24,6 +26,8 @@ LENGTH = struct.Struct("!Q")
 
 Side = Literal["client", "server"]
 
+_GREETINGS = {False: b"shoal 2, on host", True: b"shoal 2, use TLS"}
+
 
 class ProtocolError(ConnectionError):
     """The other side does not belong to this job, or sent something malformed."""
@@ -33,17 +37,36 @@ class TokenError(ProtocolError):
     """The other side is Shoal, with another token."""
 
 
-def nonce() -> bytes:
-    return secrets.token_bytes(NONCE_SIZE)
+class Handshake:
+    """One side's. Either side can insist on TLS, since a proxy may look local to the other."""
 
+    def __init__(self, token: str, side: Side, *, crosses_hosts: bool) -> None:
+        self._token, self._side = token, side
+        self.needs_tls = crosses_hosts
+        self.opening = _GREETINGS[crosses_hosts] + secrets.token_bytes(NONCE_SIZE)
+        self._theirs = b""
 
-def proof(token: str, side: Side, challenge: bytes) -> bytes:
-    return hmac.digest(token.encode(), side.encode() + challenge, "sha256")
+    def hear_greeting(self, greeting: bytes | bytearray) -> None:
+        if greeting not in _GREETINGS.values():
+            raise ProtocolError("the other side is not Shoal, or is another version of it")
+        self.needs_tls |= greeting == _GREETINGS[True]
+        self._theirs = bytes(greeting)
 
+    def hear_nonce(self, nonce: bytes | bytearray) -> None:
+        self._theirs += nonce
 
-def verify(token: str, side: Side, challenge: bytes, answer: bytes) -> None:
-    if not hmac.compare_digest(proof(token, side, challenge), answer):
-        raise ProtocolError(f"the {side} does not know this job's token")
+    def proof(self) -> bytes:
+        return self._sign(self._side, self.opening + self._theirs)
+
+    def verify(self, answer: bytes | bytearray) -> None:
+        other: Side = "server" if self._side == "client" else "client"
+        if answer == REFUSAL:
+            raise TokenError("the token was refused")
+        if not hmac.compare_digest(self._sign(other, self._theirs + self.opening), answer):
+            raise ProtocolError(f"the {other} does not know this job's token")
+
+    def _sign(self, side: Side, openings: bytes) -> bytes:
+        return hmac.digest(self._token.encode(), side.encode() + openings, "sha256")
 
 
 def frame(message: object) -> bytearray:

@@ -8,14 +8,17 @@ from pathlib import Path
 from shoal.common.documents.text import MAX_SIZE, decode, read_text
 from shoal.common.job.capture import capture
 from shoal.common.job.spec import MAX_WORKERS, Host
+from shoal.common.network import parse_ipv6
 from shoal.errors import UsageError
 
 MAX_SLOTS = 1024
 DISCOVERY_TIMEOUT = 30.0
-HOST_NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"
 
+_NAME = r"\w[\w.-]*"
+# Without brackets, every colon of an IPv6 address is its own.
+_IPV6 = r"\[[\da-f:.]+\]|(?>[\da-f]*:[\da-f]*:[\da-f:.]*)"
 _ENTRY = re.compile(
-    rf"""(?P<name>{HOST_NAME})
+    rf"""(?P<user>{_NAME}@)?(?:(?P<ipv6>{_IPV6})|(?P<name>{_NAME}))
         (?:(?:\s*:\s*|\s+slots\s*=\s*|\s+)(?P<slots>\d{{1,9}}))?
         (?:\s+max[_-]slots\s*=\s*\d+)?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
@@ -48,6 +51,12 @@ def read_hostfile(path: Path, default_slots: int) -> tuple[Host, ...]:
     """A host that is named again gets more slots, as in the files that PBS and LSF write."""
     hosts = _parse(_lines(read_text(str(path), errors="replace"), str(path)), default_slots)
     return _require_some(_added_up(hosts), str(path))
+
+
+def parse_name(text: str) -> str | None:
+    """None unless it is one host, without slots."""
+    found = _ENTRY.fullmatch(text)
+    return _name(found) if found and not found["slots"] else None
 
 
 def locate_script(script: str) -> str:
@@ -96,7 +105,7 @@ def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]
     for place, written in entries:
         if not (entry := " ".join(written.split())):
             continue
-        if (found := _ENTRY.fullmatch(entry)) is None or found["name"].isdigit():
+        if (found := _ENTRY.fullmatch(entry)) is None or (name := _name(found)) is None:
             raise UsageError(f"{place}: {entry[:80]!r} is not a host; {_FORMS}")
         slots = int(found["slots"] or default_slots)
         if slots > MAX_SLOTS:
@@ -104,10 +113,16 @@ def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]
                 f"{place}: {slots} slots are over the limit of {MAX_SLOTS}; "
                 "a port goes in ~/.ssh/config"
             )
-        hosts.append(Host(found["name"], slots))
+        hosts.append(Host(name, slots))
     if len({host.name for host in hosts}) > MAX_WORKERS:
         raise UsageError(f"there are more hosts than the limit of {MAX_WORKERS}")
     return hosts
+
+
+def _name(entry: re.Match[str]) -> str | None:
+    """As ssh takes it."""
+    host = parse_ipv6(entry["ipv6"]) if entry["ipv6"] else entry["name"]
+    return (entry["user"] or "") + host if host and not host.isdigit() else None
 
 
 def _added_up(hosts: list[Host]) -> tuple[Host, ...]:

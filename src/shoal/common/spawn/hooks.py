@@ -105,14 +105,15 @@ def bind_stores(store: Any, host: str, *, is_local: bool) -> None:
         kwargs.update(zip(_STORE_PARAMETERS, args))  # noqa: B905
         own = _own_address(kwargs.get("host_name", ""))
         # A host's name may lead to loopback here, and to its real address elsewhere.
-        is_vague = own != kwargs.get("host_name") and (own or "").startswith("127.")
-        if own and (is_local or is_vague or own == "0.0.0.0"):
+        is_vague = own != kwargs.get("host_name") and (own or "").startswith(("127.", "::1"))
+        if own and (is_local or is_vague or own in ("0.0.0.0", "::")):
             own = kwargs["host_name"] = host
         if kwargs.get("is_master") and kwargs.get("master_listen_fd") is None:
             # If the port is taken, torch shares this process's own server, or raises.
             with contextlib.suppress(OSError):
                 address = own or host, kwargs.get("port", 0)
-                listener = socket.create_server(address, backlog=socket.SOMAXCONN)
+                family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+                listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
                 kwargs.update(port=listener.getsockname()[1], master_listen_fd=listener.detach())
         real(self, **kwargs)
 
@@ -120,9 +121,10 @@ def bind_stores(store: Any, host: str, *, is_local: bool) -> None:
 
 
 def _own_address(name: str) -> str | None:
-    with contextlib.suppress(OSError, UnicodeError), socket.socket() as probe:
-        probe.bind((socket.gethostbyname(name), 0))
-        return str(probe.getsockname()[0])
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError, UnicodeError), socket.socket(family) as probe:
+            probe.bind(socket.getaddrinfo(name or "0.0.0.0", 0, family)[0][4])
+            return str(probe.getsockname()[0])
     return None
 
 

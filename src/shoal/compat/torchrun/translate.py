@@ -136,12 +136,15 @@ def _overruled(options: argparse.Namespace, *, is_alone: bool) -> dict[str, str]
 def _endpoint(options: argparse.Namespace) -> Address:
     backend, text = options.rdzv_backend, options.rdzv_endpoint.strip()
     if backend == "static" and not text:
-        text = f"{options.master_addr or network.LOOPBACK}:{options.master_port or 29500}"
-    if text.startswith("[") or text.count(":") > 1:
-        raise UsageError(f"the endpoint {text} is not IPv4, which is all that Shoal speaks")
+        master = (options.master_addr or network.LOOPBACK).strip("[]")
+        text = network.format_address((master, options.master_port or 29500))
+    if text.count(":") > 1 and not text.startswith("["):
+        raise UsageError(f"the endpoint {text} needs brackets, as in [fd00::1]:29400")
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text or 'localhost'}")
         port = _DEFAULT_PORTS[backend] if parts.port is None else parts.port
+        if port and (ipv6 := network.parse_ipv6(parts.hostname or "")):
+            return ipv6, port
         host = text.partition(":")[0] or parts.hostname or ""
         if port and re.fullmatch(r"[\w.-]+", host, re.ASCII) and host.encode("idna"):
             return host, port

@@ -73,6 +73,8 @@ class ReplicaEnvironment:
         host = placement.host or network.LOOPBACK
         for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}
         env = {
+            # On an interface that has both kinds, NCCL would take IPv4.
+            **({"NCCL_SOCKET_FAMILY": "AF_INET6"} if network.is_ipv6(host) else {}),
             **(
                 {payload.VARIABLE: str(JobFolder(Path(config.folder)).payload)}
                 if spec.has_payload

@@ -28,8 +28,9 @@ class Prober:
         self._token, self._on_findings = config.token, on_findings
         is_alone = not config.spec.spans_hosts
         self._chosen, self._flaw = ("", "") if is_alone else _choose(config.host, os.environ)
-        self._master = _reserve_a_port(config.spec.listen_host)
-        self._port = None if is_alone else _reserve_a_port(config.spec.listen_host)
+        # Bound and not listening, they keep their ports from all but a server that asks for one.
+        self._master = network.bind(config.spec.listen_host, 0)
+        self._port = None if is_alone else network.bind(config.spec.listen_host, 0)
         self._listening_at = ""
         self._probing: tuple[int, asyncio.Task[None]] | None = None
         self._server: asyncio.Server | None = None
@@ -84,6 +85,9 @@ class Prober:
         stream = await self._knock(address)
         if isinstance(stream, Obstacle):
             return Fault(index, stream)
+        if network.is_ipv6(address[0]) != network.is_ipv6(own[0]):
+            stream.close()
+            return Fault(index, Obstacle.OTHER_FAMILY)
         try:
             with contextlib.closing(stream):
                 stream.send(own)
@@ -115,14 +119,6 @@ class Prober:
                         obstacle = _classify(error)
                     await asyncio.sleep(_RETRY)
         return obstacle
-
-
-def _reserve_a_port(host: str) -> socket.socket:
-    """Bound and not listening, it keeps the port from all but a server that asks for it."""
-    sock = socket.socket()
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    sock.bind((host, 0))
-    return sock
 
 
 def _classify(error: OSError) -> Obstacle:

@@ -18,12 +18,14 @@ from shoal.common.control.messages import (
     Welcome,
 )
 from shoal.common.control.stream import Stream
-from shoal.common.network import Address
+from shoal.common.network import Address, is_ipv6, is_literal, is_loopback
 from shoal.controlplane.agent.discovery import Discovery
 
 _RETRY = 0.1
 _HEAD_START = 0.2
 """That each address gets over the next, so that agents choose alike where several work."""
+_FAMILY_HEAD_START = 1.5
+"""Of the first address's kind, IPv4 or IPv6, over the other, since a job's workers must agree."""
 _BACKLOG = 1000
 _KEPT_METRICS = 20_000
 _MOST_UNSENT = 1 << 18
@@ -41,6 +43,7 @@ class Uplink:
         self._metrics: deque[Metrics] = deque(maxlen=_KEPT_METRICS)
         """The latest, for the next coordinator: the last one may not have written them."""
         self._heard_at = time.monotonic()
+        self._local_host = ""
 
     @property
     def absent_for(self) -> float:
@@ -91,6 +94,8 @@ class Uplink:
 
     def _open(self, stream: Stream) -> None:
         self.is_open = True
+        if not is_loopback(stream.local_host):
+            self._local_host = stream.local_host
         while self._abandoned:
             self._abandoned.pop().close()
         while self._backlog:
@@ -107,7 +112,8 @@ class Uplink:
                     return addresses
                 for turn, address in enumerate(addresses):
                     if address not in calls:
-                        calls[address] = asyncio.create_task(self._dial(address, turn))
+                        delay = turn * _HEAD_START + self._handicap(address[0], addresses)
+                        calls[address] = asyncio.create_task(self._dial(address, delay))
                 if calls:
                     await asyncio.wait(
                         calls.values(), timeout=_RETRY, return_when="FIRST_COMPLETED"
@@ -125,8 +131,15 @@ class Uplink:
                     with contextlib.suppress(OSError):
                         call.result().close()
 
-    async def _dial(self, address: Address, turn: int) -> Stream:
-        await asyncio.sleep(turn * _HEAD_START)
+    def _handicap(self, host: str, addresses: tuple[Address, ...]) -> float:
+        """A worker that has met a coordinator prefers the kind of address that it used then."""
+        if not is_literal(host):
+            return 0.0
+        preferred = self._local_host or next(other for other, _ in addresses if is_literal(other))
+        return _FAMILY_HEAD_START * (is_ipv6(host) != is_ipv6(preferred))
+
+    async def _dial(self, address: Address, delay: float) -> Stream:
+        await asyncio.sleep(delay)
         return await Stream.dial(address, self._discovery.config.token)
 
 

@@ -45,7 +45,7 @@ class LeaseHolder:
         if interim is None or interim.number != previous:
             return None
         self.listener = listener or _listen(spec, spec.port or interim.port)
-        host, port = self.listener.getsockname()
+        host, port = network.host_of(name := self.listener.getsockname()), name[1]
         hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else [host]
         self.term = replace(
             interim,
@@ -124,8 +124,8 @@ def _listen(spec: JobSpec, port: int) -> socket.socket:
     """On a predecessor's port if it can: agents that do not see the lease know only that."""
     host = spec.coordinator_host()
     with contextlib.suppress(OSError):
-        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    return socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        return network.listen(host, port)
+    return network.listen(host, 0)
 
 
 def _now() -> float:

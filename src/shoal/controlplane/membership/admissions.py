@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shoal.common.control.messages import Fault, Obstacle, Probe
-from shoal.common.network import is_loopback
+from shoal.common.network import format_address, is_loopback
 from shoal.controlplane.membership.roster import Worker
 
 FIRST_RETRY = 1.0
@@ -30,6 +30,10 @@ _DIAGNOSES = {
     Obstacle.STRANGER: (
         "something else answers. Two hosts probably have that address, as with a container "
         f"bridge; give each its own, {_CHOOSE}"
+    ),
+    Obstacle.OTHER_FAMILY: (
+        "one of them uses IPv4 and the other IPv6, which gloo and NCCL cannot mix; let all reach "
+        f"the coordinator by one kind, {_CHOOSE}"
     ),
 }
 _LOOPBACK = (
@@ -59,7 +63,7 @@ class _Breach:
         is_private = is_loopback(callee.host) and not is_loopback(caller.host)
         return (
             f"{_whole_name(caller)} cannot reach {_whole_name(callee)} at "
-            f"{callee.host}:{callee.reach.probe_port}: "
+            f"{format_address((callee.host, callee.reach.probe_port))}: "
             + (_LOOPBACK if is_private else _DIAGNOSES[self.fault.obstacle])
         )
 

@@ -120,7 +120,7 @@ def _receive(
     patience: float,
 ) -> Meeting:
     host = _address_of_rank_0(place)
-    listener = cleanup.enter_context(socket.create_server((host, 0), backlog=socket.SOMAXCONN))
+    listener = cleanup.enter_context(network.listen(host, 0))
     hosts = network.outside_addresses() if host == network.EVERY_INTERFACE else [host]
     hosts.sort(key=lambda host: host != network.own_address(os.environ.get("MASTER_ADDR", "")))
     password = "" if token else secrets.token_hex(32)
@@ -160,16 +160,14 @@ def _gather(
             )
         listener.settimeout(left)
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
-            sock, (peer, _) = listener.accept()
-            unless_admitted.enter_context(sock)
+            sock = unless_admitted.enter_context(listener.accept()[0])
             connection = Connection(sock, wait_at_most(_DIAL_TIMEOUT))
             connection.admit(token)
             rank, proof = connection.receive(tuple[int, str])
             if rank in missing and (
                 not isinstance(store, TorchStore) or store.is_proof(rank, proof)
             ):
-                called = sock.getsockname()[0]
-                callers[rank] = _Caller(connection, called, crosses_hosts=peer != called)
+                callers[rank] = _Caller(connection, connection.local_host, connection.crosses_hosts)
                 cleanup.push(unless_admitted.pop_all())
     return list(callers.values())
 

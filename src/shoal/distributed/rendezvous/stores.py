@@ -18,7 +18,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.job.store import home
-from shoal.common.network import EVERY_INTERFACE, LOOPBACK
+from shoal.common.network import EVERY_INTERFACE, LOOPBACK, listen
 from shoal.common.spawn import hooks
 from shoal.errors import UsageError
 
@@ -124,7 +124,7 @@ class PodStore:
         return cls(found[1], cleanup) if found and is_an_mpi_job else None
 
     def write(self, invitation: bytes) -> None:
-        listener = socket.create_server((EVERY_INTERFACE, self._PORT), backlog=socket.SOMAXCONN)
+        listener = listen(EVERY_INTERFACE, self._PORT)
         self._cleanup.callback(listener.shutdown, socket.SHUT_RDWR)
 
         def hand_out() -> None:

@@ -36,7 +36,9 @@ def serve(links: list[Connection], patience: Patience) -> None:
             for warning in matcher.overdue(now, patience.warning):
                 print(f"shoal: warning: {warning}", file=sys.stderr, flush=True)
             mail += matcher.give_up(now, patience.limit)
-        for fd, _ in poller.poll(0 if mail else _TICK * 1000):
+        unread = [fd for fd, rank in ranks.items() if links[rank].has_unread]
+        ready = [fd for fd, _ in poller.poll(0 if mail or unread else _TICK * 1000)]
+        for fd in dict.fromkeys(unread + ready):
             try:
                 message = links[ranks[fd]].receive(ToHub, SIZE_LIMIT)
                 mail += matcher.on_message(ranks[fd], message, time.monotonic())

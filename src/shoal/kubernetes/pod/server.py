@@ -11,7 +11,7 @@ from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort, GetSpec, GetStacks, Reply, Resume, Scale
 from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
-from shoal.common.network import LOOPBACK, outside_addresses
+from shoal.common.network import LOOPBACK, listen, outside_addresses
 from shoal.errors import ShoalError
 from shoal.kubernetes.fileserver.protocol import FileRequest
 from shoal.kubernetes.fileserver.server import FileServer
@@ -54,7 +54,7 @@ def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) 
 
     # The job's Service leads to the pod's address, and a forwarded port to loopback.
     for host in {os.environ.get(POD_ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:
-        listener = socket.create_server((host, FILESERVER_PORT), backlog=socket.SOMAXCONN)
+        listener = listen(host, FILESERVER_PORT)
         threading.Thread(target=accept, args=(listener,), daemon=True).start()
 
 
