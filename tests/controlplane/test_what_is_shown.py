@@ -3,6 +3,7 @@
 import os
 import signal
 
+from shoal.common.job.status import State
 from tests.acts import gate, kill
 from tests.harness import python, shoal
 
@@ -19,6 +20,24 @@ for step in rig.steps(torch.ones(12, 1), batch_size=1, global_batch_size=1, epoc
     optimizer.step()
     if step.index == 6 and not rig.once("first life"):
         rig.point("second life")
+"""
+NAPS = """
+import rig, time, torch
+class Ones(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        time.sleep(0.2 * rig.WORKER)
+        return torch.ones(1)
+run, model = rig.join(), torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+run.track(model=model, optimizer=optimizer)
+for step in run.steps(Ones(), batch_size=1, global_batch_size=2):
+    for batch in step:
+        step.backward(model(batch).mean())
+        time.sleep(0.02)
+    optimizer.step()
+    time.sleep(0.01)
 """
 
 
@@ -60,3 +79,30 @@ def test_a_new_coordinator_lets_a_leaving_worker_go(lab, calm):
     trial.wait_for(lambda: len(trial.status().instances) == 2, "worker-1 to leave")
     trial.open_gate("end")
     assert (trial.result(), trial.sizes()) == (calm(CLASSIFIER)["hash"], [2, 1])
+
+
+def test_a_bad_loss_is_told_until_the_job_goes_back_and_a_failure_of_all_is_marked(lab):
+    trial = lab.start(python("goes_wrong.py"), workers=2, max_restarts=0)
+    status = trial.wait(State.FAILED)
+    told = [event.message for event in status.events if event.change == "non-finite"]
+    assert (told, status.non_finite_step) == (["the loss was NaN or infinite at step 3"], 3)
+    assert (
+        "WARNING: the loss was first NaN or infinite at step 3" in shoal("get", trial.name).stdout
+    )
+    assert [event.change for event in status.events if event.change][-1] == "failure"
+
+    (trial.job.folder.output / "mended").touch()
+    shoal("resume", trial.name, "--from", "sound", "--workers=1")
+    assert trial.wait().non_finite_step is None
+
+
+def test_each_replicas_time_is_charged_to_the_right_phase(lab):
+    trial = lab.start(lab.script(NAPS), workers=2)
+    trial.wait_for(lambda: len(trial.status().step_times) == 2, "the times of both")
+    times = {time.replica: time for time in trial.status().step_times}
+    loader, other = times["worker-1"], times["worker-0"]
+    assert (loader.micro_batches, other.micro_batches) == (1, 1)
+    assert loader.load >= 0.2 > other.load and other.wait > loader.wait
+    assert min(loader.compute, other.compute) >= 0.02 and min(loader.update, other.update) >= 0.01
+    assert min(loader.exchange, other.exchange) > 0
+    assert "EXCHANGE" in shoal("get", trial.name, "-o", "wide").stdout

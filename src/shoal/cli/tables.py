@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoal.client.pool import Pool
 
 _RECENT_EVENTS = 12
+_PHASES = ("load", "compute", "exchange", "wait", "update", "other")
 
 
 def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
@@ -50,6 +51,7 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "STEP": format_step(status),
         "GLOBAL BATCH": status.global_batch,
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",
+        "WARNING": _non_finite(status),
         "REPLICAS": status.replicas if status.status.is_active else "",
         "SAMPLES/S": format_rate(status.samples_per_second) if status.status.is_active else "",
         "GOODPUT": "" if status.goodput is None else f"{status.goodput:.0%}",
@@ -60,14 +62,24 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
     instances += [
         [i.name, i.status, i.node or "-", str(i.pid or "-"), i.note] for i in status.instances
     ]
+    times = [["MS PER STEP", *(phase.upper() for phase in _PHASES), "MICRO-BATCHES"]]
+    times += [
+        [t.replica, *(f"{1000 * getattr(t, p):.1f}" for p in _PHASES), f"{t.micro_batches:.1f}"]
+        for t in (status.step_times if wide else ())
+    ]
     events = [["TIME", "EVENT"]]
     events += [
         [time.strftime("%b %d %H:%M:%S", time.localtime(event.time)), event.message]
         for event in (status.events if wide else status.events[-_RECENT_EVENTS:])
     ]
     sections = ["\n".join(f"{label}: {value}" for label, value in facts.items() if value)]
-    sections += [table(rows) for rows in (instances, events) if len(rows) > 1]
+    sections += [table(rows) for rows in (instances, times, events) if len(rows) > 1]
     return "\n\n".join(filter(None, [*sections, status.traceback.rstrip()]))
+
+
+def _non_finite(status: JobStatus) -> str:
+    step = status.non_finite_step
+    return "" if step is None else f"the loss was first NaN or infinite at step {step}"
 
 
 def checkpoints(found: "list[CheckpointInfo]") -> str:

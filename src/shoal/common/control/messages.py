@@ -186,6 +186,18 @@ class MicroBatchId(Struct, frozen=True):
     size: int
 
 
+class Spent(Struct, frozen=True, array_like=True):
+    """A replica's seconds in each phase of `StepTime`, and its micro-batches, in whole steps."""
+
+    load: float = 0.0
+    compute: float = 0.0
+    exchange: float = 0.0
+    wait: float = 0.0
+    update: float = 0.0
+    other: float = 0.0
+    micro_batches: int = 0
+
+
 class ProgressReport(Struct, frozen=True):
     """A replica's progress, read from its progress page."""
 
@@ -205,6 +217,8 @@ class ProgressReport(Struct, frozen=True):
     waits: bool = False
     activity: str = ""
     """In words, where the step timeout applies to it."""
+    spent: Spent = Spent()
+    non_finite_step: int | None = None
 
 
 class Exit(Struct, frozen=True):

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from shoal.common.control.messages import MicroBatchId, ProgressReport
+from shoal.common.control.messages import MicroBatchId, ProgressReport, Spent
 
 _NAMED_SAMPLES = 64
 _POSITION = struct.Struct("qq")
@@ -21,11 +21,15 @@ _WORK = struct.Struct("dqddqd")
 _ROUNDS = struct.Struct("q")
 _HEARTBEAT = struct.Struct("qq")
 _MICRO_BATCH = struct.Struct("qqq")
+_SPENT = struct.Struct("6dq")
+_NON_FINITE = struct.Struct("q")
 _WORK_AT = _POSITION.size
 _ROUNDS_AT = _WORK_AT + _WORK.size
 _HEARTBEAT_AT = _ROUNDS_AT + _ROUNDS.size
 _MICRO_BATCH_AT = _HEARTBEAT_AT + _HEARTBEAT.size
-_SAMPLES_AT = _MICRO_BATCH_AT + _MICRO_BATCH.size
+_SPENT_AT = _MICRO_BATCH_AT + _MICRO_BATCH.size
+_NON_FINITE_AT = _SPENT_AT + _SPENT.size
+_SAMPLES_AT = _NON_FINITE_AT + _NON_FINITE.size
 SIZE = _SAMPLES_AT + 8 * _NAMED_SAMPLES
 
 
@@ -38,20 +42,45 @@ class Activity(IntEnum):
     WAITING = 4
     """For other replicas."""
     COPYING_STATE = 5
+    EXCHANGING = 6
+
+    @property
+    def needs_peers(self) -> bool:
+        return self in (Activity.WAITING, Activity.EXCHANGING)
+
+    @property
+    def is_timed(self) -> bool:
+        return self is not Activity.UNTIMED and not self.needs_peers
 
     @property
     def words(self) -> str:
-        is_timed = self not in (Activity.UNTIMED, Activity.WAITING)
-        return self.name.lower().replace("_", " ") if is_timed else ""
+        return self.name.lower().replace("_", " ") if self.is_timed else ""
+
+
+_PHASES: dict[int, int] = {
+    Activity.LOADING_DATA: 0,
+    Activity.COMPUTING_A_BATCH: 1,
+    Activity.EXCHANGING: 2,
+    Activity.WAITING: 3,
+    Activity.OUTSIDE_THE_INNER_LOOP: 4,
+}
+"""The field of `Spent` that an activity's time goes to."""
+_OTHER = len(_PHASES)
 
 
 class ProgressPage:
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
         self._memory = memory
+        # These three are the writer's. They reach the page with each step, so hold whole steps.
+        self._seconds = [0.0] * (_OTHER + 1)
+        self._changed_at = time.monotonic()
+        self._micro_batches = 0
 
     def show_activity(self, activity: Activity) -> None:
         """Each call counts as progress."""
-        _HEARTBEAT.pack_into(self._memory, _HEARTBEAT_AT, activity, self.heartbeat()[1] + 1)
+        before, count = _HEARTBEAT.unpack_from(self._memory, _HEARTBEAT_AT)
+        _HEARTBEAT.pack_into(self._memory, _HEARTBEAT_AT, activity, count + 1)
+        self._charge(before, time.monotonic())
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
@@ -74,7 +103,14 @@ class ProgressPage:
         _, before, _, _, done, seconds = _WORK.unpack_from(self._memory, _WORK_AT)
         now = time.monotonic()
         work = loss, before + samples, now, pace, done + 1, seconds + now - began_at
+        self._charge(self.heartbeat()[0], now)
+        _SPENT.pack_into(self._memory, _SPENT_AT, *self._seconds, self._micro_batches)
         _WORK.pack_into(self._memory, _WORK_AT, *work)
+
+    def show_non_finite_loss(self, step: int) -> None:
+        """The first such step stays."""
+        if self._non_finite_step() is None:
+            _NON_FINITE.pack_into(self._memory, _NON_FINITE_AT, step + 1)
 
     def show_rounds(self, rounds: int) -> None:
         _ROUNDS.pack_into(self._memory, _ROUNDS_AT, rounds)
@@ -83,6 +119,9 @@ class ProgressPage:
         named = samples[:_NAMED_SAMPLES]
         struct.pack_into(f"{len(named)}q", self._memory, _SAMPLES_AT, *named)
         _MICRO_BATCH.pack_into(self._memory, _MICRO_BATCH_AT, step, index, len(samples))
+
+    def count_micro_batch(self) -> None:
+        self._micro_batches += 1
 
     def clear_micro_batch(self) -> None:
         _MICRO_BATCH.pack_into(self._memory, _MICRO_BATCH_AT, 0, 0, 0)
@@ -94,11 +133,18 @@ class ProgressPage:
         known_loss = loss if samples and math.isfinite(loss) else None
         micro_batch = self._micro_batch() if with_micro_batch else None
         activity = self.heartbeat()[0]
-        waits = activity is Activity.WAITING
         work = samples, clock, pace, done, seconds
-        return ProgressReport(
-            step, total or None, rounds, known_loss, *work, micro_batch, waits, activity.words
-        )
+        doing = micro_batch, activity.needs_peers, activity.words
+        so_far = Spent(*_SPENT.unpack_from(self._memory, _SPENT_AT)), self._non_finite_step()
+        return ProgressReport(step, total or None, rounds, known_loss, *work, *doing, *so_far)
+
+    def _charge(self, activity: int, now: float) -> None:
+        self._seconds[_PHASES.get(activity, _OTHER)] += now - self._changed_at
+        self._changed_at = now
+
+    def _non_finite_step(self) -> int | None:
+        (stored,) = _NON_FINITE.unpack_from(self._memory, _NON_FINITE_AT)
+        return stored - 1 if stored else None
 
     def _micro_batch(self) -> MicroBatchId | None:
         step, index, size = _MICRO_BATCH.unpack_from(self._memory, _MICRO_BATCH_AT)

@@ -35,7 +35,24 @@ class Instance(Struct, frozen=True):
     """The scheduler's id for it."""
 
 
-Change = Literal["", "join", "leave", "failure"]
+class StepTime(Struct, frozen=True):
+    """Where one replica's recent steps went, in seconds per step."""
+
+    replica: str
+    load: float
+    compute: float
+    exchange: float
+    wait: float
+    """For the other replicas to finish their shares."""
+    update: float
+    """The outer loop's body, with the optimizer's step."""
+    other: float
+    """Between steps, as for checkpoints."""
+    micro_batches: float
+    """Per step. A slow replica is given fewer."""
+
+
+Change = Literal["", "join", "leave", "failure", "non-finite"]
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -56,6 +73,8 @@ class JobStatus(Struct, kw_only=True):
     step: int = 0
     total_steps: int | None = None
     loss: float | None = None
+    non_finite_step: int | None = None
+    """The first whose loss was NaN or infinite."""
     global_batch: str = ""
     """Of a Trainer or Lightning script, as a product."""
     workers: int = 0
@@ -64,6 +83,7 @@ class JobStatus(Struct, kw_only=True):
     """The processes of each of those replicas."""
     samples_per_second: float | None = None
     samples_per_second_by_size: dict[int, float] = {}
+    step_times: list[StepTime] = []
     goodput: float | None = None
     """The share of `active_seconds` that was spent on steps that were kept."""
     active_seconds: float = 0.0

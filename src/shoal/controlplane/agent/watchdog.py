@@ -17,5 +17,4 @@ class Watchdog:
         elapsed, self._looked_at = min(now - self._looked_at, _LONGEST_GAP), now
         self._unchanged_for = self._unchanged_for + elapsed if heartbeat == self._heartbeat else 0.0
         self._heartbeat = heartbeat
-        is_timed = heartbeat[0] not in (Activity.UNTIMED, Activity.WAITING)
-        return is_timed and self._unchanged_for > self._timeout
+        return heartbeat[0].is_timed and self._unchanged_for > self._timeout

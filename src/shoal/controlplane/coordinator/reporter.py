@@ -9,6 +9,7 @@ from shoal.controlplane.membership import summary
 from shoal.controlplane.membership.core import Membership
 from shoal.controlplane.membership.goodput import Goodput
 from shoal.controlplane.membership.roster import Worker
+from shoal.controlplane.membership.step_times import StepTimes
 
 
 class Reporter:
@@ -16,6 +17,8 @@ class Reporter:
         self._core, self._backend, self._status = core, backend, status
         self._refused_before = status.refused_suspensions
         self._goodput = Goodput(status.goodput, status.active_seconds, status.step)
+        self._step_times = StepTimes()
+        core.event_log.non_finite_step = status.non_finite_step
 
     def describe(self, now: float, *, is_resizing: bool) -> None:
         core, status = self._core, self._status
@@ -31,10 +34,12 @@ class Reporter:
         throughput = core.event_log.throughput
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
-        records = {record.attempt: record for record in self._backend.workers()}
         if (group := core.generations.formed) and (
-            leader := group.members[0]
-        ).worker.attempt in records:
+            times := self._step_times.observe(group.members)
+        ):
+            status.step_times = times
+        records = {record.attempt: record for record in self._backend.workers()}
+        if group and (leader := group.members[0]).worker.attempt in records:
             status.leader_node = records[leader.worker.attempt].node
             status.leader_shares_output = leader.replica_status.shares_output
             if not status.leader_shares_output and (node := status.leader_node):
@@ -58,6 +63,7 @@ class Reporter:
             status.step, status.loss = progress.step, progress.loss
         if progress.samples or progress.total_steps:
             status.total_steps = progress.total_steps
+        status.non_finite_step = self._core.event_log.non_finite_step
         goodput.pass_time(now)
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
             furthest = max(trained, key=lambda replica: replica.report.progress_report.step)

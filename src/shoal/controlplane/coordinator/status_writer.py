@@ -48,7 +48,9 @@ class StatusWriter:
         status = self.status
         status.end(finish.state, finish.exit_code, finish.message, time.time())
         status.traceback = finish.traceback
-        self.announce(status.epitaph())
+        is_marked = any(event.change == "failure" for event in status.events[-1:])
+        is_failure = finish.state is State.FAILED and not is_marked
+        self.announce(status.epitaph(), change="failure" if is_failure else "")
         self.save()
 
     def hand_back(self, finish: Finish, spec: JobSpec, launcher: Process) -> None:

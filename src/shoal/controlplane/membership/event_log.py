@@ -13,6 +13,7 @@ from shoal.controlplane.membership.throughput import Throughput, useless_size_wa
 class EventLog:
     def __init__(self) -> None:
         self.throughput = Throughput()
+        self.non_finite_step: int | None = None
         self._entries: list[Announce] = []
         self._group: Generation | None = None
         self._held: Generation | None = None
@@ -26,6 +27,10 @@ class EventLog:
             self._entries.append(Announce(message, pause, change))
 
     def on_progress_report(self, replica: Replica) -> None:
+        step = replica.report.progress_report.non_finite_step
+        if step is not None and self.non_finite_step is None:
+            self.non_finite_step = step
+            self.say(f"the loss was NaN or infinite at step {step}", change="non-finite")
         if (
             self._group
             and replica is self._group.members[0]
@@ -40,7 +45,9 @@ class EventLog:
         if death.exit and death.exit.stuck:
             message += f"\n{death.exit.last_words}"
         # Where others train on, the failure is marked with the pause that follows.
-        self.say(message, change="" if self._group and len(self._group.members) > 1 else "failure")
+        members = self._group.members if self._group else ()
+        others_train_on = len(members) > 1 and any(member.holds_state for member in members)
+        self.say(message, change="" if others_train_on else "failure")
 
     def on_departure(self, worker: Worker) -> None:
         """A member's is told with the group that follows, since only then is the pause known."""
@@ -56,6 +63,9 @@ class EventLog:
         before, self._group = self._group, group
         size, leader = len(group.members), group.members[0].replica_status
         self.throughput.restart(size, leader.step)
+        if self.non_finite_step is not None and leader.step <= self.non_finite_step:
+            # The job may have gone back to a checkpoint, and with a mended script.
+            self.non_finite_step = group.members[0].report.progress_report.non_finite_step
         if group.mode is Mode.STOP:
             leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
             why = f"{name_some(leaving)} must leave: " if leaving else ""

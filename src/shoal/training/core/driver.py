@@ -304,6 +304,8 @@ class Driver:
         step, job, untracked = self.open_step, self._job, self._calls.untracked
         self.require_outside("leaving the outer loop")
         self._state.check_parameters()
+        if step.had_a_bad_loss:
+            self._page.show_non_finite_loss(step.index)
         if not step.opened_finite or step.had_a_bad_loss:
             job.check_finite(step.index if step.opened_finite else step.index - 1)
         untracked.check()

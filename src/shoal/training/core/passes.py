@@ -221,6 +221,7 @@ class Pass:
             self._page.show_micro_batch(step, index, request.part.numbers)
             is_loaded = index in self._loaded
             data = self._loaded.pop(index) if is_loaded else self._feed.load(request, index)
+        self._page.count_micro_batch()
         self._page.show_activity(Activity.COMPUTING_A_BATCH)
         self._computing.enter_context(self._draws.keyed("compute", step, self._topic.number, index))
         self._computing.enter_context(record_function("shoal.compute"))

@@ -178,6 +178,7 @@ class ReplicaManager:
                 )
                 with self.link.expecting_progress("the exchange"):
                     if finish:
+                        self.link.progress_page.show_activity(Activity.EXCHANGING)
                         self._together(lambda: finish(verdict))
                     prepared = True
                     self._together(self._vote)
