@@ -27,11 +27,12 @@ def run_demo() -> int:
         raise missing_extra("demo", "the demo")
     print("Calm run: one worker.", flush=True)
     with _job("calm") as job:
-        calm = _result(job)
+        calm = _Watcher(job).result()
     print("Disturbed run: 1 -> 3 -> 2 workers, then SIGKILL to the leader.", flush=True)
     with _job("disturbed") as job:
-        _disturb(job)
-        disturbed = _result(job)
+        watcher = _Watcher(job)
+        _disturb(job, watcher)
+        disturbed = watcher.result()
     print(f"\n{'RUN':<11}{'WEIGHTS':<18}HELD-OUT ACCURACY")
     for label, (weights, accuracy) in (("calm", calm), ("disturbed", disturbed)):
         print(f"{label:<11}{weights:<18}{accuracy:.1%}")
@@ -57,32 +58,39 @@ def _job(label: str) -> Iterator[FolderJob]:
         job.delete()
 
 
-def _disturb(job: FolderJob) -> None:
+class _Watcher:
+    """Prints a job's events as they happen."""
+
+    def __init__(self, job: FolderJob) -> None:
+        self._job, self._told = job, 0
+
+    def let_it_train(self) -> JobStatus:
+        start = self._job.status().step
+        return self._await(lambda status: status.step >= start + _STEPS_BETWEEN_ACTS)
+
+    def result(self) -> tuple[str, float]:
+        self._await(lambda status: status.status is State.SUCCEEDED)
+        printed = dict(line.text.partition(" ")[::2] for line in self._job.log().read())
+        return printed["weights"], float(printed["accuracy"])
+
+    def _await(self, condition: Callable[[JobStatus], bool]) -> JobStatus:
+        while True:
+            status = self._job.status()
+            for event in status.events[self._told :]:
+                print(f"  {event.time - status.created_at:5.1f} s  {event.message}", flush=True)
+                self._told += 1
+            if condition(status):
+                return status
+            if not status.status.is_active:
+                raise ShoalError(f"the demo was cut short: {status.epitaph()}\n{status.traceback}")
+            time.sleep(0.05)
+
+
+def _disturb(job: FolderJob, watcher: _Watcher) -> None:
     for size in (3, 2):
-        _let_it_train(job)
+        watcher.let_it_train()
         job.scale(size, relative=False, timeout=_TIMEOUT)
-    status = _let_it_train(job)
+    status = watcher.let_it_train()
     leader = next(instance for instance in status.instances if "leader" in instance.note)
     assert leader.pid is not None
     os.kill(leader.pid, signal.SIGKILL)
-
-
-def _let_it_train(job: FolderJob) -> JobStatus:
-    start = job.status().step
-    return _await(job, lambda status: status.step >= start + _STEPS_BETWEEN_ACTS)
-
-
-def _await(job: FolderJob, condition: Callable[[JobStatus], bool]) -> JobStatus:
-    while not condition(status := job.status()):
-        if not status.status.is_active:
-            raise ShoalError(f"the demo was cut short: {status.epitaph()}\n{status.traceback}")
-        time.sleep(0.05)
-    return status
-
-
-def _result(job: FolderJob) -> tuple[str, float]:
-    status = _await(job, lambda status: status.status is State.SUCCEEDED)
-    for event in status.events:
-        print(f"  {event.time - status.created_at:5.1f} s  {event.message}", flush=True)
-    printed = dict(line.text.partition(" ")[::2] for line in job.log().read())
-    return printed["weights"], float(printed["accuracy"])
