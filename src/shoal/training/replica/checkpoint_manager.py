@@ -31,8 +31,9 @@ class CheckpointManager:
         self.on_edit: resumption.OnEdit = "refuse"
         self.untried_edit: tuple[Edit, int] | None = None
         """One that was applied, and the step at which it was."""
-        self._job, self._outputs, self._link, self._note = job, outputs, link, link.note
-        self._shards = job.shards
+        self._job, self._outputs, self._link, self._shards = job, outputs, link, job.shards
+        # A replica's processes save and load together, so they would all say the same.
+        self._note: Callable[[str], None] = link.note if job.shards.rank == 0 else lambda _: None
         self._origin = os.environ.get(START_VARIABLE, "")
         self._found: tuple[Group, Checkpoint | None] | None = None
 
