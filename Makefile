@@ -35,6 +35,7 @@ test-wheel:
 
 chaos: .venv/.dev .tools/.debian
 	$(BIN)/python -m tests.clusters.chaos $(CHAOS)
+	$(BIN)/python -m tests.clusters.chaos --shards 2 --faults 100 $(CHAOS)
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.training.simulation $(SCHEDULES)

@@ -1,8 +1,9 @@
-"""python -m tests.clusters.chaos [--faults N] [--seed S]
+"""python -m tests.clusters.chaos [--faults N] [--seed S] [--shards K]
 
 Runs one job on the test bed through a seeded schedule of faults, each at a chosen point of a step
 or a state transfer, and compares its weights with a calm run's. The seed fixes the faults and
-their points; which replica gets to a point first is up to the machine.
+their points; which replica gets to a point first is up to the machine. With shards, a replica's
+death or freeze is that of one of its processes.
 """
 
 import argparse
@@ -32,12 +33,21 @@ holder of the state, or a cut-off coordinator that still renews its lease."""
 
 
 class Chaos:
-    def __init__(self, site, seed):
+    def __init__(self, site, seed, shards=1):
         self.site, self.bed, self.chance = site, site.bed, random.Random(seed)
         self.counts = Counter()
-        hosts = "--hosts=node1:2,node2:2,node3:2", "--workers=3"
+        self._shards, self._prefix = shards, ("env", "SHARDED=1") if shards > 1 else ()
+        hosts = "--hosts=" + ",".join(f"node{number}:{2 * shards}" for number in (1, 2, 3))
+        sizes = "--workers=3", f"--procs={shards}", f"--shards={shards}"
         limits = "--max-restarts=100", "--liveness-timeout=2s"
-        self.trial = site.submit(*hosts, *limits, "--", *python("endless.py"))
+        self.trial = site.submit(
+            hosts,
+            *sizes,
+            *limits,
+            *(f"--env={v}" for v in self._prefix[1:]),
+            "--",
+            *python("endless.py"),
+        )
 
     def run(self, faults, report=lambda text: None):
         """Returns the number of steps, once the job has ended with a calm run's weights."""
@@ -51,7 +61,8 @@ class Chaos:
         self.site.write("stop", "")
         self.trial.wait()
         ending = self.trial.trace("finish", leader=True)[-1]
-        self.site.start(self.bed.ctl, *python("endless.py", ending["steps"])).process.wait()
+        alone = *self._prefix, *python("endless.py", ending["steps"])
+        self.site.start(self.bed.ctl, *alone).process.wait()
         calm = self.trial.trace("finish")[-1]
         assert (calm["size"], calm["pid"] != ending["pid"]) == (1, True)
         assert (ending["steps"], ending["hash"]) == (calm["steps"], calm["hash"])
@@ -80,15 +91,18 @@ class Chaos:
         tree = []
         with contextlib.suppress(psutil.NoSuchProcess):
             tree = [agent, *agent.children(recursive=True)] if agent else []
+        replica = tree[2:]
+        if self._shards > 1 and replica:
+            replica = [chance.choice(replica)]
         if kind in ("partition", "lose host") and chance.random() < 0.25:
             host = self.bed.hosts[launcher.node]
         match kind:
             case "kill replica":
-                _signal(tree[2:], signal.SIGKILL)
+                _signal(replica, signal.SIGKILL)
             case "kill agent":
                 _signal(tree[:1], signal.SIGKILL)
             case "freeze":
-                _signal(tree[chance.choice((0, 2)) :], signal.SIGSTOP)
+                _signal(chance.choice((tree, replica)), signal.SIGSTOP)
             case "partition":
                 host.cut_off()
             case "lose host":
@@ -155,10 +169,11 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shards", type=int, default=1)
     arguments = parser.parse_args()
     began_at = time.monotonic()
     with Testbed() as bed:
-        chaos = Chaos(Site(bed, "chaos"), arguments.seed)
+        chaos = Chaos(Site(bed, "chaos"), arguments.seed, arguments.shards)
         try:
             steps = chaos.run(arguments.faults, lambda text: print(text, flush=True))
         except AssertionError:

@@ -6,6 +6,7 @@ so in the trace, and waits for the lock on `latch`.
 
 import contextlib
 import fcntl
+import os
 import sys
 import time
 from pathlib import Path
@@ -32,6 +33,9 @@ rig.install_hooks({"exchange", "commit", "donating", "receiving", "saving"})
 
 run = rig.join(seed=5, checkpoint_every=8)
 model = classifier.make_model(width=256)
+is_sharded = "SHARDED" in os.environ
+for part in (model[0], model[4], model) if is_sharded else ():
+    run.shard(part)
 optimizer = torch.optim.Adam(model.parameters(), 0.002)
 run.track(model=model, optimizer=optimizer)
 limit = int(sys.argv[1]) if sys.argv[1:] else None
@@ -45,4 +49,5 @@ for step in run.steps(classifier.Noisy(), batch_size=4, global_batch_size=28, ma
     time.sleep(0 if limit else 0.25)  # Leaves the cores to the workers that are starting.
     if step.totals["stop"]:
         break
-rig.finish(model, optimizer, steps=int(optimizer.state[model[0].weight]["step"]))
+steps = int(optimizer.state[model[0].weight]["step"])
+rig.finish(run.full_state_dict(model) if is_sharded else [model, optimizer], steps=steps)

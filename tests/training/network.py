@@ -6,6 +6,7 @@ import greenlet
 import torch
 
 from shoal.common.control.connection import Connection
+from shoal.distributed.shard_group import ShardGroup
 from shoal.training.replica.link import Link
 
 
@@ -43,12 +44,27 @@ class End(Connection):
         self.is_closed = True
 
 
+def join_shards(processes):
+    """A ShardGroup for each."""
+    first, links = processes[0], [[] for _ in processes]
+    for shard, other in enumerate(processes[1:], start=1):
+        ours, theirs = End(first, None), End(other, None)
+        ours.other, theirs.other = theirs, ours
+        for place, end in ((0, ours), (shard, theirs)):
+            links[place].append(end)
+            end.process.listener.ends.append(end)
+    groups = [ShardGroup(shard, len(processes), own) for shard, own in enumerate(links)]
+    for group in groups:
+        group.wait_with(lambda is_ready, _: block_until(is_ready))
+    return groups
+
+
 class Listener:
     """Stands in for a PeerListener. A hub's port is its process's number."""
 
     def __init__(self, process, processes):
         self._process, self._processes = process, processes
-        self.ends, self._arrivals = [], {}
+        self.port, self.ends, self._arrivals = process.number, [], {}
 
     def connect(self, assignment, wait):
         generation, others = assignment.generation, range(1, assignment.size)

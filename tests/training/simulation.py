@@ -6,6 +6,9 @@ and leave meanwhile. The coordinator's own code chooses the generations, and hea
 
 In the odd schedules the replicas are on several hosts, so their gradients travel as messages too,
 from threads that take turns with the rest.
+
+In some, a replica is several processes, which the agent's own code reports as one. They take their
+micro-batches in waves, but each holds the whole model, since FSDP cannot run on this network.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ import gc
 import operator
 import os
 import random
+import signal
 import sys
 import types
 from collections import defaultdict
@@ -23,11 +27,12 @@ import fsspec
 import greenlet
 import torch
 
-from shoal.common.control.messages import Placement, ReplicaReport
+from shoal.common.control.messages import Exit, Placement, ReplicaReport
+from shoal.controlplane.agent import replica as agent
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
 from shoal.distributed import communicator, early_exchange, layout, shared_memory
-from shoal.errors import EXIT_DEPARTED
+from shoal.errors import EXIT_DEPARTED, ShardLostError
 from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
 from shoal.training.checkpoint.store import CheckpointStore
@@ -40,23 +45,36 @@ from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica import audit, manager, precopy
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
+from shoal.training.shards import reduce_scatter, refusals
 from shoal.training.state import reach
+from shoal.training.state.tensors import raw_bytes
 from shoal.training.state.tracked import TrackedState
-from tests.training.network import Listener, Queue, SimulatedLink, Transport, Work, block_until
+from tests.training.network import (
+    Listener,
+    Queue,
+    SimulatedLink,
+    Transport,
+    Work,
+    block_until,
+    join_shards,
+)
 
 CPU = torch.device("cpu")
 OUTPUT = "memory://simulation"
 STEPS = 3
 TICK = 0.02
 MOST_TICKS = 50_000
+SHARDS = (1,) * 8 + (2, 2, 3)
+"""By seed. An odd number of them, so that each meets one host and several."""
 FAULTS = ("death", "death after sending", "death half way", "freeze", "cut")
 
 # So unequal that another order of additions would round otherwise.
 DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in range(1, 41)] for n in range(8)])
 
 
-def train(job, seen):
-    """The script. It tells `seen` each step's opening weights, and the gradient that it applies."""
+def train(job, seen, in_lockstep):
+    """The script. It tells `seen` each step's opening weights, and the gradient that it applies.
+    Shards must be `in_lockstep`: they make equally many backward calls."""
     model = torch.nn.ParameterList([torch.zeros(40) for _ in range(3)])
     state = {"momentum": torch.zeros(3, 40), "steps": torch.zeros(2000)}
     weights, patchy, rare = model
@@ -69,7 +87,7 @@ def train(job, seen):
             is_odd, is_last = bool(sample[0] < 0), step.index == STEPS - 1
             weight = 1 + is_odd * step.index
             step.backward((weights + patchy if is_odd else weights).dot(sample), weight=weight)
-            if is_last and is_odd:
+            if is_last and (is_odd or in_lockstep):
                 step.backward((weights + rare).dot(sample.flip(0)), weight=weight)
         seen(step.index, (opening, [p.grad is not None and p.grad.tolist() for p in model]))
         gradients = [torch.zeros(40) if p.grad is None else p.grad for p in model]
@@ -84,19 +102,43 @@ def nothing(*_):
     pass
 
 
+def swap_among_shards(shards, sends, receives):
+    offer = {peer: bytes(raw_bytes(values)) for peer, values in sends.items()}
+    offers = shards.gather("swapping", offer, dict[int, bytes])
+    for peer, values in receives.items():
+        raw_bytes(values)[:] = offers[peer][shards.rank]
+    return nothing
+
+
 class Outputs:
     rewind_metrics = nothing
 
 
-class Process:
+class Member:
     """A replica, and what the coordinator has heard of it."""
 
     def __init__(self, world, worker):
+        self.processes = [Process(world) for _ in range(world.shards)]
+        for process, *groups in zip(
+            self.processes, *map(join_shards, [self.processes] * 2), strict=True
+        ):
+            process.shards, process.savers = groups
+        launch = self.processes[0].number
+        self.agent = agent.Replica(launch, self.processes)
+        self.record = Replica(worker, 0, launch, Placement(), world.now, 0)
+
+    @property
+    def thaws_at(self):
+        return max(process.thaws_at for process in self.processes)
+
+
+class Process:
+    def __init__(self, world):
         self.world, self.number = world, len(world.processes)
+        world.processes.append(self)
         self.link, self.listener = SimulatedLink(), Listener(self, world.processes)
         self.link.publish(port=self.number)
-        self.record = Replica(worker, 0, self.number, Placement(), world.now, 0)
-        self.has_ended, self.thaws_at, self.last_step = False, 0.0, None
+        self.exit, self.thaws_at, self.last_step = None, 0.0, None
         self._threads, self._is_doomed = {}, False
         """Each with the condition that it waits for."""
         self.spawn(self._main)
@@ -118,13 +160,22 @@ class Process:
         if thread.dead:
             del self._threads[thread]
 
-    def end(self):
-        self.has_ended = True
+    # As the agent sees it.
+
+    has_ended = property(lambda self: self.exit is not None)
+    status = property(lambda self: self.link.replica_status)
+    introduce = nothing
+
+    def report(self):
+        return ReplicaReport(self.number, self.status, exit=self.exit)
+
+    def kill(self, code=-signal.SIGKILL):
+        self.exit = self.exit or Exit(code)
         for connection in self.listener.ends:
             connection.close()
 
     def dispose(self):
-        self.end()
+        self.kill()
         for thread in list(self._threads):
             thread.throw(greenlet.GreenletExit)
         os.close(self.link._news)
@@ -137,28 +188,32 @@ class Process:
             connection.close()
         self._is_doomed |= fault in ("death after sending", "death half way")
         if fault == "death":
-            self.end()
+            self.kill()
         block_until(lambda: True)
         return data[: len(data) // 2] if fault == "death half way" else data
 
     def after_message(self):
         if self._is_doomed:
-            self.end()
+            self.kill()
             block_until(lambda: False)
 
     def _main(self):
-        job, outputs = JobState(TrackedState(CPU), "", self.link.note), Outputs()
-        writer = saver.Saver(CheckpointStore(OUTPUT), self.link.report_saving)
+        job, outputs = JobState(TrackedState(CPU), "", self.link.note, self.shards), Outputs()
+        writer = saver.Saver(CheckpointStore(OUTPUT, self.savers), self.link.report_saving)
         writer.interval = saver.Interval(steps=self.world.checkpoint_every)
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
         replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)
         handle = run.Run(Calls(replica, 0, CPU), outputs, ExitHooks(replica, outputs), (0, 1))
         try:
-            self.world.on_finish(train(handle, self._check_step), is_leader=handle.is_leader)
+            weights = train(handle, self._check_step, self.world.in_lockstep)
+            self.world.on_finish(weights, is_leader=handle.is_leader)
         except SystemExit as leaving:
             if leaving.code != EXIT_DEPARTED:
                 raise
-        self.end()
+            self.kill(EXIT_DEPARTED)
+        except ShardLostError:
+            self.kill(1)
+        self.kill(0)
 
     def _check_step(self, index, values):
         assert self.last_step in (None, index - 1), f"step {index} follows {self.last_step}"
@@ -170,10 +225,11 @@ class Process:
 class World:
     """With no seed, it is the undisturbed run that fills `calm`."""
 
-    def __init__(self, seed, calm):
-        self.chance, self.calm = random.Random(seed), calm
+    def __init__(self, seed, shards, calm):
+        self.shards, self.in_lockstep = 1 if seed is None else shards, shards > 1
+        self.chance, self.calm = random.Random(seed), calm[self.in_lockstep]
         self.now, self.messages, self.trace = 0.0, 0, []
-        self.processes, self.workers = [], []
+        self.processes, self.members, self.workers = [], [], []
         self.scheduler, self.running = greenlet.getcurrent(), None
         self.transports, self.has_channels = defaultdict(dict), self.chance.random() < 0.7
         hosts = self.chance.choice([2, 3, 9]) if seed and seed % 2 else 1
@@ -185,7 +241,7 @@ class World:
         size, self._faults_left, resizes = (
             (1, 0, 0) if seed is None else map(self.chance.randint, (1, 1, 1), (3, 4, 3))
         )
-        self._fault_rate = self.chance.choice([0.01, 0.03, 0.07, 0.2])
+        self._fault_rate = self.chance.choice([0.01, 0.03, 0.07, 0.2]) / shards**3
         self._resizes = sorted(self.chance.randrange(STEPS) for _ in range(resizes))
         """The steps at which they are asked for."""
         for _ in range(size):
@@ -238,27 +294,28 @@ class World:
 
     def _coordinate(self):
         """Each report, order and replacement comes now or later."""
-        known = [process for process in self.processes if not process.record.ended]
-        for process in known:
+        known = [member for member in self.members if not member.record.ended]
+        for member in known:
             if self.chance.random() < 0.7:
-                self._hear_of(process, known)
+                self._hear_of(member, known)
         for worker in self.workers:
             is_vacant = not any(not replica.ended for replica in worker.replicas.values())
             if is_vacant and not worker.leaving and (not known or self.chance.random() < 0.4):
-                self.processes.append(process := Process(self, worker))
-                worker.replicas[0], worker.contact = process.record, Contact.CONNECTED
+                self.members.append(member := Member(self, worker))
+                worker.replicas[0], worker.contact = member.record, Contact.CONNECTED
         replicas = [replica for worker in self.workers for replica in worker.replicas.values()]
         self._generations.notice_formation()
         self._generations.advance(replicas, self.now, stopping=False, save_at=None, all_known=True)
-        for process in known:
-            if not process.is_frozen and self.chance.random() < 0.7:
-                assignment = self._generations.assignment(process.record)
-                process.link.assignment = assignment or process.link.assignment
+        for member in known:
+            for process in member.processes:
+                if not process.is_frozen and self.chance.random() < 0.7:
+                    assignment = self._generations.assignment(member.record)
+                    process.link.assignment = assignment or process.link.assignment
 
-    def _hear_of(self, process, known):
-        record, worker = process.record, process.record.worker
-        if process.is_frozen:
-            if process.thaws_at - self.now > 1:
+    def _hear_of(self, member, known):
+        record, worker = member.record, member.record.worker
+        if self.now < member.thaws_at:
+            if member.thaws_at - self.now > 1:
                 worker.contact = Contact.SILENT
                 # It is given up if others have the state, and may wake before it is killed.
                 record.ended = any(
@@ -266,8 +323,9 @@ class World:
                 )
             return
         worker.contact = Contact.CONNECTED
-        record.report = ReplicaReport(record.launch, process.link.replica_status)
-        record.ended = process.has_ended
+        member.agent.on_change()
+        record.report = member.agent.report()
+        record.ended = record.report.exit is not None
 
 
 @contextlib.contextmanager
@@ -276,13 +334,13 @@ def simulating():
     world = None
     clock = types.SimpleNamespace(monotonic=lambda: world.now, thread_time=lambda: world.now / 500)
 
-    def simulate(seed):
+    def simulate(seed, shards=1):
         nonlocal world
-        world = World(seed, calm)
+        world = World(seed, shards, calm)
         try:
             world.run()
         except Exception as error:
-            error.add_note(f"schedule {seed}, with the faults {world.trace}")
+            error.add_note(f"schedule {seed} of {shards} shards, with the faults {world.trace}")
             raise
         finally:
             for process in world.processes:
@@ -301,6 +359,9 @@ def simulating():
             (precopy, "AbortableWork", lambda work: Work(world, work)),
             (early_exchange, "SimpleQueue", Queue),
             (shared_memory, "_find_hosts", lambda reach: world.find_hosts(reach)),
+            (reduce_scatter, "swap", lambda *both: swap_among_shards(world.running.shards, *both)),
+            (refusals, "check_sharded", nothing),
+            (refusals, "refusing_stock_clipping", contextlib.nullcontext),
             (layout, "_SMALLEST_EARLY_BUCKET", 1),
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),
@@ -316,16 +377,18 @@ def simulating():
             (attempt, "record_function", contextlib.nullcontext),
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
-        calm = {}
-        simulate(None)
+        calm = defaultdict(dict)
+        for shards in (1, 2):
+            simulate(None, shards)
         yield simulate
 
 
 def main(count=10_000, first=0):
     torch.set_num_threads(1)
     gc.freeze()
+    seeds = range(first, first + count)
     with simulating() as simulate:
-        faults = sum(len(simulate(seed)[0]) for seed in range(first, first + count))
+        faults = sum(len(simulate(seed, SHARDS[seed % len(SHARDS)])[0]) for seed in seeds)
     print(f"{count} schedules with {faults} faults ended with the undisturbed run's weights")
 
 

@@ -23,6 +23,11 @@ def test_every_schedule_ends_with_the_undisturbed_runs_weights(simulate):
     assert all(faults.count(kind) > 20 for kind in FAULTS)
 
 
+def test_so_does_every_schedule_of_replicas_that_are_several_processes(simulate):
+    faults = [fault for seed in range(20) for _, _, fault in simulate(seed, 2 + seed // 16)[0]]
+    assert set(faults) == set(FAULTS)
+
+
 def test_a_schedule_can_be_replayed(simulate):
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
 
