@@ -50,6 +50,10 @@ def loss_of(words):
     return nn.functional.cross_entropy(model(words).flatten(0, 1), words.roll(1, 1).flatten())
 
 
+def contrast(features):
+    return nn.functional.cross_entropy(features @ features.T, torch.arange(len(features)))
+
+
 run = rig.join(checkpoint_every=2)
 with torch.device("meta" if "meta" in variants else run.device):
     model = Model()
@@ -64,8 +68,9 @@ if "meta" in variants:
     nn.init.ones_(model.temperature)
     nn.init.normal_(model.embedding.weight, std=0.2)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+scaler = torch.amp.GradScaler(run.device.type, growth_interval=2, enabled="scaler" in variants)
 state = {"losses": []}
-run.track(model=model, optimizer=optimizer, state=state)
+run.track(model=model, optimizer=optimizer, scaler=scaler, state=state)
 
 # Each epoch ends with a short step, whose last micro-batch is short too.
 samples = micro_batches * BATCH * 3 + 5
@@ -76,14 +81,25 @@ if "streams" in variants:
     stream = shoal.Streams(lambda index, count: iter(data[index::count][: sizes[index]]))
 sizes_of = {"batch_size": BATCH, "global_batch_size": BATCH * micro_batches}
 for step in rig.steps(stream if "streams" in variants else data, **sizes_of, max_steps=8):
-    for words in step:
+    if "global" in variants:
+        step.backward_global(lambda words: (model(words).mean(1),), contrast)
+    for words in () if "global" in variants else step:
         rig.point("compute")
-        step.backward(loss_of(words), weight=words[0, 1] % 3 if "weights" in variants else None)
+        loss, weight = loss_of(words), words[0, 1] % 3 if "weights" in variants else None
+        step.backward(loss, weight=weight, scaler=scaler)
         if "twice" in variants:
-            step.backward(loss_of(words.flip(1)), weight=words[0, 1] % 3)
+            step.backward(loss_of(words.flip(1)), weight=weight)
+    if "scaler" in variants and step.index == 2:  # It overflows in the first shard's rows alone.
+        with torch.no_grad():
+            rows = model.embedding.weight.grad.to_local()
+            rows[: int(not rig.place()["shard"])] = torch.inf
+    scaler.unscale_(optimizer)
     run.clip_grad_norm_(model.parameters(), 0.5)
-    optimizer.step()
+    scaler.step(optimizer)
+    scaler.update()
     state["losses"].append(step.loss)
     if step.index == 4:
         state["losses"].append(run.evaluate(data[:9], lambda b: {"loss": loss_of(b)}, batch_size=2))
-rig.finish(run.full_state_dict(model), state)
+if weights := run.full_state_dict(model):
+    torch.save(weights, run.output_dir / "weights.pt")
+rig.finish(weights, state, scaler)
