@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-Model = Literal["mlp-1m", "mlp-10m", "mlp-100m", "cnn", "distilgpt2", "minilm", "waiting"]
+Model = Literal[
+    "mlp-1m", "mlp-10m", "mlp-100m", "cnn", "distilgpt2", "minilm", "transformer", "waiting"
+]
 
 # The driver ends each job, so no job reaches this step.
 NEVER = 1_000_000
@@ -48,6 +50,8 @@ class Plan:
     slowdown: int = 1
     # Tracked state that never changes and that a newcomer lacks, in copies of the model.
     constant_state: int = 0
+    # Processes to a replica. A job's `workers` then counts processes.
+    shards: int = 1
 
     @property
     def global_batch_size(self) -> int:

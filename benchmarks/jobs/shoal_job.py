@@ -68,7 +68,8 @@ class ShoalJob(ElasticJob):
         self._shoal(
             "submit",
             *("--name", NAME),
-            *("--workers", str(self.workers)),
+            *("--workers", str(self.workers // self.plan.shards)),
+            *("--procs", str(self.plan.shards), "--shards", str(self.plan.shards)),
             *("--output-dir", str(self.folder / "output")),
             "--",
             *processes.program(self._program, self.folder),

@@ -36,6 +36,10 @@ def build(name: Model) -> Task:
         layers = (_WaitingLayer(WAITING.width, WAITING.width, False) for _ in range(WAITING.layers))
         inputs = torch.randn(SAMPLES, WAITING.width)
         return Task(nn.Sequential(*layers), inputs, labels, _classifier_loss)
+    if name == "transformer":
+        return Task(
+            _transformer(), torch.randn(SAMPLES, TOKENS_PER_SAMPLE, 8), labels, _classifier_loss
+        )
     if name == "cnn":
         cnn = import_module("examples.mnist").Net()
         return Task(cnn, torch.randn(SAMPLES, 1, 28, 28), labels, _classifier_loss)
@@ -55,6 +59,15 @@ def _mlp(widths: list[int]) -> nn.Module:
     for fan_in, fan_out in pairwise([FEATURES, *widths]):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU(), nn.Dropout(0.1)]
     return nn.Sequential(*layers, nn.Linear(widths[-1], CLASSES))
+
+
+def _transformer(width: int = 768, layers: int = 6) -> nn.Module:
+    """42M parameters."""
+    blocks = (
+        nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True) for _ in range(layers)
+    )
+    head = nn.Flatten(), nn.Linear(TOKENS_PER_SAMPLE * width, CLASSES)
+    return nn.Sequential(nn.Linear(8, width), *blocks, *head)
 
 
 def _distilgpt2() -> Task:

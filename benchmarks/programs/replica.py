@@ -1,7 +1,7 @@
 """All that the contenders' training loops share, so that they differ only in the exchange."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -35,7 +35,9 @@ class RepeatedSamples(Dataset[tuple[Tensor, Tensor]]):
 
 
 class Replica:
-    def __init__(self, folder: Path, worker: int) -> None:
+    def __init__(
+        self, folder: Path, worker: int, shard: Callable[[nn.Module], object] | None = None
+    ) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self.plan = Plan.load(folder)
@@ -44,6 +46,10 @@ class Replica:
         self._log = steplog.Writer(folder, worker)
         self._task = models.build(self.plan.model)
         self.model = self._task.model
+        if shard:
+            blocks = [m for m in self.model.modules() if isinstance(m, nn.TransformerEncoderLayer)]
+            for module in (*blocks, self.model):
+                shard(module)
         self.optimizer: torch.optim.Optimizer
         if self.plan.model == "waiting":  # Its hosts share the cores, and Adam would fill them.
             self.optimizer = torch.optim.SGD(self.model.parameters(), LEARNING_RATE, momentum=0.9)

@@ -15,7 +15,7 @@ def main(folder: Path) -> None:
     plan = Plan.load(folder)
     run = shoal.join(seed=0, threads=1, checkpoint_every=plan.checkpoint_every)
     worker = int(os.environ["SHOAL_WORKER"].rpartition("-")[2])
-    replica = Replica(folder, worker)
+    replica = Replica(folder, worker, run.shard if plan.shards > 1 else None)
     run.track(model=replica.model, optimizer=replica.optimizer)
     if plan.constant_state:
         weights = list(replica.model.parameters()) * plan.constant_state
