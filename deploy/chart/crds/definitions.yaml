@@ -59,6 +59,9 @@ spec:
                 maximum: 10000
                 description: The limit for scaling out.
                 default: 1000
+              autoscale:
+                type: boolean
+                description: The job finds its own size, and workers is where it begins.
               gpus:
                 type: integer
                 minimum: 0
@@ -170,6 +173,10 @@ spec:
             - rule: '(has(self.maxWorkers) ? has(oldSelf.maxWorkers) && self.maxWorkers
                 == oldSelf.maxWorkers : !has(oldSelf.maxWorkers))'
               message: maxWorkers cannot be changed; delete the job, and submit it
+                again
+            - rule: '(has(self.autoscale) ? has(oldSelf.autoscale) && self.autoscale
+                == oldSelf.autoscale : !has(oldSelf.autoscale))'
+              message: autoscale cannot be changed; delete the job, and submit it
                 again
             - rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
                 : !has(oldSelf.gpus))'

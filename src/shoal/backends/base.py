@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal.common.control.messages import AgentConfig, Hello
 from shoal.common.job import output
 from shoal.common.job.launch import start_coordinator
-from shoal.common.job.spec import JobSpec
+from shoal.common.job.spec import MAX_WORKERS, JobSpec
 from shoal.common.job.status import JobStatus
 from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.job.term import Term, WorkerRecord
@@ -65,7 +65,7 @@ class Demand:
     """Those that the job has or awaits, and means to keep."""
     micro_batches: int
     is_fixed: bool = False
-    """Its program keeps that many, whatever room there is."""
+    """It keeps that many, whatever room there is."""
 
 
 News = Ended | Recalled | Expiring | Cancelled | Reinstated | Refill | str
@@ -156,6 +156,10 @@ class Backend:
     def capacity(self) -> int | None:
         """How many workers there is room for now, if the job is to follow that."""
         return None
+
+    def largest_size(self) -> int:
+        """How many workers there would be room for, if no other job ran."""
+        return MAX_WORKERS
 
     def check_capacity(self, workers: int) -> None:
         """Raise UsageError if the running job cannot be given this many."""

@@ -91,6 +91,9 @@ class LocalBackend(PooledBackend):
     def has_gpus(cls, spec: JobSpec) -> bool:
         return bool(gpus.visible_gpus(os.environ | spec.env))
 
+    def largest_size(self) -> int:
+        return super().largest_size() if self._is_bounded else self._spec.max_workers
+
     def check_capacity(self, workers: int) -> None:
         super().check_capacity(workers)
         if self._is_bounded:

@@ -43,8 +43,12 @@ class PooledBackend(Backend):
         return [worker.slots for worker in self._workers.values() if worker.slots]
 
     @property
+    def _is_elastic(self) -> bool:
+        return self._spec.is_dynamic or (self._spec.autoscale and self._shares_its_room())
+
+    @property
     def _follows_its_share(self) -> bool:
-        may_follow = self._spec.is_dynamic or bool(self._spec.discovery_script)
+        may_follow = self._is_elastic or bool(self._spec.discovery_script)
         return may_follow and not self._demand.is_fixed
 
     @property
@@ -60,6 +64,9 @@ class PooledBackend(Backend):
         # A job that has been running must not shrink because the pool is not yet read.
         share = len(self._tenant.share if self._tenant.is_known else self._workers)
         return share if self._follows_its_share else None
+
+    def largest_size(self) -> int:
+        return self._room_for_workers()
 
     def check_capacity(self, workers: int) -> None:
         if self._spec.is_dynamic and not self._demand.is_fixed:
@@ -99,7 +106,7 @@ class PooledBackend(Backend):
             least=min(spec.min_workers, max(self._room_for_workers(), 1)) if follows else size,
             most=max(demand.wanted, spec.min_workers) if follows else size,
             is_fixed=not follows,
-            micro_batches=demand.micro_batches if spec.is_dynamic else 0,
+            micro_batches=demand.micro_batches if self._is_elastic else 0,
         )
 
     def _room_for_workers(self) -> int:

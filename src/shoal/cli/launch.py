@@ -39,6 +39,7 @@ _JOB_OPTIONS = (
         help="With fewer, the job waits. If given, Shoal may resize a plain program.  [default: 1]",
     ),
     _option("--max-workers", default=DEFAULT_MAX_WORKERS, help="The limit for scaling out."),
+    _option("--autoscale", is_flag=True, help="Find the largest size that pays, within those."),
     _option("--gpus", type=int, help="GPUs per worker, with one process on each.  [default: 0]"),
     _option("--procs", type=int, help="CPU processes per worker.  [default: 1]"),
     _option("--shards", default=1, help="Processes that shard one replica of the model."),

@@ -63,6 +63,7 @@ def to_resource(spec: JobSpec, bundle: list[str], secret: str = "") -> Object:
         "workers": spec.workers,
         "minWorkers": spec.min_workers if spec.allows_any_size else None,
         "maxWorkers": spec.max_workers,
+        "autoscale": spec.autoscale or None,
         "gpus": spec.gpus or None,
         "gpuResource": pods.gpu_resource,
         "procs": spec.procs,

@@ -9,6 +9,7 @@ _PLAIN = {
     "shards": "shards",
     "minWorkers": "min_workers",
     "maxWorkers": "max_workers",
+    "autoscale": "autoscale",
     "gpuResource": "gpu_resource",
     "workingDir": "working_dir",
     "outputDir": "output_dir",

@@ -34,7 +34,10 @@ def _rules(*rules: tuple[str, str]) -> Object:
 POD_TEMPLATE = ANYTHING | {"title": "PodTemplateSpec"}
 _DURATION = QUANTITY | {"pattern": r"^(\d+(\.\d+)?(ms|[smhd])?)+$"}
 _SIZE = number(1, MAX_WORKERS)
-_FIXED = ("command", "etjob", "image", "maxWorkers", "gpus", "procs", "shards", "outputDir")
+_FIXED = (
+    *("command", "etjob", "image", "maxWorkers", "autoscale"),
+    *("gpus", "procs", "shards", "outputDir"),
+)
 _READ_AT_THE_START = (
     *("env", "template", "workingDir", "bundle", "bundleSecrets"),
     *("maxRestarts", "livenessTimeout", "stepTimeout"),
@@ -61,6 +64,7 @@ ELASTIC_SPEC = record(
     workers=_about(_SIZE, "How many there are to be.", default=1),
     minWorkers=_about(_SIZE, "With fewer, the job waits. It lets a plain program be resized."),
     maxWorkers=_about(_SIZE, "The limit for scaling out.", default=DEFAULT_MAX_WORKERS),
+    autoscale=_about(FLAG, "The job finds its own size, and workers is where it begins."),
     gpus=_about(number(0, MAX_PROCS), "Devices per worker, with one process on each."),
     gpuResource=_about(TEXT, "What the cluster calls them. By default nvidia.com/gpu."),
     procs=_about(number(1, MAX_PROCS), "CPU processes per worker."),

@@ -31,6 +31,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     workers: int | Literal["auto"] | None = None
     min_workers: int | None = None
     max_workers: int = DEFAULT_MAX_WORKERS
+    autoscale: bool = False
     gpus: int | None = None
     procs: int | None = None
     shards: int = 1

@@ -48,7 +48,9 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
             raise UsageError(f"--workers auto asks {on} for all of --max-workers; give a lower one")
     if fields["backend"] in ("local", "ssh") and re.fullmatch(r"-?\d{1,9}", options.priority or ""):
         fields["priority"] = int(options.priority or 0)
-    if workers is None:
+    if workers is None and options.autoscale:
+        workers = options.min_workers or 1
+    elif workers is None:
         room = sum(host.slots // max(gpus or procs or 1, 1) for host in hosts)
         most = options.max_workers
         workers = max(most if script else min(room, most), options.min_workers or 1)

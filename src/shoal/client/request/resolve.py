@@ -28,6 +28,7 @@ def to_spec(options: Options, *, in_foreground: bool = False) -> JobSpec:
         min_workers=1 if options.min_workers is None else options.min_workers,
         max_workers=options.max_workers,
         has_range=_has_range(options),
+        autoscale=options.autoscale,
         shards=options.shards,
         cpu=options.cpu,
         memory=options.memory,

@@ -110,6 +110,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     max_workers: int = DEFAULT_MAX_WORKERS
     has_range: bool = False
     """The user gave those bounds as the sizes to run at, even for a plain program."""
+    autoscale: bool = False
+    """It finds its own size within them, and `workers` is where it begins."""
     gpus: int = 0
     procs: int | None = None
     shards: int = 1
@@ -154,6 +156,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
                 f"--min-workers {self.min_workers} is above --max-workers {self.max_workers}"
             )
         self.check_size(self.workers)
+        if self.autoscale and self.is_etjob:
+            raise UsageError(
+                "--autoscale cannot size an etjob, whose command starts its own programs; "
+                "give the training script itself as the command"
+            )
         _check_range("--gpus", self.gpus, 0, MAX_PROCS)
         _check_range("--max-restarts", self.max_restarts, 0, 1_000_000)
         _check_range("--liveness-timeout, in seconds,", self.liveness_timeout, 1, 86_400)

@@ -68,6 +68,33 @@ class Saved(Struct, frozen=True):
     """It is in the folder that the coordinator sees, so all who share that have it."""
 
 
+class Rate(Struct, frozen=True):
+    value: float
+    """Samples per second."""
+    error: float
+    """Its standard error, as a share of it."""
+
+
+class SizeSearch(Struct, frozen=True):
+    """How far a job with `--autoscale` has got. All sizes count workers."""
+
+    size: int
+    """The best so far."""
+    rate: Rate | None = None
+    trial: int = 0
+    """The size that is being compared with it, if any."""
+    tried: frozenset[int] = frozenset()
+    """Those that have lost, under the present conditions."""
+    floor: int = 0
+    """No size up to this one can win."""
+    retries: int = 0
+    """Searches in a row that have found nothing better."""
+
+    @property
+    def wanted(self) -> int:
+        return self.trial or self.size
+
+
 class Term(Struct, frozen=True):
     number: int
     job: str = ""
@@ -77,7 +104,10 @@ class Term(Struct, frozen=True):
     port: int = 0
     workers: tuple[WorkerRecord, ...] = ()
     wanted: int = 0
-    """The size that the user last asked for."""
+    """The size that the user last asked for, or the autoscaler."""
+    search: SizeSearch | None = None
+    is_sized_by_hand: bool = False
+    """That has ended its autoscaling."""
     size: int = 0
     """The workers that the job means to keep, with those that it has yet to start."""
     leaving: dict[int, str] = {}

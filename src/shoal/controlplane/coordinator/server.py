@@ -44,6 +44,7 @@ from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.job.term import Result
 from shoal.common.network import is_loopback
 from shoal.controlplane.coordinator.agent_connections import AgentConnections
+from shoal.controlplane.coordinator.autoscaling import Autoscaling
 from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.reporter import Reporter
 from shoal.controlplane.coordinator.resizing import Resize
@@ -87,6 +88,7 @@ class Coordinator:
         term = lease_holder.term
         core = self._core = Membership(record.spec, term.number)
         self._reporter = Reporter(core, backend, self._status_writer.status)
+        self._autoscaling = Autoscaling(core, backend, lease_holder)
         welcome = replace(term, workers=()), record.copy
         self._agents = AgentConnections(
             core, backend, self._status_writer, welcome, self._clock, self._news.set
@@ -142,6 +144,7 @@ class Coordinator:
                 if worker.leaving == SIGNALLED:
                     self._backend.on_signal(worker.attempt)
             self._follow_the_kept_size()
+            self._autoscale(now)
             self._state_the_demand()
             core.exit_policy.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
@@ -252,7 +255,15 @@ class Coordinator:
         size = len(workers.lasting) if workers.has_had_any else wanted
         micro_batches = group.members[0].replica_status.micro_batches if group else 0
         self._core.gangs.wanted, kept = wanted, self._core.kept_size
-        self._backend.on_demand(Demand(wanted, kept or size, micro_batches, bool(kept)))
+        is_fixed = bool(kept) or self._lease_holder.term.is_sized_by_hand
+        self._backend.on_demand(Demand(wanted, kept or size, micro_batches, is_fixed))
+
+    def _autoscale(self, now: float) -> None:
+        if self._autoscaling.advance(now):
+            if (wanted := self._lease_holder.term.wanted) < len(self._core.workers.lasting):
+                self._core.scale(wanted)
+            self._state_the_demand()
+            self._fit_to_capacity()
 
     def _follow_the_kept_size(self) -> None:
         """What the backend offered meanwhile counts once a program has joined."""
@@ -363,6 +374,7 @@ class Coordinator:
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(self._core, size)
+        self._autoscaling.switch_off()
         self._lease_holder.adopt(
             self._core.recorded_in(replace(self._lease_holder.term, wanted=size))
         )

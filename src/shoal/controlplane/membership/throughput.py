@@ -15,6 +15,7 @@ class Throughput:
     def __init__(self) -> None:
         self.by_size: dict[int, float] = {}
         self.current: float | None = None
+        self.gives_advice = True
         self._size = 0
         self._since_step = 0
         self._first: ProgressReport | None = None
@@ -49,7 +50,7 @@ class Throughput:
         rate = self.by_size[self._size] = _rate(self._first, progress_report)
         smaller = [(other, size) for size, other in self.by_size.items() if size < self._size]
         best_rate, best_size = max(smaller, default=(0.0, 0))
-        if rate >= best_rate * _NOISE or self._size in self._warned:
+        if rate >= best_rate * _NOISE or self._size in self._warned or not self.gives_advice:
             return None
         self._warned.add(self._size)
         return (

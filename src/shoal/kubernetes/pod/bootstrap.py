@@ -92,6 +92,10 @@ def begin(job: FolderJob, resource: Object) -> None:
         kept=kept,
         follows_a_loss=bool(workers),
     )
+    if workers and record.spec.autoscale and not (kept or last.is_sized_by_hand):
+        term = replace(term, wanted=last.wanted or len(workers), search=last.search)
+    elif workers:
+        term = replace(term, is_sized_by_hand=last.is_sized_by_hand)
     if (status := folder.read_status()).status.is_active and wanted.get("suspend") and not workers:
         status.end(State.SUSPENDED, EXIT_DEPARTED, record.spec.how_to_continue, time.time())
         folder.write_status(status)

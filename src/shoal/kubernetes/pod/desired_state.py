@@ -23,6 +23,8 @@ class DesiredState:
         self._refused = job.folder.read_status().refused_suspensions
         term = job.folder.read_term()
         size = term and (term.kept.workers if term.kept else len(term.workers))
+        if status_sync.resource["spec"].get("autoscale"):  # Only an edit to `workers` counts.
+            size = None
         self._size: int = size or status_sync.resource["spec"]["workers"]
         """What the ElasticJob and the coordinator last agreed on."""
 
