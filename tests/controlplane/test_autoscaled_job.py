@@ -4,9 +4,23 @@ import json
 import os
 import signal
 
+import pytest
+
+from tests.acts import expect_size
 from tests.harness import python, shoal
 
 
+def test_it_gives_back_a_group_that_cannot_help_and_one_process_verifies_the_rest(lab, calm):
+    """The two processes of one replica take both micro-batches at once."""
+    command = python("sharded.py", 2)
+    trial = lab.start(command, [expect_size(1, 1)], workers=2, procs=2, shards=2, autoscale=True)
+    assert (trial.result(), trial.sizes()) == (calm(command)["hash"], [2, 1])
+    assert "autoscale: going to 1 worker: no size up to 1000 shortens a step" in trial.events()
+    verified = shoal("verify", trial.name)
+    assert (verified.returncode, "From step 6 to step 8" in verified.stdout) == (0, True), verified
+
+
+@pytest.mark.long
 def test_it_settles_through_a_change_of_coordinator_and_yields_to_its_user(lab, calm):
     (lab.folder / "home").mkdir()
     (lab.folder / "home/config.yaml").write_text("slots: 3\n")

@@ -139,8 +139,7 @@ class HostsBackend(PooledBackend):
         env = {
             os.fsencode(name): os.fsencode(text)
             for name, text in os.environ.items()
-            if name in self._spec.env
-            or not (name in _OF_ONE_HOST or name.startswith(("SSH_", "XDG_", "DBUS_", "SLURM")))
+            if name in self._spec.env or not is_of_one_host(name)
         }
         payload = self._folder.payload.read_bytes() if self._spec.has_payload else b""
         dispatch = Dispatch(self._config(worker), env, payload)
@@ -225,6 +224,10 @@ async def _converse(command: list[str], env: Mapping[str, str], argument: object
 
 def room_for_workers(listed: Sequence[Host], spec: JobSpec) -> int:
     return sum(host.slots // spec.procs_per_worker for host in listed)
+
+
+def is_of_one_host(variable: str) -> bool:
+    return variable in _OF_ONE_HOST or variable.startswith(("SSH_", "XDG_", "DBUS_", "SLURM"))
 
 
 def remote_command(module: str, *arguments: str) -> list[str]:

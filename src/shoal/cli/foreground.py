@@ -42,11 +42,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     for note in [*submission.notes(spec), where]:
         say(note)
     handled = 0
-    with (
-        _live_progress()
-        if sys.stderr.isatty() and not spec.conventions.tool
-        else _plain_progress() as show
-    ):
+    with _plain_progress() if spec.conventions.tool else showing_progress() as show:
         while (status := job.status()).status.is_active:
             relay.pass_on()
             if not spec.conventions.tool:
@@ -111,6 +107,10 @@ def _stop(job: Handle, *, is_by_hand: bool, is_repeated: bool) -> None:
     say("suspending the job" + "; Ctrl-C again stops at once" * is_by_hand)
     with contextlib.suppress(ShoalError):  # It has just ended by itself.
         job.request_suspension()
+
+
+def showing_progress() -> contextlib.AbstractContextManager[Callable[[JobStatus], None]]:
+    return _live_progress() if sys.stderr.isatty() else _plain_progress()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,17 @@ import sys
 
 import click
 
-from shoal.cli import apply, hardware_spec, inspect, launch, manage, operator, pod, stand_ins
+from shoal.cli import (
+    apply,
+    hardware_spec,
+    inspect,
+    launch,
+    manage,
+    operator,
+    pod,
+    stand_ins,
+    verify,
+)
 from shoal.cli.doctor import command as doctor
 from shoal.cli.options import DEBUG
 from shoal.cli.ui import command as ui
@@ -29,6 +39,7 @@ for _module in (
     apply,
     inspect,
     manage,
+    verify,
     ui,
     stand_ins,
     doctor,

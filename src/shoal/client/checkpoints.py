@@ -38,8 +38,21 @@ def list_checkpoints(job: Handle) -> list[CheckpointInfo]:
     ]
 
 
+def find_checkpoint(job: str, entries: list[layout.Entry], which: str) -> layout.Entry:
+    """`which` is a step or a name, and the latest timeline that has it counts."""
+    step = int(which) if which.isdecimal() and len(which) < 19 else None
+    found = next((e for e in entries if e.position[0] == step or (e.name or None) == which), None)
+    if found is None:
+        known = dict.fromkeys(entry.name or str(entry.position[0]) for entry in entries)
+        raise UsageError(
+            f"job {job} has no checkpoint {which!r}; it has "
+            f"{', '.join(list(known)[:12]) or 'none'}. See `shoal checkpoints {job}`"
+        )
+    return found
+
+
 def go_back(job: Handle, which: str) -> None:
-    """For an ended job. `which` is a step or a name, and the latest timeline that has it counts."""
+    """For an ended job."""
     status = job.stored_status()
     if hosts := status.unshared_leaders:
         raise UsageError(
@@ -47,15 +60,7 @@ def go_back(job: Handle, which: str) -> None:
             "download it, and start a new job with --from"
         )
     catalog = Catalog(*job.open_output())
-    entries = catalog.finished()
-    step = int(which) if which.isdecimal() and len(which) < 19 else None
-    start = next((e for e in entries if e.position[0] == step or (e.name or None) == which), None)
-    if start is None:
-        known = dict.fromkeys(entry.name or str(entry.position[0]) for entry in entries)
-        raise UsageError(
-            f"job {job.name} has no checkpoint {which!r}; it has "
-            f"{', '.join(list(known)[:12]) or 'none'}. See `shoal checkpoints {job.name}`"
-        )
+    start = find_checkpoint(job.name, catalog.finished(), which)
     try:
         catalog.begin_timeline(start)
     except DamageError as error:

@@ -23,7 +23,7 @@ from shoal.common.job import log, network_fs, output, processes
 from shoal.common.job.history import HISTORY_FILE, History, read_history
 from shoal.common.job.lines import Follower
 from shoal.common.job.status import JobStatus, State
-from shoal.common.job.store import JobFolder
+from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.metrics import writer
 from shoal.errors import ShoalError
 
@@ -96,6 +96,10 @@ class FolderJob(Handle):
 
         self._require_resumable(even_if_done=True)
         submission.reshard(self, procs, shards)
+
+    def record(self) -> tuple[JobRecord, bytes]:
+        record = self.folder.read_record()
+        return record, self.folder.payload.read_bytes() if record.spec.has_payload else b""
 
     def stacks(self) -> str:
         return self._ask(GetStacks(), "inspected", _REACH_TIMEOUT).text

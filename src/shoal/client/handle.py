@@ -13,6 +13,7 @@ from shoal.common.job import log
 from shoal.common.job.history import History
 from shoal.common.job.lines import Follower
 from shoal.common.job.status import JobStatus, State
+from shoal.common.job.store import JobRecord
 from shoal.errors import ShoalError, UsageError
 
 
@@ -105,6 +106,10 @@ class Handle(ABC):
             f"the pods of job {self.name} keep their --procs and --shards; submit a new job with "
             "its --output-dir, which continues it"
         )
+
+    def record(self) -> tuple[JobRecord, bytes]:
+        """What it takes to run the job's script on this machine, with its payload."""
+        raise UsageError(f"job {self.name} has no script that Shoal could run here")
 
     def stacks(self) -> str:
         """Where each replica's Python stands."""

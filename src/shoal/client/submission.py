@@ -21,9 +21,12 @@ from shoal.errors import ShoalError, UsageError
 _TIME_TO_DIE = 2.0
 
 
-def submit_here(spec: JobSpec, payload: bytes = b"") -> FolderJob:
-    folder = JobFolder.named(spec.name)
-    record = JobRecord.new(spec)
+def submit_here(
+    spec: JobSpec, payload: bytes = b"", environment: dict[bytes, bytes] | None = None
+) -> FolderJob:
+    """By default the job has this process's environment."""
+    folder, record = JobFolder.named(spec.name), JobRecord.new(spec)
+    record = replace(record, environment=environment or record.environment)
     _check(record, spec.workers)
     if folder.exists():
         return _run_again(FolderJob(folder), record, payload)

@@ -29,6 +29,7 @@ DRAFT = "manifest.json.new"
 PROBE = ".probe"
 STATE_FILE = "shoal-state.safetensors"
 START_VARIABLE = "SHOAL_START_FROM"
+STOP_VARIABLE = "SHOAL_STOP_AT"
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
 _FOLDER = re.compile(rf"step-(\d+)-call-(\d+)-[0-9a-f]+(?:-timeline-(\d+))?(?:-as-({_NAME}))?")

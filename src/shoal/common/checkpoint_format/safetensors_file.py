@@ -3,6 +3,7 @@
 import math
 import struct
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -23,15 +24,19 @@ def encode_header(tensors: dict[str, tuple[str, list[int], int]]) -> bytes:
     return HEADER_LENGTH.pack(len(text)) + text
 
 
+def read_header(file: BinaryIO) -> dict[str, Any]:
+    """Each tensor's entry by its key. The file is left where their bytes begin."""
+    header = msgspec.json.decode(file.read(*HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))))
+    return {key: entry for key, entry in header.items() if key != _METADATA}
+
+
 def merge(sources: list[Path], target: Path) -> None:
     """A tensor that stands in several of the `sources` has its rows there, in that order."""
     described: dict[str, tuple[str, list[int], int]] = {}
     spans: dict[str, list[tuple[Path, int, int]]] = {}
     for path in sources:
         with path.open("rb") as file:
-            header = msgspec.json.decode(file.read(*HEADER_LENGTH.unpack(file.read(8))))
-            header.pop(_METADATA, None)
-            for key, entry in header.items():
+            for key, entry in read_header(file).items():
                 (start, stop), shape = entry["data_offsets"], entry["shape"]
                 spans.setdefault(key, []).append((path, file.tell() + start, stop - start))
                 if key in described:

@@ -6,20 +6,25 @@ import functools
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from msgspec.structs import replace
+
+from shoal.client.request.resolve import to_spec
 from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort, GetStacks, Reply, Resume, Scale
-from shoal.common.job import log, output
+from shoal.common.job import log, output, payload
 from shoal.common.job.history import HISTORY_FILE, History, read_history
 from shoal.common.job.lines import Follower
 from shoal.common.job.output import SCHEME
 from shoal.common.job.spec import check_size
 from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobRecord
 from shoal.common.metrics import writer
 from shoal.errors import ShoalError
 from shoal.kubernetes import names
 from shoal.kubernetes.api import ApiError
 from shoal.kubernetes.client.resource import ResourceJob
 from shoal.kubernetes.elastic_job import ResourceStatus, status_of
+from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.fileserver.connection import LauncherConnection
 from shoal.kubernetes.fileserver.protocol import OUTPUT
 
@@ -54,6 +59,15 @@ class ElasticJob(ResourceJob):
             go_back()
         self._change(suspend=False, workers=size)
         self._ask(Resume())
+
+    def record(self) -> tuple[JobRecord, bytes]:
+        """The current folder and shell stand in for its image and its Secrets."""
+        resource = self._resource()
+        options = options_of(resource["metadata"], resource["spec"])
+        if options.etjob or payload.MODULE in options.command:
+            return super().record()
+        spec = to_spec(replace(options, on="local", working_dir=None, output_dir=None))
+        return JobRecord.new(spec), b""
 
     def stacks(self) -> str:
         self._require_running("inspected")

@@ -16,6 +16,7 @@ from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
 from shoal.training.core.passes import MicroBatch, Pass
 from shoal.training.replica.manager import RedoError
+from shoal.training.replica.rerun import is_a_rerun
 from shoal.training.run import Run
 from shoal.training.state.encoded import Encoded
 from shoal.training.state.progress import Result
@@ -115,6 +116,10 @@ class Adapter:
                 answer = manager.run_round(topic, offer, operator.itemgetter(0), kinds)
                 self.notice_the_leader()
                 return answer.decode(self.run.device)
+
+    def change_files(self, work: str, make: Callable[[], Any]) -> Any:
+        """As `from_leader`. `shoal verify` leaves the framework's own checkpoints as they are."""
+        return None if is_a_rerun() else self.from_leader(work, make)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:

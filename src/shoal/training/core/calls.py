@@ -14,6 +14,7 @@ from shoal.training.core.workspace import Workspace
 from shoal.training.data import seeding
 from shoal.training.replica.audit import Auditor
 from shoal.training.replica.manager import ReplicaManager
+from shoal.training.replica.rerun import stop_if_there
 from shoal.training.shards.sharding import Sharding
 from shoal.training.state import reach
 from shoal.training.state.progress import Result, Settings, Signature
@@ -70,6 +71,7 @@ class Calls:
 
     def finish(self, result: dict[str, float] | Result | None) -> None:
         """Of a live call."""
+        stop_if_there(self.manager)
         self._job.progress.finish_call(result)
         self._job.progress.audit_due = True
 
@@ -89,6 +91,7 @@ class Calls:
 
     def reach_boundary(self) -> None:
         """Newcomers enter here, so whatever they must take part in is recorded in the progress."""
+        stop_if_there(self.manager)
         while True:
             self.manager.follow_orders()
             if not self._job.progress.audit_due or self.auditor.try_audit():

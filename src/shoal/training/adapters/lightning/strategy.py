@@ -158,12 +158,12 @@ class ShoalStrategy(SingleDeviceStrategy):
             )
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._adapter.from_leader(
+        self._adapter.change_files(
             "saving", functools.partial(super().save_checkpoint, *args, **kwargs)
         )
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        self._adapter.from_leader(
+        self._adapter.change_files(
             "removing a checkpoint", functools.partial(super().remove_checkpoint, filepath)
         )
 

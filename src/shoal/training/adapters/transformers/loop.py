@@ -210,7 +210,7 @@ class TrainingLoop:
             return best
 
         self._trainer.store_flos()
-        self._trainer.state.best_model_checkpoint = self._adapter.from_leader("saving", save)
+        self._trainer.state.best_model_checkpoint = self._adapter.change_files("saving", save)
 
     def _emit(self, event: str) -> None:
         trainer = self._trainer
