@@ -22,10 +22,15 @@ def are_possible() -> bool:
 
 
 class Hosts:
-    def __init__(self, count: int, bytes_per_second: float) -> None:
+    def __init__(self, count: int, bytes_per_second: float | Sequence[float]) -> None:
         """The rate is that of each host's link, in each direction."""
         self.count = count
-        self._rate = f"{int(8 * bytes_per_second)}bit"
+        rates = (
+            bytes_per_second
+            if isinstance(bytes_per_second, Sequence)
+            else [bytes_per_second] * count
+        )
+        self._rates = [f"{int(8 * rate)}bit" for rate in rates]
         self._switch = f"shoal-bench-{secrets.token_hex(3)}"
 
     def __enter__(self) -> Self:
@@ -51,6 +56,11 @@ class Hosts:
         named = ["sh", "-c", f'hostname host{host} && "$@"', "sh"]
         return ["ip", "netns", "exec", self._namespace(host), *apart, *named, *command]
 
+    def within(self, host: int) -> list[str]:
+        """A prefix for a command whose children may outlive it, on any host."""
+        named = ["unshare", "--uts", "sh", "-c", f'hostname host{host} && exec "$@"', "sh"]
+        return ["nsenter", f"--net=/run/netns/{self._namespace(host)}", *named]
+
     def bytes_sent(self) -> int:
         """By all hosts so far, headers included."""
         ports = json.loads(_ip(self._switch, "-json -statistics link show type veth"))
@@ -60,14 +70,14 @@ class Hosts:
         return f"{self._switch}-{host}"
 
     def _plug_in(self, host: int) -> None:
-        inside, port = self._namespace(host), f"port{host}"
+        inside, port, rate = self._namespace(host), f"port{host}", self._rates[host]
         peer = f"peer name {INTERFACE} mtu {_MTU} netns {inside}"
         _ip(self._switch, f"link add name {port} up mtu {_MTU} master bridge0 type veth {peer}")
         _ip(inside, f"address add {self.address(host)}/24 dev {INTERFACE}")
         for device in ("lo", INTERFACE):
             _ip(inside, f"link set {device} up")
         for namespace, device in ((inside, INTERFACE), (self._switch, port)):
-            limit = f"qdisc add dev {device} root tbf rate {self._rate} burst 128kb latency 100ms"
+            limit = f"qdisc add dev {device} root tbf rate {rate} burst 128kb latency 100ms"
             processes.run(["tc", "-n", namespace, *limit.split()])
 
 

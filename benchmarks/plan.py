@@ -52,6 +52,9 @@ class Plan:
     constant_state: int = 0
     # Processes to a replica. A job's `workers` then counts processes.
     shards: int = 1
+    # Seconds for which each micro-batch waits, where a GPU would compute.
+    wait: float = 0
+    verify_every: int | None = None
 
     @property
     def global_batch_size(self) -> int:

@@ -6,6 +6,7 @@ The first line of its docstring is its entry in `--help`.
 from collections.abc import Callable, Iterable
 
 from benchmarks.measures import (
+    autoscale,
     churn,
     frameworks,
     joining,
@@ -19,6 +20,7 @@ from benchmarks.measures import (
     state,
     throughput,
     traffic,
+    verification,
 )
 from benchmarks.report import Row
 
@@ -45,6 +47,8 @@ MEASURES: dict[str, Callable[[int], Iterable[Row]]] = {
     "link": slow_link.throughput,
     "link-bytes": slow_link.traffic,
     "link-gaps": slow_link.changes,
+    "autoscale": autoscale.measure,
+    "verify": verification.measure,
     "list": listing.measure,
     "ui": page.measure,
     "coordinator": scale.measure,

@@ -1,6 +1,7 @@
 """All that the contenders' training loops share, so that they differ only in the exchange."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -63,6 +64,8 @@ class Replica:
 
     def loss(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
         """`model` is `self.model`, or a wrapper around it."""
+        if self.plan.wait:
+            time.sleep(self.plan.wait)
         for ballast in self._ballast:
             torch.autograd.backward(self._task.loss(ballast, *batch))
         return self._task.loss(model, *batch)

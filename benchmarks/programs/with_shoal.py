@@ -13,7 +13,9 @@ from benchmarks.programs.replica import Replica
 
 def main(folder: Path) -> None:
     plan = Plan.load(folder)
-    run = shoal.join(seed=0, threads=1, checkpoint_every=plan.checkpoint_every)
+    run = shoal.join(
+        seed=0, threads=1, checkpoint_every=plan.checkpoint_every, verify_every=plan.verify_every
+    )
     worker = int(os.environ["SHOAL_WORKER"].rpartition("-")[2])
     replica = Replica(folder, worker, run.shard if plan.shards > 1 else None)
     run.track(model=replica.model, optimizer=replica.optimizer)

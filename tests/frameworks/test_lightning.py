@@ -8,7 +8,7 @@ import pytest
 from shoal.common.job.status import State
 from tests.acts import scale
 from tests.frameworks.conftest import metrics_of, resume
-from tests.harness import EXAMPLES, python
+from tests.harness import EXAMPLES, python, shoal
 
 COMMAND = python("with_lightning.py")
 
@@ -121,3 +121,19 @@ def test_the_example(lab):
     )
     assert trial.wait().step == 42
     assert float(re.search(r"accuracy ([\d.]+), weights", trial.log())[1]) > 0.4
+
+
+@pytest.mark.long
+def test_its_replicas_check_each_other_and_a_rerun_leaves_its_checkpoints_alone(lab):
+    options = {"extras": True, "max_epochs": 2}
+    trial = lab.start(COMMAND, env=given(**options, verify_every=1), workers=3)
+    calm = lab.start(COMMAND, env=given(**options))
+    assert trial.result() == calm.result()
+    assert len(trial.trace("check")) >= 3 * trial.status().step
+    for name in ("val_loss", "accuracy_epoch", "train_loss_epoch"):
+        assert rows_of(trial, name) == rows_of(calm, name)
+    saved = list(trial.scratch.rglob("*.ckpt"))
+    written = [path.stat().st_mtime_ns for path in saved]
+    verified = shoal("verify", trial.name, "--from", 0)
+    assert "is reproduced bit for bit" in verified.stdout, verified
+    assert saved and [path.stat().st_mtime_ns for path in trial.scratch.rglob("*.ckpt")] == written

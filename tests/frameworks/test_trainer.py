@@ -150,3 +150,17 @@ def test_the_example_from_a_cold_start(lab):
 @pytest.mark.skipif("PRETRAINED" not in os.environ, reason="make test-pretrained names the model")
 def test_a_pretrained_model(disturb):
     disturb(adapted("sft"))
+
+
+@pytest.mark.long
+def test_its_replicas_check_each_other_and_a_rerun_leaves_its_checkpoints_alone(lab, finish):
+    options = given(max_steps=4, verify_every=2)
+    trial = lab.start(adapted("sft"), env=options, workers=2)
+    calm = finish(adapted("sft"), env=given(max_steps=4))
+    assert trial.result() == calm["hash"]
+    assert trial.trace("finish", leader=True)[-1]["facts"] == calm["facts"]
+    assert len(trial.trace("check")) == 2 * 2
+    saved = list((trial.scratch / "saved").glob("checkpoint-*/*"))
+    written = [path.stat().st_mtime_ns for path in saved]
+    assert "is reproduced bit for bit" in shoal("verify", trial.name).stdout
+    assert saved and [path.stat().st_mtime_ns for path in saved] == written

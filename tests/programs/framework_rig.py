@@ -7,15 +7,17 @@ import rig
 
 from shoal.distributed.topic import Following
 from shoal.training.core.calls import Calls
+from shoal.training.core.checked_pass import CheckedPass
 
 IS_STOCK = "STOCK" in os.environ
 OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))
+VERIFY_EVERY = OPTIONS.pop("verify_every", None)
 FOLDER = rig.SCRATCH / "saved"
 
 
 def join():
     if not IS_STOCK:
-        rig.join()
+        rig.join(verify_every=VERIFY_EVERY)
 
 
 def point(name):
@@ -55,4 +57,10 @@ def _wait_for_the_size(calls, reach_boundary=Calls.reach_boundary):
         reach_boundary(calls)
 
 
+def _note_a_check(self, indices, repeat=CheckedPass._repeat):
+    rig.record(event="check", step=rig.current_step)
+    return repeat(self, indices)
+
+
+CheckedPass._repeat = _note_a_check
 Calls.reach_boundary = _wait_for_the_size

@@ -32,13 +32,13 @@ from shoal.controlplane.agent import replica as agent
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
 from shoal.distributed import communicator, early_exchange, layout, shared_memory
-from shoal.errors import EXIT_DEPARTED, ShardLostError
+from shoal.errors import EXIT_DEPARTED, ShardLostError, UnfitError
 from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
 from shoal.training.checkpoint.store import CheckpointStore
 from shoal.training.checks import data_check
 from shoal.training.checks.untracked import Untracked
-from shoal.training.core import attempt, driver, passes
+from shoal.training.core import attempt, checked_pass, driver, passes
 from shoal.training.core.calls import Calls
 from shoal.training.data import seeding
 from shoal.training.exit_hooks import ExitHooks
@@ -67,14 +67,16 @@ MOST_TICKS = 50_000
 SHARDS = (1,) * 8 + (2, 2, 3)
 """By seed. An odd number of them, so that each meets one host and several."""
 FAULTS = ("death", "death after sending", "death half way", "freeze", "cut")
+EVICTION = "eviction"
 
 # So unequal that another order of additions would round otherwise.
 DATA = torch.tensor([[(-3.0) ** (n * m % 17) / 7 for m in range(1, 41)] for n in range(8)])
 
 
-def train(job, seen, in_lockstep):
+def train(job, seen, in_lockstep, device):
     """The script. It tells `seen` each step's opening weights, and the gradient that it applies.
-    Shards must be `in_lockstep`: they make equally many backward calls."""
+    Shards must be `in_lockstep`: they make equally many backward calls. Each sample passes
+    through `device`."""
     model = torch.nn.ParameterList([torch.zeros(40) for _ in range(3)])
     state = {"momentum": torch.zeros(3, 40), "steps": torch.zeros(2000)}
     weights, patchy, rare = model
@@ -82,7 +84,7 @@ def train(job, seen, in_lockstep):
     sizes = {"batch_size": 1, "global_batch_size": 6, "collate_fn": operator.itemgetter(0)}
     for step in job.steps(list(DATA), max_steps=STEPS, shuffle=False, **sizes):
         opening = [values.tolist() for values in (*model, state["momentum"], state["steps"][:2])]
-        for sample in step:
+        for sample in map(device, step):
             # Some of this no forecast can know: a second call, and a parameter's first gradient.
             is_odd, is_last = bool(sample[0] < 0), step.index == STEPS - 1
             weight = 1 + is_odd * step.index
@@ -204,9 +206,15 @@ class Process:
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
         replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)
         handle = run.Run(Calls(replica, 0, CPU), outputs, ExitHooks(replica, outputs), (0, 1))
+        handle._calls.verification.every = self.world.verify_every
         try:
-            weights = train(handle, self._check_step, self.world.in_lockstep)
+            device = functools.partial(self._compute, replica)
+            weights = train(handle, self._check_step, self.world.in_lockstep, device)
             self.world.on_finish(weights, is_leader=handle.is_leader)
+        except UnfitError:
+            assert self.number == self.world.faulty, "a sound device was evicted"
+            self.world.trace.append((self.world.messages, self.number, EVICTION))
+            self.kill(1)
         except SystemExit as leaving:
             if leaving.code != EXIT_DEPARTED:
                 raise
@@ -214,6 +222,13 @@ class Process:
         except ShardLostError:
             self.kill(1)
         self.kill(0)
+
+    def _compute(self, replica, sample):
+        """A faulty device errs whenever another could notice. With one other, it errs anew each
+        time, since two that each repeat themselves would stop the job."""
+        if self.number != self.world.faulty or replica.size == 1:
+            return sample
+        return sample * (2 if replica.size > 2 else 2 + self.world.chance.random())
 
     def _check_step(self, index, values):
         assert self.last_step in (None, index - 1), f"step {index} follows {self.last_step}"
@@ -235,6 +250,9 @@ class World:
         hosts = self.chance.choice([2, 3, 9]) if seed and seed % 2 else 1
         self._host_of = [self.chance.randrange(hosts) for _ in range(9)]
         self.checkpoint_every = self.chance.choice([0, 0, 1, 3])
+        self.verify_every = {5: 1, 6: 2}.get(seed % 7) if seed and shards == 1 else None
+        self.faulty = seed % 3 if self.verify_every == 1 else None
+        """The process whose device computes wrongly."""
         self._generations = Generations(1, 0)
         self._is_done = False
         # With no seed, one worker that is left alone.
@@ -349,7 +367,7 @@ def simulating():
         return world.trace, world.messages
 
     with contextlib.ExitStack() as patches:
-        for module in (attempt, passes, driver, audit, manager, data_check, saver):
+        for module in (attempt, passes, checked_pass, driver, audit, manager, data_check, saver):
             patches.enter_context(mock.patch.object(module, "time", clock))
         for owner, name, stand_in in (
             (saver.Saver, "_start", lambda _, work: work()),
@@ -362,6 +380,7 @@ def simulating():
             (reduce_scatter, "swap", lambda *both: swap_among_shards(world.running.shards, *both)),
             (refusals, "check_sharded", nothing),
             (refusals, "refusing_stock_clipping", contextlib.nullcontext),
+            (checked_pass, "_name_the_worker", lambda: f"worker-{world.running.number}"),
             (layout, "_SMALLEST_EARLY_BUCKET", 1),
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),

@@ -5,9 +5,10 @@ import pytest
 from shoal.distributed.communicator import Communicator
 from shoal.distributed.group import Group
 from shoal.errors import ShoalError
+from shoal.training.core import checked_pass
 from shoal.training.core.overlap import Overlap
 from shoal.training.replica import precopy, quorum
-from tests.training.simulation import FAULTS, simulating
+from tests.training.simulation import EVICTION, FAULTS, simulating
 
 SEEDS = range(150)
 
@@ -21,6 +22,7 @@ def simulate():
 def test_every_schedule_ends_with_the_undisturbed_runs_weights(simulate):
     faults = [fault for seed in SEEDS for _, _, fault in simulate(seed)[0]]
     assert all(faults.count(kind) > 20 for kind in FAULTS)
+    assert faults.count(EVICTION) > 3
 
 
 def test_so_does_every_schedule_of_replicas_that_are_several_processes(simulate):
@@ -54,6 +56,7 @@ FLAWS = {
     "a stale gradient is kept": ((Overlap, "check", lambda _: None), 0),
     "a total is scaled while it is read": ((Communicator, "finish_early", without_a_barrier), 20),
     "a pre-copy is trusted": ((precopy, "_digest", lambda *_: 0), 60),
+    "a check compares nothing": ((checked_pass, "_digest", lambda _: ""), 5),
 }
 """Each with a seed from which the search is short."""
 

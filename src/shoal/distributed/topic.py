@@ -38,6 +38,13 @@ class Passing(Topic, frozen=True):
         return f"in pass {self.number + 1} over step {self.step}"
 
 
+class Verifying(Topic, frozen=True):
+    step: int
+
+    def __str__(self) -> str:
+        return f"verifying step {self.step}"
+
+
 class Skipping(Topic, frozen=True):
     step: int
 
@@ -112,6 +119,7 @@ AnyTopic = (
     | Stopping
     | Auditing
     | Passing
+    | Verifying
     | Skipping
     | Evaluating
     | Gathering

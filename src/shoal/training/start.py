@@ -55,6 +55,7 @@ def join(
     on_edit: OnEdit = "refuse",
     keep_checkpoints: int = 3,
     deterministic: bool = True,
+    verify_every: int | None = None,
 ) -> Run:
     """Call it first: it seeds torch, NumPy and `random`, and selects deterministic kernels.
 
@@ -65,6 +66,7 @@ def join(
     "refuse" stops it, "apply" goes on with the script's, and "keep" with the job's.
     `keep_checkpoints` is how many of the newest are kept, besides those that have a name.
     With `deterministic=False` any kernel may run, and the result is not repeatable.
+    `verify_every` is a number of steps, at each of which the replicas check each other's results.
     """
     global _is_provisional
     if _is_provisional and _run:
@@ -79,6 +81,7 @@ def join(
     check_on_edit(on_edit)
     if deterministic not in (True, False):
         raise UsageError(f"deterministic is True or False, not {deterministic!r}")
+    run._calls.verification.set_up(verify_every, is_deterministic=deterministic)
     checkpoints = run._checkpoints
     checkpoints.saver.store.keep = check_count("keep_checkpoints", keep_checkpoints, 1)
     checkpoints.saver.interval, checkpoints.on_edit = Interval.parse(checkpoint_every), on_edit

@@ -64,6 +64,11 @@ class Attempt:
         return self._layout
 
     @property
+    def gradients(self) -> Gradients:
+        """The dense ones of the micro-batch in hand."""
+        return self._gradients
+
+    @property
     def device(self) -> torch.device:
         return self._pool.device
 

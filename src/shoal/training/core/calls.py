@@ -10,6 +10,7 @@ from shoal.errors import ShoalError
 from shoal.training.checks.data_check import DataCheck
 from shoal.training.checks.untracked import Untracked
 from shoal.training.core.draws import Draws
+from shoal.training.core.verification import Verification
 from shoal.training.core.workspace import Workspace
 from shoal.training.data import seeding
 from shoal.training.replica.audit import Auditor
@@ -30,6 +31,7 @@ class Calls:
         self.auditor = Auditor(manager)
         self.untracked = Untracked(manager.job.state)
         self.data_check = DataCheck()
+        self.verification = Verification(manager)
         self.sharding = Sharding(manager.shards, device)
         self.workspace = Workspace(self.sharding)
         self._job = manager.job

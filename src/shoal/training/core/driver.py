@@ -33,6 +33,7 @@ from shoal.errors import UsageError
 from shoal.training.checks import hooks
 from shoal.training.checks.guards import Guards
 from shoal.training.core.calls import Calls
+from shoal.training.core.checked_pass import CheckedPass
 from shoal.training.core.commit import CommitRecord
 from shoal.training.core.feed import Feed, count_samples
 from shoal.training.core.loop_spec import LoopSpec
@@ -55,7 +56,7 @@ class Driver:
         if not self._state.objects:
             raise UsageError("nothing is tracked; call run.track(model=..., optimizer=...) first")
         self.call = calls.begin(spec.limits)
-        self.device = calls.device
+        self.device, self.verification = calls.device, calls.verification
         self.step: StepState | None = None
         self.steps_taken = 0
         """By this process."""
@@ -78,6 +79,7 @@ class Driver:
         self._manager.micro_batches = spec.micro_batches
         job.check_entry = functools.partial(spec.check_entry, counter=counter)
         if calls.sharding.is_used:
+            calls.verification.refuse("run.shard or --shards, whose gradients it cannot check")
             refusing = calls.sharding.training(self._state, is_deterministic=calls.is_deterministic)
             self._held.enter_context(refusing)
         streams = self.feed.is_slow_to_seek
@@ -139,7 +141,8 @@ class Driver:
         """Of the micro-batches' losses. If it is not, their gradients are parts of one sum."""
         self.require_outside("iterating over the step again")
         parts = self._calls, self.feed, self.draws, self._buffers, self._guards
-        self._pass = Pass(*parts, self.open_step, is_a_mean=is_a_mean)
+        kind = CheckedPass if self.verification.every else Pass
+        self._pass = kind(*parts, self.open_step, is_a_mean=is_a_mean)
         self._job.phase = StepPhase.COMPUTING
         return self._pass
 

@@ -132,6 +132,8 @@ class Feed(ABC):
         for step, (count, part_of) in enumerate(self._steps(), self._progress.step):
             if not (share := manager.plan(count, can_move=self.can_rebalance).shares[manager.rank]):
                 return
+            if after[0] != _COMMON and index not in share:  # Another's comes after all its own.
+                after = repeat, count
             common = ((_COMMON, index) for index in self._spec.common if index < count)
             turns = [t if t in share else t - manager.shards.rank for t in manager.turns(share)]
             own = itertools.product(range(max(self.loads_per_step, repeat + 1)), turns)
@@ -246,6 +248,7 @@ class _StreamsFeed(Feed):
         super().__init__(calls, spec)
         self.micro_batches, self.samples = spec.micro_batches, spec.global_batch_size
         self._streams = self._open()
+        calls.verification.refuse("shoal.Streams, of which a replica reads only its own")
 
     def describe(self) -> Signature:
         return self._spec.describe() | {"the data": "shoal.Streams"}

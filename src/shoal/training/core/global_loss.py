@@ -32,6 +32,7 @@ def backward_global(driver: Driver, encode: Encode, loss_fn: Callable[..., Tenso
             raise UsageError("backward_global's loss_fn must return the loss, a one-value tensor")
         return loss
 
+    driver.verification.refuse("step.backward_global, whose features it cannot check")
     step, current = driver.open_step, driver.begin_pass(is_a_mean=False)
     encoded = current.gather(encode_without_gradients, only_reads=False)
     gathered = {index: encoded[index].decode(driver.device) for index in sorted(encoded)}

@@ -175,10 +175,7 @@ class Pass:
                     self._topic, report, self._decide, kinds, exchange, attempt.began_at
                 )
         except RedoError:
-            logger.debug("starting again %s", self._topic)
-            attempt.discard()
-            self.lost_seconds += time.monotonic() - attempt.began_at
-            self._begin_attempt()
+            self._start_again()
             return None
         record, tally = verdict.record, verdict.record.tally.unpack()
         self._job.state.reshard()
@@ -228,13 +225,23 @@ class Pass:
         self.micro_batch = MicroBatch(index, len(request.part), data)
         return self.micro_batch
 
-    def _begin_attempt(self) -> None:
+    def _start_again(self) -> None:
+        logger.debug("starting again %s", self._topic)
+        self.attempt.discard()
+        self.lost_seconds += time.monotonic() - self.attempt.began_at
+        self._begin_attempt()
+
+    def _new_attempt(self) -> Attempt:
         memory = self._calls.workspace.prepare(self._job.state.trainable())
         sharding = self._calls.sharding
         make = functools.partial(WaveAttempt, sharding) if sharding.is_used else Attempt
-        self.attempt: Attempt = make(
-            self._manager, self._guards, memory, self._feed, is_a_mean=self._is_a_mean
-        )
+        return make(self._manager, self._guards, memory, self._feed, is_a_mean=self._is_a_mean)
+
+    def _forecast(self) -> Forecast | None:
+        return self._forecaster.forecasts.get(self._kind)
+
+    def _begin_attempt(self) -> None:
+        self.attempt: Attempt = self._new_attempt()
         self._indices: Iterator[int] = iter(self.attempt.turns)
         self._kind: Kind = self._topic.number, self.attempt.layout.checksum
         self._has_begun = False
@@ -245,8 +252,7 @@ class Pass:
             self._begin_attempt()  # The group may have changed, and the wait is no part of a pace.
         self._has_begun = True
         purpose = zlib.crc32(repr((self._topic.step, self._kind)).encode())
-        forecast = self._forecaster.forecasts.get(self._kind)
-        self.attempt.begin(forecast, purpose, is_inspected=self._is_inspected)
+        self.attempt.begin(self._forecast(), purpose, is_inspected=self._is_inspected)
 
     def _connect(self) -> None:
         """A generation's first pass makes the transports, and takes the leader's forecasts."""
