@@ -157,11 +157,24 @@ def test_a_dry_run_shows_every_option_for_sbatch():
 
 
 @pytest.mark.parametrize(
-    "saved", ["a,2\nb,4\n", 'Host,Slots,\r\n"a","2",\r\nb , 4,\r\n,,\r\n', "a;2\nb;4\n;\n"]
+    "saved",
+    [
+        *("a,2\nb,4\n", 'Host,Slots,\r\n"a","2",\r\nb , 4,\r\n,,\r\n', "a;2\nb;4\n;\n"),
+        '# ours\nRack,GPUs,Host name\n"7, top",2.0,a # old\n8,4.0,b\n,6,Total\n',
+    ],
 )
 def test_hosts_from_a_spreadsheet(tmp_path, saved):
     (tmp_path / "hosts").write_text(saved)
     assert hosts.read_hostfile(tmp_path / "hosts", 1) == (Host("a", 2), Host("b", 4))
+
+
+@pytest.mark.parametrize(
+    "saved", ["host,slots\na,NaN", "host,slots\na,#REF!", "host,slots\na,about 2", "b,4\na,2.0"]
+)
+def test_a_cell_that_is_no_count_is_not_taken_for_a_host(tmp_path, saved):
+    (tmp_path / "hosts").write_text(saved)
+    with pytest.raises(UsageError, match=r"line 2: .* is not a host"):
+        hosts.read_hostfile(tmp_path / "hosts", 1)
 
 
 def test_the_limits_of_a_list_of_hosts():

@@ -1,14 +1,16 @@
 """Lists of hosts, as people write them for mpirun, horovodrun and DeepSpeed."""
 
+import csv
 import re
 import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from shoal.common.documents.text import MAX_SIZE, decode, read_text
 from shoal.common.job.capture import capture
 from shoal.common.job.spec import MAX_WORKERS, Host
-from shoal.common.network import parse_ipv6
+from shoal.common.network import is_literal, parse_ipv6
 from shoal.errors import UsageError
 
 MAX_SLOTS = 1024
@@ -24,8 +26,15 @@ _ENTRY = re.compile(
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _ROW = re.compile(r"([^,;]*?)\s*[,;]\s*(\d+)[,;\s]*")
-_HEADING = re.compile(r"(host|node|name)\w*(\sname)?\s*[,;\t]\s*(slots|gpus)[,;\s]*", re.IGNORECASE)
+_TITLES = r"(host|node)?[ _]?name|(host|node)s?", "slots|gpus"
 _FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
+
+
+class _Table(NamedTuple):
+    """Where a spreadsheet's heading puts the hosts and their slots."""
+
+    delimiter: str
+    columns: tuple[int, ...]
 
 
 def read_choice(
@@ -85,19 +94,44 @@ def discover(script: str, default_slots: int, env: Mapping[str, str], cwd: str) 
 
 
 def _lines(text: str, source: str) -> list[tuple[str, str]]:
+    lines = text.splitlines()
+    table = next(filter(None, map(_heading, lines)), None)
     return [
         (f"{source}, line {number}", entry)
-        for number, line in enumerate(text.splitlines(), start=1)
-        for entry in _entries(line.partition("#")[0])
+        for number, line in enumerate(lines, start=1)
+        for entry in (_row(line, table) if table else _entries(line.partition("#")[0]))
     ]
 
 
 def _entries(line: str) -> list[str]:
-    """Several hosts, or a spreadsheet's row of a host and its slots."""
+    """Several hosts, or a row of a host and its slots."""
     line = line.replace('"', "").strip().rstrip(",;")
-    if row := _ROW.fullmatch(line):
-        return [f"{row[1]} {row[2]}"]
-    return [] if _HEADING.fullmatch(line) else line.split(",")
+    row = _ROW.fullmatch(line)
+    return [f"{row[1]} {row[2]}"] if row else line.split(",")
+
+
+def _heading(line: str) -> _Table | None:
+    for delimiter in (found for found in ",;\t" if found in line):
+        cells = list(enumerate(_cells(line.lower(), delimiter)))
+        columns = [[n for n, cell in cells if re.fullmatch(title, cell)] for title in _TITLES]
+        if all(columns):
+            return _Table(delimiter, tuple(found[0] for found in columns))
+    return None
+
+
+def _row(line: str, table: _Table) -> list[str]:
+    cells = dict(enumerate(_cells(line, table.delimiter)))
+    host, slots = (cells.get(column, "") for column in table.columns)
+    return (
+        [] if _heading(line) or host.lower() == "total" else [f"{host} {slots.removesuffix('.0')}"]
+    )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """A cell such as #REF! begins no comment."""
+    line = re.split(r"(?:^|\s)#", line[: csv.field_size_limit()])[0]
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in row]
 
 
 def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]:
@@ -122,7 +156,9 @@ def _parse(entries: Iterable[tuple[str, str]], default_slots: int) -> list[Host]
 def _name(entry: re.Match[str]) -> str | None:
     """As ssh takes it."""
     host = parse_ipv6(entry["ipv6"]) if entry["ipv6"] else entry["name"]
-    return (entry["user"] or "") + host if host and not host.isdigit() else None
+    if not host or (host.replace(".", "").isdigit() and not is_literal(host)):
+        return None
+    return (entry["user"] or "") + host
 
 
 def _added_up(hosts: list[Host]) -> tuple[Host, ...]:
