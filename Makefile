@@ -23,7 +23,8 @@ test-clusters: tools
 	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) -n 3 tests/clusters -m 'not kubernetes and not long'
 	$(PYTEST) tests/clusters -m 'kubernetes and not long'
 
-test-long: tools
+test-long: tools .tools/apptainer/bin/apptainer
+	tests/clusters/install.sh mariadb-server slurmdbd
 	$(PYTEST) -m long tests --ignore tests/clusters --ignore tests/frameworks
 	$(PYTEST) -m long tests/frameworks
 	$(BIN)/pytest -q -m long tests/clusters
@@ -60,6 +61,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 
 .tools/seaweedfs/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs -c conda-forge seaweedfs=4
+
+.tools/apptainer/bin/apptainer:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/apptainer -c conda-forge apptainer
 
 .tools/.debian: tests/clusters/install.sh
 	tests/clusters/install.sh

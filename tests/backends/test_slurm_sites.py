@@ -82,9 +82,18 @@ def test_only_a_limit_that_passes_is_waited_out(said, kind):
         commands.call("sh", "-c", f"{said}; exit 1")
 
 
+@pytest.mark.parametrize("name", ["MaxSubmit", "temporarily", "a timed out"])
+def test_a_name_is_not_taken_for_the_cause(name):
+    line = 'echo "sbatch: error: invalid partition specified: ${0#*=}" >&2; exit 1'
+    with pytest.raises(UsageError, match=name):
+        commands.call("sh", "-c", line, f"--partition={name}")
+
+
 def test_doctor_reads_a_sites_rules():
     settings = "JobRequeue              = 0\nSLURM_VERSION           = 21.08.5\n"
-    assert [f.verdict for f in doctor.judge_settings(settings)] == ["FAILED", "warning"]
+    assert [f.verdict for f in doctor.judge_settings(settings, Options())] == ["FAILED", "warning"]
+    *_, requeueing = doctor.judge_settings(settings, Options(sbatch=("--requeue",)))
+    assert requeueing.verdict == "ok"
     partitions = (
         "PartitionName=a AllocNodes=ALL Default=YES GraceTime=0 MaxTime=1:00 PreemptMode=OFF\n"
         "PartitionName=b AllocNodes=ALL Default=NO GraceTime=0 MaxTime=1:00 PreemptMode=CANCEL\n"

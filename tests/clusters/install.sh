@@ -1,9 +1,10 @@
 #!/bin/sh
-# Installs what the test bed runs. The daemons are started by the tests, in their own namespaces.
+# Installs what the test bed runs, and the packages that are named. The daemons are started by the
+# tests, in their own namespaces.
 set -eu
 
 packages="chromium etcd-server fonts-dejavu-core iproute2 libseccomp2 mpich munge nftables
-    openmpi-bin openssh-client openssh-server openssl slurm-client slurmctld slurmd"
+    openmpi-bin openssh-client openssh-server openssl slurm-client slurmctld slurmd $*"
 # shellcheck disable=SC2086
 if dpkg-query --show --showformat='${db:Status-Status}\n' $packages 2>&1 | grep -qv '^installed$'; then
     if [ ! -e /usr/sbin/policy-rc.d ]; then

@@ -33,12 +33,34 @@ PartitionName=gpu Nodes=ALL Default=YES PriorityTier=10 PreemptMode=OFF
 PartitionName=low Nodes=ALL PriorityTier=1 PreemptMode=REQUEUE GraceTime=10
 PartitionName=strict Nodes=ALL PriorityTier=10 PreemptMode=OFF AllocNodes=ctl DefCpuPerGPU=6
 """
+_ACCOUNTING = "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageEnforce=limits\n"
+_DATABASE = """
+DbdHost=localhost
+SlurmUser=root
+LogFile={folder}/slurmdbd.log
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
+_START_THE_DATABASE = """
+mkdir /run/database
+options='--no-defaults --datadir=/run/database --innodb-log-file-size=8M'
+mariadb-install-db $options --skip-test-db
+mariadbd $options --user=root --socket=/run/database/socket --bind-address=127.0.0.1 \\
+    --skip-grant-tables &
+until [ -e /run/database/socket ]; do sleep 0.1; done
+slurmdbd
+until sacctmgr list cluster; do sleep 0.1; done
+"""
 
 
 def configure(bed):
     folder = bed.folder / "slurm"
     (folder / "state").mkdir(parents=True)
-    (folder / "slurm.conf").write_text(_SETTINGS.format(folder=folder, hosts=bed.folder / "hosts"))
+    settings = _SETTINGS.format(folder=folder, hosts=bed.folder / "hosts")
+    (folder / "slurm.conf").write_text(settings + _ACCOUNTING * bed.keeps_accounts)
+    (folder / "slurmdbd.conf").write_text(_DATABASE.format(folder=folder))
+    (folder / "slurmdbd.conf").chmod(0o600)
     (folder / "gres.conf").write_text(f"Name=gpu Type=v100 File={folder}/gpu[0-3]\n")
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Or slurmd looks for systemd.
     for number in range(4):
@@ -55,5 +77,6 @@ def daemons(host):
         ["mount", "--bind", folder, "/etc/slurm"],
         ["mkdir", "/run/munge"],
         ["munged", "--force", f"--key-file={folder}/munge.key", *files],
+        *[["sh", "-ec", _START_THE_DATABASE]] * (host.name == "ctl" and host.bed.keeps_accounts),
         ["slurmctld"] if host.name == "ctl" else ["slurmd", "-b"],
     ]

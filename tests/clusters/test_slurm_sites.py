@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.clusters.test_slurm import UNTIL_STOP, idle_cluster, queue, sbatch  # noqa: F401
+from tests.acts import gate
+from tests.clusters.test_slurm import CLASSIFIER, UNTIL_STOP, idle_cluster, queue, sbatch  # noqa: F401
 from tests.harness import wait_until
 
 SHOW = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
@@ -41,3 +42,40 @@ def test_doctor_finds_that_nodes_may_not_call_sbatch(site):
     (failure,) = (line for line in printed.splitlines() if line.startswith("FAILED"))
     assert failure.endswith("name one with --submit-host")
     assert not list(site.folder.glob("home/jobs/*"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["queue", "allocation"])
+def test_a_job_that_is_requeued_whole_goes_on(site, calm, way):
+    site.plan({"do": "meet", "at": "step", "step": 4})
+    if way == "queue":
+        trial = site.submit("--on=slurm", "--", *CLASSIFIER)
+    else:
+        sbatch(site, f"exec shoal run --name job -- {' '.join(CLASSIFIER)}")
+        trial = site.trial()
+    trial.wait_for_act("meet")
+    site.run("scontrol", "requeue", *queue(site))
+    wait_until(lambda: trial.trace("finish"), "the job to run again")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert [entry["step"] for entry in trial.trace("step")] == list(range(20))
+    wait_until(lambda: not queue(site), "the queue to empty")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["queue", "allocation"])
+def test_a_job_whose_last_node_fails_is_requeued_and_goes_on(site, bed, calm, way):
+    site.plan(gate("crash", step=10))
+    command = *CLASSIFIER, "--checkpoint-every=4"
+    if way == "queue":
+        trial = site.submit("--on=slurm", "--", *command)
+    else:
+        sbatch(site, f"exec shoal run --name job -- {' '.join(command)}")
+        trial = site.trial()
+    trial.wait_for_act("gate")
+    wait_until(lambda: list(trial.job.folder.output.glob("*/*/manifest.json")), "a checkpoint")
+    host = bed.hosts[trial.instance("worker-0").node]
+    host.crash()
+    host.boot()
+    wait_until(lambda: trial.trace("finish"), "the job to run again")
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert "resuming from the checkpoint of step" in trial.events()

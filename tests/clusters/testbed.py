@@ -177,7 +177,8 @@ def _open_the_way_to(*paths):
 class Testbed:
     __test__ = False
 
-    def __init__(self):
+    def __init__(self, keeps_accounts=False):
+        self.keeps_accounts = keeps_accounts
         assert os.geteuid() == 0, "the cluster tests make network namespaces, which takes root"
         self.name = f"shoal-{secrets.token_hex(3)}"
         self.folder = Path(tempfile.mkdtemp(prefix="shoal-testbed-"))

@@ -15,6 +15,7 @@ from shoal.api.directory import Scope
 from shoal.api.job import Job
 from shoal.api.submitting import resolve
 from shoal.backends.hosts import remote_command
+from shoal.backends.slurm import containers
 from shoal.client import submission
 from shoal.client.progress import say
 from shoal.client.request.options import Options
@@ -76,6 +77,7 @@ def send(call: Callable[[], object], parts: Mapping[str, object], options: Optio
 
     spec = _resolved(replace(options, command=("python", "-m", payload.MODULE)))
     python = remote_command("")[0] if spec.spans_hosts else sys.executable
+    python = containers.PYTHON if spec.container else python
     spec = replace(spec, command=(python, *spec.command[1:]), has_payload=True)
     packed = pack(call, parts, with_local_modules=spec.pods is not None)
     return Job(submitting.submit(spec, packed))

@@ -14,10 +14,8 @@ def resolve(options: Options, *, in_foreground: bool = False) -> tuple[JobSpec, 
     spec = to_spec(options, in_foreground=in_foreground)
     if spec.backend == "kubernetes":
         return pod_options.on_a_cluster(spec, options, read_settings())
-    is_used = str(spec.priority) == options.priority
-    if ignored := [
-        f for f in pod_options.flags_given(options) if not (f == "--priority" and is_used)
-    ]:
+    is_used = {"--priority": str(spec.priority) == options.priority, "--data-dir": spec.container}
+    if ignored := [flag for flag in pod_options.flags_given(options) if not is_used.get(flag)]:
         return spec, [f"{', '.join(ignored)}: ignored on {spec.backend}"]
     return spec, []
 

@@ -99,7 +99,11 @@ class Backend:
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
         """What the user may expect of this job, and will not get."""
-        given = {"--image": spec.image, "--cpu": spec.cpu, "--memory": spec.memory}
+        given = {
+            "--image": spec.image and not spec.container,
+            "--cpu": spec.cpu,
+            "--memory": spec.memory,
+        }
         ignored = [flag for flag, value in given.items() if value]
         return [f"{', '.join(ignored)}: ignored on {spec.backend}"] if ignored else []
 

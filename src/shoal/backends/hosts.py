@@ -28,6 +28,7 @@ from shoal.errors import ShoalError, UsageError
 PYTHON_VARIABLE = "SHOAL_REMOTE_PYTHON"
 
 _START_TIMEOUT = 120.0
+_IMAGE_TIMEOUT = 1800.0  # A node may first have to fetch and unpack many gigabytes.
 _KILL_TIMEOUT = 5.0
 _CALLS_PER_HOST = 4  # By default sshd drops connections beyond ten that are being set up.
 _OF_ONE_HOST = (
@@ -60,6 +61,14 @@ class HostsBackend(PooledBackend):
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         """Runs `command` on `host`, with this process's standard streams."""
         raise NotImplementedError
+
+    def python(self, module: str, *arguments: str) -> list[str]:
+        """What `command_for` is given to run one of Shoal's modules."""
+        return remote_command(module, *arguments)
+
+    def explain(self, status: int, said: bytes) -> str:
+        """Why such a command failed."""
+        return explain_failure(status, said)
 
     def launcher_environment(self) -> Mapping[str, str]:
         return os.environ
@@ -139,11 +148,12 @@ class HostsBackend(PooledBackend):
         env = {
             os.fsencode(name): os.fsencode(text)
             for name, text in os.environ.items()
-            if name in self._spec.env or not is_of_one_host(name)
+            if name in self._spec.env or not (self._spec.container or is_of_one_host(name))
         }
         payload = self._folder.payload.read_bytes() if self._spec.has_payload else b""
         dispatch = Dispatch(self._config(worker), env, payload)
-        if trouble := await self._call(worker.node, self.verb, dispatch, _START_TIMEOUT):
+        timeout = _IMAGE_TIMEOUT if self._spec.container else _START_TIMEOUT
+        if trouble := await self._call(worker.node, self.verb, dispatch, timeout):
             self._news.append(Ended(worker, f"could not start on {worker.node}: {trouble}"))
 
     async def _kill(self, worker: WorkerRecord) -> None:
@@ -153,12 +163,11 @@ class HostsBackend(PooledBackend):
     async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
         """Returns what went wrong. The argument holds secrets, so it goes by standard input."""
         async with self._turns[host]:
-            command = self.command_for(
-                host, remote_command("shoal.controlplane.agent.remote", verb)
-            )
+            command = self.command_for(host, self.python("shoal.controlplane.agent.remote", verb))
             try:
                 async with asyncio.timeout(timeout):
-                    return await _converse(command, self.launcher_environment(), argument)
+                    failure = await _converse(command, self.launcher_environment(), argument)
+                    return self.explain(*failure) if failure else ""
             except OSError as error:
                 return str(error) or f"no answer in {timeout:g} s"
 
@@ -199,7 +208,10 @@ def _key(host: str) -> str:
     return socket.gethostname().lower() if name == "localhost" else name
 
 
-async def _converse(command: list[str], env: Mapping[str, str], argument: object) -> str:
+async def _converse(
+    command: list[str], env: Mapping[str, str], argument: object
+) -> tuple[int, bytes] | None:
+    """The command's status and complaints, unless it has reported an arrival."""
     pipe = subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         *command, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
@@ -211,9 +223,9 @@ async def _converse(command: list[str], env: Mapping[str, str], argument: object
         process.stdin.close()
         async for line in process.stdout:  # A login script may print something first.
             if line.endswith(ARRIVED):
-                return ""
+                return None
         said = await complaints
-        return explain_failure(await process.wait(), said)
+        return await process.wait(), said
     except BaseException:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

@@ -52,7 +52,7 @@ _JOB_OPTIONS = (
     duration("--step-timeout", default="20m", help="A replica stuck for longer is replaced."),
     _option("--cpu", help="Cores per worker, where a scheduler grants them."),
     _option("--memory", help="Memory per worker, where a scheduler grants it."),
-    _option("--image", help="For Kubernetes: one with Shoal installed."),
+    _option("--image", help="For Kubernetes or --container-runtime: one with Shoal installed."),
     *PLACEMENT_OPTIONS,
     *POD_OPTIONS,
     _option("--tensorboard", is_flag=True, hidden=True),

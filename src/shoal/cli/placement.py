@@ -21,6 +21,14 @@ SLURM_OPTIONS = (
     click.option(
         "--submit-host", metavar="HOST", help="For Slurm: where nodes call sbatch, by ssh."
     ),
+    click.option(
+        "--container-runtime",
+        metavar="apptainer|singularity|pyxis",
+        help="For Slurm: what runs the workers in --image.",
+    ),
+)
+DATA_DIR = click.option(
+    "--data-dir", metavar="/PATH[:/PATH]", multiple=True, help="A node's folder for --image to see."
 )
 PLACEMENT_OPTIONS = (
     click.option("--on", type=PLACE, help="[default: as the other options imply]"),
@@ -32,7 +40,7 @@ PLACEMENT_OPTIONS = (
 POD_OPTIONS = (
     click.option("--priority", "-p", help="A number in the pool; on Kubernetes, a priority class."),
     _for_pods("--data", "-d", metavar="CLAIM:/PATH", help="a volume to mount."),
-    _for_pods("--data-dir", metavar="/PATH[:/PATH]", help="a folder of the node to mount."),
+    DATA_DIR,
     _for_pods("--label", "-l", metavar="KEY=VALUE", help="on the job and its pods."),
     _for_pods("--annotation", "-a", metavar="KEY=VALUE", help="on the job and its pods."),
     _for_pods("--selector", metavar="KEY=VALUE", help="a label that nodes must have."),

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shoal.backends.choice import backend_for
-from shoal.backends.slurm import login_node
+from shoal.backends.slurm import allocation, login_node
+from shoal.client import orphans
 from shoal.client.folder_job import FolderJob
 from shoal.common.job import output
 from shoal.common.job.launch import first_term, start_launcher
@@ -101,7 +102,9 @@ def notes(spec: JobSpec) -> list[str]:
 def _run_again(job: FolderJob, record: JobRecord, payload: bytes) -> FolderJob:
     """An ended job's name passes to a new run on the same --output-dir, which continues it."""
     spec = record.spec
-    if spec.output_dir is None or job.folder.read_record().spec.output_dir != spec.output_dir:
+    if _was_requeued(job.folder.read_record(), record):
+        orphans.end_by_force(job.folder, State.SUSPENDED, "its Slurm job was requeued")
+    elif spec.output_dir is None or job.folder.read_record().spec.output_dir != spec.output_dir:
         raise _name_is_taken(job.name)
     with contextlib.suppress(ShoalError):  # Processes killed a moment ago take one more to go.
         job.wait(_TIME_TO_DIE)
@@ -116,6 +119,13 @@ def _run_again(job: FolderJob, record: JobRecord, payload: bytes) -> FolderJob:
         job.folder.payload.write_bytes(payload)
     _restart(job, record, spec.workers, kept)
     return job
+
+
+def _was_requeued(before: JobRecord, now: JobRecord) -> bool:
+    """Slurm has ended the batch script that ran `before`, and is running it again."""
+    first, second = ((r.spec.allocation, r.spec.command, r.spec.output_dir) for r in (before, now))
+    restarts = [allocation.restart_count(record.job_environment()) for record in (before, now)]
+    return bool(now.spec.allocation) and first == second and restarts[0] < restarts[1]
 
 
 def _kept_size(job: FolderJob) -> KeptSize | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shoal.client.request.options import Options, parse_pairs
+from shoal.client.request.options import Options, parse_data_dir, parse_pairs
 from shoal.common.job import output
 from shoal.common.job.settings import Settings
 from shoal.common.job.spec import QUANTITY, JobSpec, Pods
@@ -151,11 +151,8 @@ def _volumes(options: Options) -> list[tuple[Object, str]]:
         if not re.fullmatch(r"[a-z0-9.-]+", claim) or not path.startswith("/"):
             raise UsageError(f"--data {text!r} is not CLAIM:/PATH, as in training-data:/data")
         volumes.append(({"persistentVolumeClaim": {"claimName": claim}}, path))
-    for text in options.data_dir:
-        source, _, path = text.partition(":")
-        if not source.startswith("/") or not (path or source).startswith("/"):
-            raise UsageError(f"--data-dir {text!r} is not /PATH or /NODE-PATH:/PATH")
-        volumes.append(({"hostPath": {"path": source}}, path or source))
+    for source, path in map(parse_data_dir, options.data_dir):
+        volumes.append(({"hostPath": {"path": source}}, path))
     return volumes
 
 

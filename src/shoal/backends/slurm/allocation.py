@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.backends.hosts import HostsBackend
-from shoal.backends.slurm import commands, gres
+from shoal.backends.slurm import commands, containers, gres
 from shoal.common.job.spec import Host, JobSpec
 from shoal.common.job.store import JobRecord
 from shoal.errors import ShoalError, UsageError
@@ -29,6 +29,12 @@ def current_id(env: Mapping[str, str] = os.environ) -> str | None:
     """None outside an allocation, and in a shell that only shares a node with one."""
     is_within = env.get("SLURM_JOB_NODELIST") and env.get("SLURM_TASKS_PER_NODE")
     return env.get("SLURM_JOB_ID") if is_within else None
+
+
+def restart_count(env: Mapping[str, str] = os.environ) -> int:
+    """How often Slurm has requeued the job."""
+    count = env.get("SLURM_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
 
 
 def survey(env: Mapping[str, str] = os.environ) -> list[Node]:
@@ -96,7 +102,10 @@ class AllocationBackend(HostsBackend):
     def notes(cls, spec: JobSpec) -> list[str]:
         where = f"this job runs on the nodes of Slurm job {spec.allocation}, and ends with it"
         cure = "" if spec.conventions.tool else "; `submit --on slurm` would queue its own"
-        return [*super().notes(spec), where + cure]
+        notes = [*super().notes(spec), where + cure]
+        if restart_count() and not spec.output_dir:
+            notes.append("it was requeued; a job goes on only under the --name that it had before")
+        return notes
 
     @classmethod
     def has_gpus(cls, spec: JobSpec) -> bool:
@@ -108,6 +117,17 @@ class AllocationBackend(HostsBackend):
         gpus = [f"--gpus={granted[host]}" if granted.get(host) else "--gres=none"]
         step = *place, *_STEP, *(gpus if any(granted.values()) else ())
         return ["srun", *step, f"--job-name={self._spec.name}", *command]
+
+    def python(self, module: str, *arguments: str) -> list[str]:
+        if self._spec.container and arguments != ("kill",):  # That needs nothing of the image.
+            return containers.for_srun(self._spec, self._folder, module, *arguments)
+        return super().python(module, *arguments)
+
+    def explain(self, status: int, said: bytes) -> str:
+        lines = commands.own_words(said)
+        if self._spec.container and lines:  # The usual cure is for hosts, and not for an image.
+            return lines[-1].removeprefix("shoal: ")[:600]
+        return super().explain(status, "\n".join(lines).encode())
 
     async def _call(self, host: str, verb: str, argument: object, timeout: float) -> str:
         try:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal.errors import ShoalError, UsageError
@@ -89,9 +89,26 @@ def call(
             for line in lines
             if line.strip()
         )
-        kind = BusyError if _TEMPORARY.search(said) else UsageError
-        raise (QueueFullError if _QUEUE_FULL.search(said) else kind)(f"{command[0]}: {said[:600]}")
+        raise _kind_of_failure(said, command[1:])(f"{command[0]}: {said[:600]}")
     return result.stdout.decode(errors="replace")
+
+
+def _kind_of_failure(said: str, arguments: Sequence[str]) -> type[ShoalError]:
+    """Slurm's commands exit with 1 whatever the cause, so here their words become a type. They may
+    quote the name of a partition, an account or a job, which says nothing of the cause."""
+    for value in filter(None, (argument.partition("=")[2] for argument in arguments)):
+        said = re.sub(rf"(?<![\w-]){re.escape(value)}(?=$|[;'\"])", "", said)
+    if _QUEUE_FULL.search(said):
+        return QueueFullError
+    return BusyError if _TEMPORARY.search(said) else UsageError
+
+
+def own_words(printed: bytes) -> list[str]:
+    """The lines of a step that failed, without Slurm's remarks on that if there are others."""
+    lines = printed.decode(errors="replace").strip().splitlines()
+    own = [line for line in lines if not line.startswith(("srun:", "slurmstepd", "pyxis:"))]
+    # Pyxis indents what it quotes from enroot, which has the cause.
+    return own or [line for line in lines if "pyxis:  " in line] or lines
 
 
 def own_jobs() -> list[QueuedJob]:

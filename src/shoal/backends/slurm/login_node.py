@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from shoal.errors import ShoalError, UsageError
 
 T = TypeVar("T")
 
-_NOT_FROM_HERE = re.compile("denied|not allowed|login|compute node", re.IGNORECASE)
 _PATIENCE = 300.0
 _LISTING_LIFE = 10.0
 _TIME_TO_VANISH = 60.0
@@ -41,8 +39,9 @@ def first_jobs(folder: JobFolder, record: JobRecord) -> list[BatchJob]:
 def check(record: JobRecord) -> None:
     spec, env = record.spec, record.job_environment()
     assert spec.slurm is not None
-    # The set-up script may be what provides the command.
-    check_command(("sh",) if spec.slurm.setup else spec.command, spec.working_dir, env)
+    # The set-up script or the image may be what provides the command.
+    is_elsewhere = spec.slurm.setup or spec.container
+    check_command(("sh",) if is_elsewhere else spec.command, spec.working_dir, env)
     if spec.slurm.preemptible_options:  # Nobody would be there to see it rejected later.
         _patiently(lambda: try_out(record, skip=1))
 
@@ -68,7 +67,7 @@ def _sbatch(flag: str, job: BatchJob, record: JobRecord, *, from_a_node: bool) -
     try:
         return commands.call("sbatch", *options, script=job.script, env=env, cwd=cwd)
     except UsageError as error:
-        if from_a_node and _NOT_FROM_HERE.search(str(error)):
+        if from_a_node:  # Each site has its own words for that rule.
             cure = "if only login nodes may call sbatch, name one with --submit-host"
             raise UsageError(f"{error}; {cure}") from error
         raise
@@ -135,8 +134,7 @@ def cancel_all(record: JobRecord) -> None:
 def last_words(folder: JobFolder, allocation: str) -> str:
     with contextlib.suppress(OSError):
         path = Path(folder.path, "slurm", f"{allocation}.log")
-        lines = path.read_bytes()[-4000:].decode(errors="replace").strip().splitlines()
-        own = [line for line in lines if not line.startswith(("srun:", "slurmstepd"))] or lines
+        own = commands.own_words(path.read_bytes()[-4000:])
         own = own[-2:] if own and own[-1].startswith(SETUP_FAILED) else own[-1:]
         return "; ".join(line.removeprefix("shoal: ")[:300] for line in own)
     return ""

@@ -54,7 +54,8 @@ class QueueBackend(Backend):
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
-        return ["--image: ignored on slurm"] if spec.image else []
+        is_ignored = spec.image and not spec.container
+        return ["--image: ignored without --container-runtime"] if is_ignored else []
 
     @classmethod
     def begin(cls, folder: JobFolder, record: JobRecord, term: Term, locks: list[int]) -> None:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.backends.hosts import remote_command
-from shoal.backends.slurm import gres
+from shoal.backends.slurm import containers, gres
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.store import JobFolder, JobRecord, fingerprint
 from shoal.common.job.term import WorkerRecord
 
 SETUP_FAILED = "shoal: --setup failed"
 
+_AGENT = "shoal.controlplane.agent"
 _BYTES = {"m": 1e-3, "": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, letters in enumerate(("kK", "M", "G", "T", "P"))
@@ -51,7 +52,13 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
     ]
     setup = slurm.setup.strip()
     identities = [f"{worker.index}:{worker.attempt}" for worker in workers]
-    agent = remote_command("shoal.controlplane.agent.batch", str(folder.path), *identities)
+    srun, agent = ["srun"], remote_command(f"{_AGENT}.batch", str(folder.path), *identities)
+    if spec.container:
+        srun = remote_command(f"{_AGENT}.container_host", str(folder.path), "srun")
+        agent = containers.for_srun(
+            spec, folder, f"{_AGENT}.in_container", str(folder.path), *identities
+        )
+    step = *srun, "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--export=ALL"
     lines = [
         "#!/bin/bash",
         *map(_directive, options),
@@ -60,7 +67,7 @@ def batch_job(folder: JobFolder, record: JobRecord, workers: Sequence[WorkerReco
         f"cd {shlex.quote(spec.working_dir)}",
         *([f"trap 'echo \"{SETUP_FAILED} with status $?\"' ERR", setup] if setup else []),
         # One worker's end is not the others', and srun does not inherit the cores by itself.
-        "exec srun --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL \\",
+        f"exec {shlex.join(step)} \\",
         '    ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \\',
         f"    {shlex.join(agent)}",
     ]

@@ -2,6 +2,7 @@
 
 import secrets
 import subprocess
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,10 @@ from shoal.backends.hosts import explain_failure, remote_command
 from shoal.backends.ssh import over_ssh
 from shoal.cli.doctor.facts import Facts, gather
 from shoal.cli.doctor.finding import Finding
+from shoal.client.handle import Handle
 from shoal.common import network
 from shoal.common.job.spec import Host, JobSpec
-from shoal.common.job.status import State
+from shoal.common.job.status import JobStatus, State
 from shoal.common.units import plural
 from shoal.errors import ShoalError
 
@@ -24,6 +26,7 @@ _ENOUGH_SHARED_MEMORY = 1 << 30
 _ANSWER_TIMEOUT = 60.0
 _JOB_TIMEOUT = 180.0
 _AT_ONCE = 32
+_POLL = 0.1
 
 
 def examine(hosts: Sequence[Host], gpus: int) -> Iterator[Finding]:
@@ -110,7 +113,7 @@ def _train_together(names: list[str], gpus: int) -> Iterator[Finding]:
     )
     job = submitting.submit(spec)
     try:
-        status = job.wait(_JOB_TIMEOUT)
+        status, refusals = _follow(job)
         printed = [line.text for line in job.log().read() if line.text.startswith("all-reduce")]
     except ShoalError as error:
         yield Finding("FAILED", "network", f"{error}: {job.status().message}")
@@ -122,6 +125,16 @@ def _train_together(names: list[str], gpus: int) -> Iterator[Finding]:
             yield Finding("ok", "network", f"all {workers} hosts reach each other, both ways")
         yield Finding("ok", "network", printed[0])
         return
-    refusals = [event.message for event in status.events if " is refused " in event.message]
     for cause in refusals or [status.message]:
         yield Finding("FAILED", "network", cause)
+
+
+def _follow(job: Handle) -> tuple[JobStatus, list[str]]:
+    """How it ended, and why workers were refused, which only a running job shows."""
+    deadline, refusals = time.monotonic() + _JOB_TIMEOUT, dict[str, str]()
+    while (status := job.status()).status.is_active:
+        if time.monotonic() > deadline:
+            raise ShoalError(f"a test job did not end within {_JOB_TIMEOUT:g} s")
+        refusals |= {i.name: i.note for i in status.instances if i.status == "REFUSED"}
+        time.sleep(_POLL)
+    return job.wait(), list(dict.fromkeys(refusals.values()))

@@ -9,7 +9,7 @@ import click
 
 from shoal.cli.doctor.finding import Finding
 from shoal.cli.options import HOST_OPTIONS, with_options
-from shoal.cli.placement import SLURM_OPTIONS
+from shoal.cli.placement import DATA_DIR, SLURM_OPTIONS
 from shoal.client.request.options import Options
 from shoal.errors import UsageError
 
@@ -17,7 +17,8 @@ from shoal.errors import UsageError
 @click.command
 @click.option("--gpus", type=click.IntRange(0), help="GPUs to test on each host.")
 @click.option("--on", type=click.Choice(["local", "ssh", "slurm"], case_sensitive=False))
-@with_options((*HOST_OPTIONS, *SLURM_OPTIONS))
+@click.option("--image", help="For --container-runtime: the one to test.")
+@with_options((*HOST_OPTIONS, *SLURM_OPTIONS, DATA_DIR))
 def doctor(**given: Any) -> int:
     """Check this machine, hosts over ssh, or a Slurm site, ahead of a job.
 

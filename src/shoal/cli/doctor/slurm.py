@@ -1,15 +1,19 @@
 """A Slurm site's rules: first those that a login node can see, then those of a short job."""
 
+import contextlib
 import re
 import secrets
 from collections.abc import Iterator
+from importlib import metadata
+from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from shoal.api import submitting
 from shoal.backends.hosts import remote_command
-from shoal.backends.slurm import commands, login_node
-from shoal.cli.doctor import compute_node
+from shoal.backends.slurm import commands, containers, login_node
+from shoal.cli.doctor import compute_node, facts
 from shoal.cli.doctor.finding import Finding
 from shoal.client.request.options import Options
 from shoal.common.job import network_fs
@@ -18,6 +22,8 @@ from shoal.common.job.status import State
 from shoal.common.job.store import JobRecord, home
 from shoal.common.units import plural
 from shoal.errors import ShoalError
+
+T = TypeVar("T")
 
 _OLDEST = (22, 5)
 _JOB_TIMEOUT = 180.0
@@ -30,7 +36,7 @@ def examine(options: Options) -> Iterator[Finding]:
     options = replace(options, name=name, command=command, on="slurm", max_restarts=0)
     spec, _ = submitting.resolve(options)
     try:
-        yield from judge_settings(commands.call("scontrol", "show", "config"))
+        yield from judge_settings(commands.call("scontrol", "show", "config"), options)
         partitions = commands.call("scontrol", "--all", "--oneliner", "show", "partition")
         yield from judge_partitions(partitions, options)
         login_node.try_out(JobRecord.new(spec))
@@ -40,21 +46,27 @@ def examine(options: Options) -> Iterator[Finding]:
             yield Finding("warning", str(home()), f"it is on no network file system; {cure}")
         # A short job fits into gaps in the schedule.
         short = replace(options, time=_JOB_MINUTES, liveness_timeout=10.0)
-        yield from _ask_a_node(submitting.resolve(short)[0])
+        spec, _ = submitting.resolve(short)
+        yield from _ask_a_node(replace(spec, container=None))
+        if spec.container:
+            yield from _try_the_image(spec, spec.container.runtime)
     except ShoalError as error:
         yield Finding("FAILED", "Slurm", str(error))
 
 
-def judge_settings(listing: str) -> Iterator[Finding]:
+def judge_settings(listing: str, options: Options) -> Iterator[Finding]:
     settings = dict(re.findall(r"^(\S+) += (.*)$", listing, re.MULTILINE))
     version = settings.get("SLURM_VERSION", "of an unknown release")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         yield Finding("FAILED", "Slurm", f"{version}; Shoal needs 22.05 or later")
     else:
         yield Finding("ok", "Slurm", version)
-    if settings.get("JobRequeue") in ("0", "No", "no"):
+    is_off = settings.get("JobRequeue") in ("0", "No", "no") and "--requeue" not in options.sbatch
+    if is_off or "--no-requeue" in options.sbatch:
         cure = "give --sbatch=--requeue, or use `shoal resume` after its last node has failed"
         yield Finding("warning", "Slurm", f"it does not requeue a job by itself; {cure}")
+    else:
+        yield Finding("ok", "Slurm", "it requeues a job whose last node fails")
 
 
 def judge_partitions(listing: str, options: Options) -> Iterator[Finding]:
@@ -76,22 +88,43 @@ def judge_partitions(listing: str, options: Options) -> Iterator[Finding]:
 
 
 def _ask_a_node(spec: JobSpec) -> Iterator[Finding]:
-    subject, job = "compute node", submitting.submit(spec)
+    subject = "compute node"
+    if isinstance(answer := _run(spec, subject, compute_node.Answer), Finding):
+        yield answer
+        return
+    yield Finding("ok", subject, f"it runs Shoal from its folder, with {plural(spec.gpus, 'GPU')}")
+    if answer.refusal:
+        text = f"a job could not grow or outlive its time limit: {answer.refusal}"
+        yield Finding("FAILED", subject, text)
+    else:
+        yield Finding("ok", subject, "it can queue further workers")
+
+
+def _try_the_image(spec: JobSpec, runtime: str) -> Iterator[Finding]:
+    subject = f"image {spec.image}"
+    if runtime == "pyxis" and "--container-image" not in commands.call("srun", "--help"):
+        yield Finding("FAILED", subject, "this site's srun has no Pyxis; try apptainer")
+        return
+    command = containers.PYTHON, "-P", "-m", facts.__name__
+    if isinstance(inside := _run(replace(spec, command=command), subject, facts.Facts), Finding):
+        yield inside
+    elif (theirs := inside.versions["shoal"]) != (ours := metadata.version("shoal")):
+        yield Finding("FAILED", subject, f"it has Shoal {theirs}, and needs {ours} as here")
+    else:
+        yield Finding("ok", subject, f"{runtime} runs it, with torch {inside.versions['torch']}")
+
+
+def _run(spec: JobSpec, subject: str, kind: type[T]) -> T | Finding:
+    """What a short job prints as JSON, or why it did not."""
+    job = submitting.submit(spec)
     try:
         status = job.wait(_JOB_TIMEOUT)
         printed = [line.text for line in job.log().read()]
     except ShoalError as error:
-        yield Finding("warning", subject, f"not checked, since {error}: {job.status().message}")
-        return
+        return Finding("warning", subject, f"not checked, since {error}: {job.status().message}")
     finally:
         job.delete()
-    answers = [text for text in printed if text.startswith(compute_node.MARK)]
-    if status.status is not State.SUCCEEDED or not answers:
-        yield Finding("FAILED", subject, status.message)
-        return
-    yield Finding("ok", subject, f"it runs Shoal from its folder, with {plural(spec.gpus, 'GPU')}")
-    if refusal := answers[0].removeprefix(compute_node.MARK):
-        text = f"a job could not grow or outlive its time limit: {refusal}"
-        yield Finding("FAILED", subject, text)
-    else:
-        yield Finding("ok", subject, "it can queue further workers")
+    for text in printed if status.status is State.SUCCEEDED else ():
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(text, type=kind)
+    return Finding("FAILED", subject, status.message.removesuffix(f"; {spec.how_to_continue}"))

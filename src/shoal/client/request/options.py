@@ -18,6 +18,7 @@ OPTIONS_OF_PLACE = {
         "setup",
         "sbatch",
         "submit_host",
+        "container_runtime",
     ),
     "kubernetes": ("context", "namespace"),
 }
@@ -62,6 +63,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     setup: str | None = None
     sbatch: tuple[str, ...] = ()
     submit_host: str | None = None
+    container_runtime: str | None = None
 
     context: str | None = None
     namespace: str | None = None
@@ -94,3 +96,11 @@ def parse_pairs(flag: str, pairs: tuple[str, ...]) -> dict[str, str]:
         if pair.startswith("=") or "=" not in pair:
             raise UsageError(f"{flag} {pair!r} is not of the form NAME=VALUE")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def parse_data_dir(text: str) -> tuple[str, str]:
+    """The node's folder, and its path in a container."""
+    source, _, path = text.partition(":")
+    if not source.startswith("/") or not (path or source).startswith("/"):
+        raise UsageError(f"--data-dir {text!r} is not /PATH or /NODE-PATH:/PATH")
+    return source, path or source

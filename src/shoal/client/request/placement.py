@@ -65,7 +65,10 @@ def choose_place(options: Options, default: str | None) -> str | None:
     listed = options.hosts, options.hostfile, options.host_discovery_script
     hints = {
         "ssh": ("a list of hosts is", listed != (None, None, None)),
-        "slurm": ("Slurm's options are", _read_slurm(options) != Slurm()),
+        "slurm": (
+            "Slurm's options are",
+            _read_slurm(options) != Slurm() or options.container_runtime,
+        ),
         "kubernetes": ("--context and --namespace are", options.context or options.namespace),
     }
     on = options.on
@@ -85,6 +88,8 @@ def _read_slurm(options: Options) -> Slurm:
     for option in options.sbatch:
         if not re.match(r"--[a-z-]+(=|$)|-[a-zA-Z]\S*$", option):
             raise UsageError(f"--sbatch {option!r} is not one option, as in --sbatch=--mem=8G")
+        if option.startswith("--container-image"):
+            raise UsageError(f"--sbatch {option}: write --container-runtime pyxis --image IMAGE")
         if _SHOALS_OWN.match(option):
             raise UsageError(f"--sbatch {option}: Shoal sets that itself, for each Slurm job")
     common, extra = flags(SBATCH_FLAGS), flags(PREEMPTIBLE_FLAGS, "preemptible_")

@@ -4,14 +4,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from shoal.backends.slurm import containers
 from shoal.client.request import etjob
-from shoal.client.request.options import Options
+from shoal.client.request.options import Options, parse_data_dir
 from shoal.client.request.placement import place
 from shoal.common.checkpoint_format.layout import START_VARIABLE
 from shoal.common.job import output, start_point
 from shoal.common.job.command import parse_command, suggest_name
 from shoal.common.job.settings import read_settings
-from shoal.common.job.spec import DEFAULT_MAX_WORKERS, JobSpec
+from shoal.common.job.spec import DEFAULT_MAX_WORKERS, Container, JobSpec
 
 
 def to_spec(options: Options, *, in_foreground: bool = False) -> JobSpec:
@@ -43,6 +44,12 @@ def to_spec(options: Options, *, in_foreground: bool = False) -> JobSpec:
         if spec.backend != "kubernetes":  # There it is a path in the pods.
             start_point.check(path := output.normalize(path), spec.output_dir)
         spec = replace(spec, env=spec.env | {START_VARIABLE: path})
+    if options.container_runtime:
+        container = Container(
+            options.container_runtime, tuple(map(parse_data_dir, options.data_dir))
+        )
+        spec = replace(spec, container=container, image=containers.locate_image(spec.image or ""))
+        containers.check(spec)
     return etjob.with_variables(spec, options.gpus) if spec.is_etjob else spec
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shoal.common.job import processes
 from shoal.common.job.lease import Lease, Vacancy
 from shoal.common.job.store import JobFolder
-from shoal.common.job.term import Term
+from shoal.common.job.term import Process, Term
 
 _TRIES = 3
 
@@ -91,6 +91,11 @@ class Failover:
 
     def on_contact(self) -> None:
         self._tries = 0
+
+    def own_coordinator(self) -> Process | None:
+        """The one that this process started."""
+        term = None if self.last_started is None else self._folder.read_term(self.last_started)
+        return term.holder if term and term.hosts else None
 
     def consider(self, term: Term) -> None:
         """Call with each new reading of the lease."""

@@ -60,6 +60,14 @@ class Slurm(Struct, frozen=True):
     """Where a compute node calls sbatch, over ssh. By default, on itself."""
 
 
+class Container(Struct, frozen=True):
+    """How a job's workers come to run in its image, on Slurm."""
+
+    runtime: str
+    mounts: tuple[tuple[str, str], ...] = ()
+    """Folders of the node besides the job's own, each with its path in the container."""
+
+
 class Pods(Struct, frozen=True, omit_defaults=True):
     """How a job asks Kubernetes for its launcher and its workers."""
 
@@ -128,6 +136,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     discovery_script: str | None = None
     rendezvous: Rendezvous | None = None
     slurm: Slurm | None = None
+    container: Container | None = None
     pods: Pods | None = None
     """Only on its way to a cluster. Within its launcher pod, the job has a folder like any."""
     allocation: str | None = None

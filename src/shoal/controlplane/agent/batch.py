@@ -16,6 +16,7 @@ from shoal.common.control.messages import RETIRE_SIGNAL, AgentConfig
 from shoal.common.job import processes
 from shoal.common.job.command import check_command
 from shoal.common.job.store import JobFolder
+from shoal.common.job.term import Process
 from shoal.controlplane.agent.agent import Agent
 from shoal.controlplane.agent.discovery import FolderDiscovery
 from shoal.controlplane.agent.launch_style import LaunchStyle
@@ -37,13 +38,17 @@ def main(path: str, *identities: str) -> None:
     shutdown = asyncio.run(Agent(discovery).run())
     for number in LaunchStyle.stop_signals:
         signal.signal(number, signal.SIG_IGN)
-    # The coordinator ends with this allocation, so it gets time to queue what comes after it.
-    if (own := discovery.own_coordinator()) and (coordinator := processes.find(own)):
+    retire(discovery.failover.own_coordinator())
+    if shutdown.reason:
+        print(f"shoal: worker-{index} {shutdown.reason}", file=sys.stderr)
+
+
+def retire(own: Process | None) -> None:
+    """A coordinator ends with this allocation, so it gets time to queue what comes after it."""
+    if own and (coordinator := processes.find(own)):
         with contextlib.suppress(psutil.NoSuchProcess):
             coordinator.send_signal(RETIRE_SIGNAL)
         processes.wait_until_gone([coordinator], _TIME_TO_RETIRE)
-    if shutdown.reason:
-        print(f"shoal: worker-{index} {shutdown.reason}", file=sys.stderr)
 
 
 if __name__ == "__main__":

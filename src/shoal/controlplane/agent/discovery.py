@@ -9,7 +9,6 @@ from shoal.common.control.messages import AgentConfig, Heartbeat, Note, Shutdown
 from shoal.common.job.launch import Failover
 from shoal.common.job.lease import FolderLease
 from shoal.common.job.store import JobFolder, fingerprint, home
-from shoal.common.job.term import Process
 from shoal.common.network import Address
 from shoal.errors import ShoalError
 
@@ -36,7 +35,7 @@ class FolderDiscovery:
         self.config = config
         self._folder = JobFolder(Path(config.folder))
         self._sees_the_folder = self._is_this_job()
-        self._failover = Failover(
+        self.failover = Failover(
             self._folder, FolderLease(self._folder), config.spec.liveness_timeout
         )
 
@@ -68,9 +67,10 @@ class FolderDiscovery:
             term = self._folder.read_term()
             if term is None or term.ended or not self._is_this_job():
                 return Shutdown("has outlived its job")
-            if self._failover.is_hopeless:
+            if self.failover.is_hopeless:
                 return Shutdown("cannot start a coordinator")
-            self._failover.consider(term)
+            if not self.config.spec.container:  # Then a process outside it does that.
+                self.failover.consider(term)
             return term.addresses
         return ()
 
@@ -79,13 +79,7 @@ class FolderDiscovery:
 
     def on_message(self, message: Welcome | Heartbeat | Note | Shutdown) -> None:
         if isinstance(message, Welcome):
-            self._failover.on_contact()
-
-    def own_coordinator(self) -> Process | None:
-        """The one that this agent started."""
-        number = self._failover.last_started
-        term = None if number is None else self._folder.read_term(number)
-        return term.holder if term and term.hosts else None
+            self.failover.on_contact()
 
     def _is_this_job(self) -> bool:
         try:
