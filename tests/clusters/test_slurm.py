@@ -8,6 +8,7 @@ import pytest
 
 from shoal.common.job.status import State
 from tests.acts import gate
+from tests.clusters.page import fail_a_job_and_see_it
 from tests.harness import EXAMPLES, python, wait_until
 
 CLASSIFIER = python("classifier.py")
@@ -224,6 +225,12 @@ def test_a_rejection_gives_slurms_reason_and_leaves_nothing(site, option, reason
 def test_a_failing_set_up_is_quoted(site):
     trial = site.submit("--setup=module load cuda", "--", "true")
     assert "module: command not found; --setup failed" in trial.wait(State.FAILED).message
+
+
+@pytest.mark.long
+def test_the_page_shows_a_failure_and_deletes_the_job(site):
+    fail_a_job_and_see_it(site)
+    wait_until(lambda: not queue(site), "an empty queue")
 
 
 def test_users_text_stays_text(site, bed):

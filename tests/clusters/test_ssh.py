@@ -7,6 +7,7 @@ import pytest
 
 from shoal.common.job.status import State
 from tests.acts import expect_size, gate, kill
+from tests.clusters.page import fail_a_job_and_see_it
 from tests.harness import PATIENCE, python
 
 CLASSIFIER = python("classifier.py")
@@ -230,6 +231,11 @@ def test_what_a_host_lacks_is_named(site, option, cause):
     site.run("mkdir", "-p", "/dev/shm/only-here")
     trial = site.submit("--hosts", "node1", "--max-restarts=0", option, "--", "true")
     assert cause in trial.wait(State.FAILED).message
+
+
+@pytest.mark.long
+def test_the_page_shows_a_failure_and_deletes_the_job(site):
+    fail_a_job_and_see_it(site, "--hosts=node1")
 
 
 def test_users_text_stays_text(site):

@@ -8,6 +8,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from shoal.common.control.messages import Metrics, Rewind
 from shoal.common.job.lines import Follower
 from shoal.common.job.store import JobFolder
+from shoal.common.metrics.curves import MOST_POINTS, Curves
 from shoal.common.metrics.writer import FILE, MetricsWriter
 from shoal.controlplane.coordinator.metrics_relay import MetricsRelay
 
@@ -78,3 +79,32 @@ def test_a_line_that_is_known_by_one_name_is_not_repeated(tmp_path):
         writer.take(Metrics(line(step, loss=1).line, is_repeat=True, known_by="loss"))
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(text)["step"] for text in lines] == [0, 1]
+
+
+def test_curves_stay_small_and_keep_every_spike_and_gap(tmp_path):
+    values = {777: 1e30, 12_345: -5, 15_000: None, 15_001: None}
+    lines = [line(step, loss=values.get(step, 1), text="x").line for step in range(20_000)]
+    (path := tmp_path / FILE).write_bytes(b"\n".join([b"{cut", b"[]", *lines, b""]))
+    curves = Curves(Follower(lambda: path.open("rb")))
+    assert not curves.catch_up(0) and curves.catch_up(float("inf"))
+    points = curves.by_name["loss"].points()
+    assert list(curves.by_name) == ["loss"] and MOST_POINTS / 2 <= len(points) <= MOST_POINTS
+    assert (min(p.least for p in points), max(p.most for p in points)) == (-5, 1e30)
+    assert [p.non_finite_step for p in points if p.non_finite_step] == [15_000]
+    assert sum(p.mean != 1 for p in points) == 2
+
+
+def test_curves_read_only_what_is_new_unless_the_job_went_back(tmp_path):
+    writer, curves = MetricsWriter(tmp_path), Curves(Follower(lambda: (tmp_path / FILE).open("rb")))
+
+    def after(*entries):
+        for entry in entries:
+            writer.take(entry)
+        assert curves.catch_up(float("inf"))
+        return [point.mean for point in curves.by_name["a"].points()]
+
+    assert after(line(0, a=1), line(1, a=2)) == [1, 2]
+    (tmp_path / FILE).write_text((tmp_path / FILE).read_text().replace('"a": 1', '"a": 9'))
+    assert after() == [1, 2] and after(line(2, a=3)) == [1, 2, 3]
+    assert after(Rewind(1), line(1, a=5), line(2, a=6), line(3, a=7)) == [9, 5, 6, 7]
+    assert after(Rewind(1)) == [9]

@@ -66,6 +66,21 @@ def test_the_tail_of_a_log_and_a_search_in_it(tmp_path, monkeypatch, count):
         while found.earlier:
             hits = (found := reader.search("nEEdle", count + 1, found.earlier)).lines + hits
         assert hits == [line for line in wanted if "Needle" in line.text]
+    monkeypatch.undo()
+    whole = log.LogReader.of(path).search("", len(lines))
+    at = chance.randrange(len(lines))
+    newer = log.LogReader.of(path).search("", len(lines), after=whole.ends[at])
+    assert (newer.lines, newer.adjoins) == (lines[at + 1 :], True)
+    assert log.LogReader.of(path).skip(whole.ends[at], count) == whole.ends[: at + count + 1][-1]
+    assert not log.LogReader.of(path).search("", len(lines), after=(99, 0)).adjoins
+
+
+def test_a_search_sees_a_line_as_it_is_shown(tmp_path):
+    log.append(tmp_path, [log.Line("worker-0", "out", "a \x1b[31mRed\x1b[0m [word]")])
+    shown = "[worker-0] a red [word]"
+    parts = [shown[start:end] for end in range(len(shown) + 1) for start in range(end)]
+    texts = [*parts, "out", "31m", "worker-0 a"]
+    assert [text for text in texts if log.LogReader.of(tmp_path).search(text, 1).lines] == parts
 
 
 def test_a_log_keeps_its_newest_files(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import os
 import signal
 
-from shoal.common.job.status import State
 from tests.acts import gate, kill
 from tests.harness import python, shoal
 
@@ -79,21 +78,6 @@ def test_a_new_coordinator_lets_a_leaving_worker_go(lab, calm):
     trial.wait_for(lambda: len(trial.status().instances) == 2, "worker-1 to leave")
     trial.open_gate("end")
     assert (trial.result(), trial.sizes()) == (calm(CLASSIFIER)["hash"], [2, 1])
-
-
-def test_a_bad_loss_is_told_until_the_job_goes_back_and_a_failure_of_all_is_marked(lab):
-    trial = lab.start(python("goes_wrong.py"), workers=2, max_restarts=0)
-    status = trial.wait(State.FAILED)
-    told = [event.message for event in status.events if event.change == "non-finite"]
-    assert (told, status.non_finite_step) == (["the loss was NaN or infinite at step 3"], 3)
-    assert (
-        "WARNING: the loss was first NaN or infinite at step 3" in shoal("get", trial.name).stdout
-    )
-    assert [event.change for event in status.events if event.change][-1] == "failure"
-
-    (trial.job.folder.output / "mended").touch()
-    shoal("resume", trial.name, "--from", "sound", "--workers=1")
-    assert trial.wait().non_finite_step is None
 
 
 def test_each_replicas_time_is_charged_to_the_right_phase(lab):

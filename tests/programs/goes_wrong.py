@@ -20,8 +20,9 @@ for step in run.steps(torch.ones(8, 1), batch_size=1, global_batch_size=2, max_s
                 model(batch).mean() + (math.nan if step.index >= 3 and not is_mended else 0)
             )
     optimizer.step()
-    run.log(loss=step.loss)
     if step.index == 1:
         run.checkpoint("sound")
+    else:
+        run.log(loss=step.loss)
     if step.index == 6 and not is_mended:
         raise RuntimeError("out of luck")

@@ -23,7 +23,15 @@ class Lines(Protocol):
     def read(self) -> Iterator[log.Line]:
         """Those that have come since the last call."""
 
-    def search(self, text: str, limit: int, before: log.Cursor | None = None) -> log.Found: ...
+    def search(
+        self,
+        text: str,
+        limit: int,
+        before: log.Cursor | None = None,
+        after: log.Cursor | None = None,
+    ) -> log.Found: ...
+
+    def skip(self, cursor: log.Cursor, count: int) -> log.Cursor: ...
 
 
 class Handle(ABC):

@@ -154,7 +154,7 @@ def _restart(
         status = JobStatus.first(record.spec, old.output_dir)
         status.step, status.created_at, status.events = old.step, old.created_at, old.events
         status.samples_per_second_by_size = old.samples_per_second_by_size
-        status.unshared_leaders = old.unshared_leaders
+        status.unshared_leaders, status.non_finite_step = old.unshared_leaders, old.non_finite_step
         status.goodput, status.active_seconds = old.goodput, old.active_seconds
         folder.write_status(status)
         start(folder, record, term, locks)

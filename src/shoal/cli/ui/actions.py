@@ -3,27 +3,32 @@
 import secrets
 import shutil
 import tempfile
-from collections.abc import Mapping
+import threading
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from shoal.api import directory
 from shoal.api.directory import Scope
+from shoal.cli.ui.views import Query, Views, whole_number
 from shoal.client.download import download, zipped
 from shoal.client.handle import Handle
 from shoal.common.job.status import JobStatus
 from shoal.errors import UsageError
 
-_LINES = 200
-_LONGEST_LINE = 2000
+_REMEMBERED_JOBS = 32
 _SCALE_TIMEOUT = 300.0
+
+
+class ReplacedError(UsageError):
+    """The job that a request means was deleted, and another has its name."""
 
 
 class Actions:
     def __init__(self, scope: Scope, scratch: Path) -> None:
         self._scope, self._scratch = scope, scratch
-        self._handles: dict[tuple[str, str], Handle] = {}
+        self._recent: dict[tuple[str, str], Views] = {}
+        self._remembering = threading.Lock()
         self._archives: dict[str, Path] = {}
 
     def statuses(self) -> tuple[list[JobStatus], list[str]]:
@@ -33,30 +38,19 @@ class Actions:
 
     def jobs(self) -> object:
         statuses, warnings = self.statuses()
-        briefs = [replace(status, instances=[], events=[], traceback="") for status in statuses]
+        briefs = [
+            replace(s, instances=[], step_times=[], events=[], traceback="") for s in statuses
+        ]
         return {"jobs": briefs, "warnings": warnings}
 
-    def look(self, name: str, part: str, query: Mapping[str, str]) -> object:
-        job = self._find(name, query)
-        if part == "status":
-            return job.status()
-        if part == "history":
-            return job.history()
-        file, _, offset = query.get("before", "").partition(":")
-        before = (int(file), int(offset)) if file.isdecimal() and offset.isdecimal() else None
-        found = job.log().search(query.get("text", ""), _LINES, before)
-        return {
-            "lines": [line._replace(text=line.text[:_LONGEST_LINE]) for line in found.lines],
-            "earlier": found.earlier and "{}:{}".format(*found.earlier),
-        }
+    def look(self, name: str, part: str, query: Query) -> object:
+        return getattr(self._find(name, query), part)(query)
 
-    def act(self, name: str, verb: str, query: Mapping[str, str]) -> object:
-        job = self._find(name, query)
+    def act(self, name: str, verb: str, query: Query) -> object:
+        job = self._find(name, query).job
         match verb:
             case "scale":
-                if not (workers := query.get("workers", "")).isdecimal() or len(workers) > 9:
-                    raise UsageError(f"{workers!r} is not a number of workers")
-                job.scale(int(workers), relative=False, timeout=_SCALE_TIMEOUT)
+                job.scale(whole_number(query, "workers"), relative=False, timeout=_SCALE_TIMEOUT)
             case "suspend":
                 job.request_suspension()
             case "resume":
@@ -78,11 +72,32 @@ class Actions:
         shutil.rmtree(folder)
         return ticket
 
-    def _find(self, name: str, query: Mapping[str, str]) -> Handle:
-        """A handle on a cluster keeps its connections, and is for one job of that name only."""
+    def _find(self, name: str, query: Query) -> Views:
+        """A name can be used again, so it takes the time of its creation to identify a job."""
         key = name, query.get("namespace", "")
-        try:
-            self._handles[key].stored_status()
-        except (KeyError, UsageError):
-            self._handles[key] = directory.find_listed(*key, self._scope)
-        return self._handles[key]
+        views = self._recent.get(key)
+        if views is None or not _is_current(views):
+            job = directory.find_listed(*key, self._scope)
+            views = Views(job, job.stored_status().created_at)
+        with self._remembering:  # For its connections, and for the metrics that it has read.
+            self._recent.pop(key, None)
+            self._recent[key] = views
+            if len(self._recent) > _REMEMBERED_JOBS:
+                del self._recent[next(iter(self._recent))]
+        if "created_at" in query and _seconds(query["created_at"]) != views.created_at:
+            raise ReplacedError(f"job {name} was deleted, and a new job has its name")
+        return views
+
+
+def _is_current(views: Views) -> bool:
+    try:
+        return views.job.stored_status().created_at == views.created_at
+    except UsageError:
+        return False
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"created_at must be a number, and is {text!r}") from None

@@ -16,22 +16,23 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from shoal.cli.ui import prometheus
-from shoal.cli.ui.actions import Actions
+from shoal.cli.ui.actions import Actions, ReplacedError
 from shoal.common.job.store import home
 from shoal.common.network import LOOPBACK
 from shoal.errors import NoSuchJobError, ShoalError, UsageError
 
+_PAGE = resources.files(__package__) / "page"
 ROUTES = {
-    "page": ("GET", r"/(|app\.js|dom\.js|job\.js|logs\.js|plots\.js|style\.css)"),
+    "page": ("GET", rf"/(|{'|'.join(re.escape(file.name) for file in _PAGE.iterdir())})"),
     "download": ("GET", r"/downloads/(\w+)"),
     "metrics": ("GET", r"/metrics"),
     "jobs": ("GET", r"/api/jobs"),
-    "look": ("GET", r"/api/jobs/([\w.-]+)/(status|history|logs)"),
+    "look": ("GET", r"/api/jobs/([\w.-]+)/(status|history|logs|metrics|checkpoints|files)"),
     "act": ("POST", r"/api/jobs/([\w.-]+)/(scale|suspend|resume|download|delete)"),
 }
-_TYPES = {"": "text/html", "js": "text/javascript", "css": "text/css"}
+_TYPES = {"html": "text/html", "svg": "image/svg+xml", "js": "text/javascript", "css": "text/css"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
@@ -94,8 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
         actions, given = self.server.actions, self.headers.get("Authorization", "").encode()
         try:
             if route == "page":
-                file = resources.files(__package__) / "page" / (parts[0] or "index.html")
-                self._send(file.read_bytes(), _TYPES[parts[0].partition(".")[2]])
+                file = _PAGE / (parts[0] or "index.html")
+                self._send(file.read_bytes(), _TYPES[file.name.rpartition(".")[2]])
             elif route == "download":
                 self._send_archive(parts[0])
             elif not hmac.compare_digest(given, f"Bearer {self.server.token}".encode()):
@@ -110,6 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(msgspec.json.encode(answer), "application/json")
         except NoSuchJobError as error:
             self._refuse(HTTPStatus.NOT_FOUND, str(error))
+        except ReplacedError as error:
+            self._refuse(HTTPStatus.GONE, str(error))
         except UsageError as error:
             self._refuse(HTTPStatus.BAD_REQUEST, str(error))
         except (ShoalError, OSError) as error:

@@ -1,10 +1,11 @@
 """A job's log: the lines of all instances, each tagged with its source, in numbered files."""
 
 import contextlib
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
@@ -18,6 +19,9 @@ KEPT_FILES = 9
 """So the last GiB is always there."""
 
 _SEARCHED_AT_ONCE = 64 << 20
+_COST_OF_A_CLOSE_LOOK = 16
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|[ -/]*[0-~])?")
+"""A terminal's control sequence. The page's ansi.js has the same pattern."""
 _newest: dict[Path, int] = {}
 
 
@@ -29,6 +33,14 @@ class Line(NamedTuple):
 
     def show(self, *, is_tagged: bool = True) -> str:
         return f"[{self.instance}] {self.text}" if is_tagged else self.text
+
+    def holds(self, text: str) -> bool:
+        """As it is shown: with its tag, without its colours. ASCII letters match in any case."""
+        return text.encode().lower() in _plain(self.show().encode())
+
+
+def _plain(raw: bytes) -> bytes:
+    return (_ESCAPE.sub(b"", raw) if b"\x1b" in raw else raw).lower()
 
 
 def append(folder: Path, lines: Iterable[Line]) -> None:
@@ -77,11 +89,17 @@ Cursor = tuple[int, int]
 """A file's number, and an offset in it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Found:
-    lines: list[Line]
-    earlier: Cursor | None
-    """Where to search on from, unless the log's start was reached."""
+    lines: list[Line] = field(default_factory=list)
+    ends: list[Cursor] = field(default_factory=list)
+    """Where each line ends. A pod's log has no cursors."""
+    earlier: Cursor | None = None
+    """Where to search on from, unless the search came to its end."""
+    later: Cursor | None = None
+    """Where the search began, and so the `after` of one for newer lines."""
+    adjoins: bool = False
+    """The search came to `after`, so that no line between the two is missing."""
 
 
 class LogReader:
@@ -124,24 +142,51 @@ class LogReader:
                 self._number, self._follower.offset = number, 0
             yield from filter(None, map(self._parse, self._follower.read()))
 
-    def search(self, text: str, limit: int, before: Cursor | None = None) -> Found:
-        """The last lines that hold `text`, in any case of its ASCII letters. It returns soon, even
-        if it has found fewer than `limit` so far."""
-        wanted, found, searched = text.encode().lower(), list[Line](), 0
+    def search(
+        self, text: str, limit: int, before: Cursor | None = None, after: Cursor | None = None
+    ) -> Found:
+        """The last lines that hold `text`. It returns soon, even with fewer than `limit` so far."""
+        # A stored line has no brackets round its tag, but it does have each piece between them.
+        pieces = re.split(rb"\[|\] ?", text.encode().lower())
+        found, searched = Found(), 0
+        for number, start, block in self._blocks_backwards(before):
+            end, plain = start + len(block), _plain(block)
+            found.later = found.later or (number, end)
+            if after and found.later < after:  # The log was lost, and has begun again.
+                after = None
+            may_hold = all(piece in plain for piece in pieces)
+            for raw in block.split(b"\n")[-2::-1] if may_hold else ():
+                if after and (number, end) <= after:
+                    break
+                if len(found.lines) == limit:
+                    found.earlier = number, end
+                    return found
+                if (line := self._parse(raw)) and line.holds(text):
+                    found.lines.insert(0, line)
+                    found.ends.insert(0, (number, end))
+                end -= len(raw) + 1
+            if after and (number, start) <= after:
+                found.adjoins = True
+                break
+            searched += len(block) * (_COST_OF_A_CLOSE_LOOK if may_hold else 1)
+            if searched > _SEARCHED_AT_ONCE:
+                found.earlier = number, start
+                break
+        return found
+
+    def skip(self, cursor: Cursor, count: int) -> Cursor:
+        """Where the line ends that is `count` lines on, or the last one."""
+        self._number, self._follower.offset = cursor
+        for _ in itertools.islice(self.read(), count):
+            pass
+        return self._number, self._follower.offset
+
+    def _blocks_backwards(self, before: Cursor | None) -> Iterator[tuple[int, int, bytes]]:
         for number in reversed([n for n in self._files() if not before or n <= before[0]]):
             end = before[1] if before and number == before[0] else None
             with contextlib.suppress(FileNotFoundError), self._open(str(number)) as file:
                 for start, block in blocks_backwards(file, end):
-                    offset, searched = start + len(block), searched + len(block)
-                    for raw in block.split(b"\n")[-2::-1] if wanted in block.lower() else ():
-                        offset -= len(raw) + 1
-                        if wanted in raw.lower() and (line := self._parse(raw)):
-                            found.append(line)
-                        if len(found) == limit:
-                            return Found(found[::-1], (number, offset))
-                    if searched > _SEARCHED_AT_ONCE:
-                        return Found(found[::-1], (number, start))
-        return Found(found[::-1], None)
+                    yield number, start, block
 
     def _files(self) -> list[int]:
         with contextlib.suppress(FileNotFoundError):

@@ -30,7 +30,8 @@ class StepTimes:
                 readings.popleft()
         if any(len(readings) < 2 for readings in self._readings.values()):
             return []
-        return [_average(member, r[0], r[-1]) for member, r in self._readings.items()]
+        in_order = sorted(members, key=lambda member: (member.worker.index, member.slot))
+        return [_average(m, self._readings[m][0], self._readings[m][-1]) for m in in_order]
 
 
 def _average(replica: Replica, first: ProgressReport, last: ProgressReport) -> StepTime:

@@ -125,11 +125,18 @@ class _PodLog:
     def keep_last(self, count: int) -> None:
         self._tail = count
 
-    def search(self, text: str, limit: int, before: log.Cursor | None = None) -> log.Found:
+    def search(
+        self,
+        text: str,
+        limit: int,
+        before: log.Cursor | None = None,
+        after: log.Cursor | None = None,
+    ) -> log.Found:
         self.keep_last(_SEARCHED_LINES if text else limit)
-        return log.Found(
-            [ln for ln in self.read() if text.lower() in ln.text.lower()][-limit:], None
-        )
+        return log.Found([line for line in self.read() if line.holds(text)][-limit:])
+
+    def skip(self, cursor: log.Cursor, count: int) -> log.Cursor:
+        return cursor
 
     def read(self) -> Iterator[log.Line]:
         wanted = f"{self._job}-{self._instance}"

@@ -1,98 +1,90 @@
-// One job's page.
+// One job's page: its heading, and the tab that is open.
 
-import { ask, badge, clock, duration, fill, h, isActive, number, repeat, report, steps, table } from "./dom.js";
-import { logPanel } from "./logs.js";
-import { bySize, Timeline } from "./plots.js";
+import { isActive, Job, repeat } from "./api.js";
+import { Controls } from "./controls.js";
+import { badge, button, empty, fill, h } from "./dom.js";
+import { filesTab } from "./files.js";
+import { duration, loss, number, percent, whole } from "./format.js";
+import { logTab } from "./logs.js";
+import { metricsTab } from "./metrics.js";
+import { overviewTab } from "./overview.js";
 
-const SHOWN_EVENTS = 100;
+// Each returns its `element`, and may have an `update` that takes the job's status.
+const TABS = { overview: overviewTab, metrics: metricsTab, log: logTab, files: filesTab };
 
-export function showJob(main, signal, name, namespace) {
-  document.title = `${name} · Shoal`;
-  const call = (part, query = {}, method) =>
-    ask(`jobs/${encodeURIComponent(name)}/${part}`, { namespace, ...query }, method);
-  const [state, message, facts, sizes, instances, events] = ["span", "div", "dl", "div", "div", "div"].map((tag) => h(tag));
-  const timeline = new Timeline(signal);
-  const controls = new Controls(name, call);
-  const section = (title, ...content) => h("section", { "aria-label": title }, h("h2", {}, title), content);
-  main.replaceChildren(
-    h("div", { class: "title" }, h("h1", {}, name, " ", state), controls.element),
-    message,
-    facts,
-    section("Progress", timeline.element),
-    h("div", { class: "pair" }, section("Samples/s by replicas", sizes), section("Instances", instances)),
-    section("Events", events),
-    section("Log", logPanel(signal, (query) => call("logs", query))),
-  );
-  repeat(signal, 1, async () => {
-    const job = await call("status");
-    controls.update(job);
-    fill(state, badge(job.status));
-    fill(message, job.message && h("p", {}, job.message), job.traceback && h("pre", {}, job.traceback));
-    fill(facts, factsOf(job).map(([term, value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value))));
-    fill(sizes, bySize(job.samples_per_second_by_size, isActive(job) ? job.world_size : 0));
-    const rows = job.instances.map((i) => [i.name.replace(`${name}-`, ""), badge(i.status), i.node, i.note]);
-    fill(instances, table(["Name", "Status", "Node", "Note"], rows));
-  });
-  repeat(signal, 2, async () => {
-    const history = await call("history");
-    timeline.show(history);
-    const latest = history.events.slice(-SHOWN_EVENTS).reverse();
-    const withDay = latest.some((event) => Date.now() / 1000 - event.time > 86400);
-    fill(events, table(["Time", "Event"], latest.map((event) => [clock(event.time, withDay), event.message])));
-  });
+export class JobPage {
+  constructor(main, signal, job) {
+    document.title = `${job.name} · Shoal`;
+    Object.assign(this, { main, signal, job, tab: null, status: null, closing: new AbortController() });
+    [this.heading, this.notices, this.facts, this.tabs, this.body] =
+      [h("h1", {}, job.name), h("div"), h("dl", { class: "facts" }), h("nav", { class: "tabs" }), h("div")];
+    this.controls = new Controls(job, repeat(signal, 1, () => this.refresh()));
+    this.parts = [h("div", { class: "title" }, this.heading, this.controls.element), this.notices, this.facts, this.tabs, this.body];
+    main.replaceChildren();
+  }
+
+  open(address) {
+    this.address = address;
+    this.closing.abort();
+    this.closing = new AbortController();
+    if (!this.status) return;
+    const chosen = Object.hasOwn(TABS, address.get("tab")) ? address.get("tab") : "overview";
+    fill(this.tabs, Object.keys(TABS).map((tab) =>
+      h("a", { href: this.job.link({ tab }), "aria-current": tab === chosen && "page" }, tab[0].toUpperCase() + tab.slice(1))));
+    this.tab = TABS[chosen](AbortSignal.any([this.signal, this.closing.signal]), this.job, address);
+    this.body.replaceChildren(this.tab.element);
+    this.tab.update?.(this.status);
+  }
+
+  async refresh() {
+    const status = await new Job(this.job.name, this.job.namespace).ask("status").catch((error) => {
+      if (!error.isGone) throw error;
+    });
+    if (this.signal.aborted) return;
+    this.job.createdAt ??= status?.created_at;
+    if (!status || status.created_at !== this.job.createdAt) return this.showAbsence(status);
+    const isNew = !this.status;
+    this.status = status;
+    fill(this.heading, this.job.name, " ", badge(status.status));
+    fill(this.notices, noticesOf(status));
+    fill(this.facts, factsOf(status).map(([term, ...value]) => h("div", {}, h("dt", {}, term), h("dd", {}, value))));
+    this.controls.update(status);
+    if (!isNew) return this.tab.update?.(status);
+    this.main.replaceChildren(...this.parts);
+    this.open(this.address);
+  }
+
+  showAbsence(successor) {
+    if (this.status) this.main.replaceChildren();
+    this.status = null;
+    this.open(this.address);
+    const wasSeen = this.job.createdAt !== undefined;
+    fill(
+      this.main,
+      h("div", { class: "title" }, h("h1", {}, this.job.name, " ", wasSeen && badge("DELETED"))),
+      h(
+        "section",
+        { class: "card" },
+        empty(wasSeen ? "This job was deleted." : "There is no job of this name.", successor && " A new job has its name."),
+        empty(successor ? button("Open the new job", () => location.reload(), { class: "primary" }) : h("a", { href: "#" }, "All jobs")),
+      ),
+    );
+  }
 }
 
-const factsOf = (job) => [
-  ["Step", steps(job)],
-  ["Loss", number(job.loss)],
-  ["Samples/s", number(job.samples_per_second)],
-  ["Replicas", isActive(job) ? number(job.world_size) : "–"],
-  ["Goodput", job.goodput === null ? "–" : `${Math.round(100 * job.goodput)}%`],
-  ["Active for", job.active_seconds ? duration(job.active_seconds) : "–"],
+function noticesOf({ status, message, traceback, non_finite_step: step, checkpoint_trouble: trouble }) {
+  const notice = (isBad, ...content) => h("div", { class: isBad ? "notice bad" : "notice" }, content);
+  return [
+    step !== null && notice(true, h("p", {}, `The loss was first NaN or infinite at step ${whole(step)}.`)),
+    (message || traceback) && notice(status === "FAILED" || trouble, h("p", {}, message), traceback && h("pre", {}, traceback)),
+  ];
+}
+
+const factsOf = (status) => [
+  ["Step", whole(status.step), status.total_steps && h("small", {}, ` / ${whole(status.total_steps)}`)],
+  ["Loss", loss(status)],
+  ["Samples/s", number(status.samples_per_second)],
+  ["Replicas", isActive(status) ? whole(status.world_size) : "–", isActive(status) && status.shards > 1 && h("small", {}, ` × ${status.shards} shards`)],
+  ["Goodput", status.goodput === null ? "–" : percent(status.goodput)],
+  ["Active for", status.active_seconds ? duration(status.active_seconds) : "–"],
 ];
-
-class Controls {
-  constructor(name, call) {
-    this.busy = new Set();
-    this.size = h("input", { type: "number", min: 1, required: "", "aria-label": "Workers" });
-    const actions = {
-      Scale: () => call("scale", { workers: this.size.value }, "POST"),
-      Suspend: () => call("suspend", {}, "POST"),
-      Resume: () => call("resume", {}, "POST"),
-      Download: async () => location.assign(`downloads/${(await call("download", {}, "POST")).ticket}`),
-      Delete: async () => {
-        if (!confirm(`Delete ${name}? Its output goes with it, unless that has a folder of your own.`)) return;
-        await call("delete", {}, "POST");
-        location.hash = "";
-      },
-    };
-    this.buttons = Object.keys(actions).map((label) =>
-      h("button", { type: label === "Scale" ? "submit" : "button", disabled: "" }, label));
-    const run = (label) => this.run(label, actions[label]);
-    this.buttons.slice(1).forEach((button) => button.addEventListener("click", () => run(button.textContent)));
-    const onsubmit = (event) => {
-      event.preventDefault();
-      run("Scale");
-    };
-    this.element = h("form", { class: "controls", onsubmit }, this.size, this.buttons);
-  }
-
-  async run(label, action) {
-    this.busy.add(label);
-    this.update(this.job);
-    report("action", "");
-    await action().catch((error) => report("action", error.message));
-    this.busy.delete(label);
-  }
-
-  update(job) {
-    // What the user has typed stays until the job's own size changes.
-    if (job.workers !== this.job?.workers && document.activeElement !== this.size) this.size.value = job.workers;
-    this.job = job;
-    const possible = { Scale: isActive(job), Suspend: isActive(job), Resume: ["SUSPENDED", "FAILED"].includes(job.status) };
-    for (const button of this.buttons) {
-      button.disabled = possible[button.textContent] === false || this.busy.has(button.textContent);
-    }
-    this.size.disabled = !possible.Scale;
-  }
-}
