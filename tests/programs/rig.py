@@ -22,6 +22,7 @@ from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.reduce_scatter import ReduceScatter
 from shoal.distributed.shared_memory import SharedMemory
 from shoal.distributed.topic import Passing
+from shoal.training.replica import relay
 
 ACTS = json.loads(os.environ.get("ACTS", "[]"))
 SCRATCH = Path(os.environ.get("SCRATCH", "."))
@@ -218,7 +219,8 @@ def _send_half(hand_out):
                 yield block
 
         hand_out(self, ranks, header, interrupted())
-        point("donated")
+        if blocks:
+            point("donated")
 
     return hooked
 
@@ -262,13 +264,15 @@ def install_hooks(points):
         )
     if points & {"donating", "donated"}:
         Group.hand_out = _send_half(Group.hand_out)
+        _hook(relay, "_write", "donating")
     if "receiving" in points:
         _hook(Group, "take_block", "receiving")
+        _hook(relay, "_read", "receiving")
     if "saving" in points:
         _hook(tensor_file, "_blocks", "saving")
 
 
-Group.take_block = _note_received(Group.take_block)
+Group.take_block, relay._read = map(_note_received, (Group.take_block, relay._read))
 EarlyExchange.finish = _note_early(EarlyExchange.finish)
 _note_use(SharedMemory)
 _note_use(ProcessGroupTransport)

@@ -152,6 +152,9 @@ class Transport:
 
         return arrival
 
+    def drain(self, on_progress):
+        pass
+
     def close(self):
         self.is_closed = True
 

@@ -64,6 +64,8 @@ class Generations:
         self._void: tuple[int, ...] = ()
         self._has_unknown_past = False
         self._patience = Patience()
+        self._first_ready_at: float | None = None
+        """Of the newcomers that wait for others."""
         self.stalls = 0
         """Generations in a row that broke though all their members were alive."""
 
@@ -113,7 +115,8 @@ class Generations:
         reachable = [replica for replica in replicas if replica.worker.is_present]
         if any(replica.holds_state for replica in replicas):
             # Mid-step there is no state fit to hand over, so newcomers sit out a recovery.
-            members, mode = self._carry_on(reachable, stopping, admit=not lost and not given_up)
+            admit = not lost and not given_up and not self._expects_more(reachable, now)
+            members, mode = self._carry_on(reachable, stopping, admit=admit)
         else:
             members, mode = ([] if stopping else self._found(replicas, now, saved)), Mode.TRAIN
         if not members:
@@ -144,6 +147,25 @@ class Generations:
             void=self._void,
             save_at=self.current.save_at,
             host=replica.worker.host,
+        )
+
+    def _expects_more(self, reachable: list[Replica], now: float) -> bool:
+        """Every admission stops the job. So while that trains on undisturbed, a newcomer waits for
+        others that are starting, at most as long again as it took to start itself."""
+        staying = [r for r in reachable if not r.ended and not r.worker.leaving]
+        ready = [r for r in staying if r.is_ready]
+        if not ready:
+            self._first_ready_at = None
+            return False
+        if self._first_ready_at is None:
+            self._first_ready_at = now
+        start_up = self._first_ready_at - min(r.launched_at for r in ready)
+        return (
+            now - self._first_ready_at < min(start_up, START_GRACE)
+            and any(r.replica_status.phase is Phase.STARTING for r in staying)
+            and self.current is not None
+            and self.current.mode is Mode.TRAIN
+            and not any(member.worker.leaving for member in self.current.members)
         )
 
     def _carry_on(

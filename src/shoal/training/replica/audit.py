@@ -45,8 +45,7 @@ class Auditor:
             if names:
                 if manager.rank == 0:
                     manager.transfer.copy_among_shards(names)
-                others = list(range(1, manager.size))
-                manager.transfer.copy_from_leader(manager.group, others, names, None)
+                manager.transfer.copy_from_leader(manager.group, names)
 
         topic = topic or Auditing(job.progress.step, job.progress.call)
         try:

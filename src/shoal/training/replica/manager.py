@@ -303,7 +303,7 @@ class ReplicaManager:
 
     def _try_for_quorum(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
         try:
-            group = self._group or self._form()
+            group, listener = self._group or self._form(), self._peer_listener
             request = QuorumRequest(
                 self.holds_state,
                 self.round,
@@ -318,6 +318,7 @@ class ReplicaManager:
                 self.transfer.is_overwritten,
                 {} if self.holds_state else self.transfer.frozen,
                 self.transfer.copies.digests,
+                (self._host, listener.port) if self._host and listener else None,
             )
             decide = functools.partial(decide_sharded_quorum, shards=self.shards.size)
             kinds = QuorumRequest, list[Quorum]
@@ -330,9 +331,8 @@ class ReplicaManager:
                 self._stand_by(quorum, group.rank)
                 return False
             if quorum.progress:
-                self._together(
-                    lambda: self.transfer.admit(group, quorum, holds_state=self.holds_state)
-                )
+                admit = functools.partial(self.transfer.admit, holds_state=self.holds_state)
+                self._together(lambda: admit(group, quorum, (listener, self._generation)))
         except ConnectionError as error:
             self._give_up(str(error))
             return False

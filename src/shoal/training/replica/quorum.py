@@ -10,8 +10,12 @@ from enum import Enum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shoal.common.network import Address
 from shoal.errors import ShoalError
+from shoal.training.replica.relay import Route
 from shoal.training.state.progress import DIGESTS, Progress, Signature, first_difference
+
+_MOST_DONORS = 16
 
 
 class QuorumRequest(Struct):
@@ -35,6 +39,8 @@ class QuorumRequest(Struct):
     """A newcomer's checksums of the weights that its script has frozen."""
     copied: dict[str, int] = {}
     """And of what it has fetched from the leader ahead."""
+    address: Address | None = None
+    """Where any other replica can reach it, if there is such a place."""
 
 
 class Outcome(Enum):
@@ -56,6 +62,8 @@ class Quorum(Struct):
     frozen: dict[str, int] = {}
     copied: dict[str, int] = {}
     """The checksums on which all the newcomers agree."""
+    route: Route | None = None
+    """For a large state, if more than the leader and one newcomer can take part."""
 
 
 def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
@@ -109,18 +117,32 @@ def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
         mixed_platforms=mixed,
         frozen=frozen,
         copied=copied,
+        route=_find_route(requests, receivers),
     )
 
 
 def decide_sharded_quorum(requests: list[QuorumRequest], shards: int) -> list[Quorum]:
     """One for each shard, from the requests of all processes. They differ only in what the
-    newcomers need not be sent."""
+    newcomers need not be sent, and in where those listen."""
     replicas = [requests[start : start + shards] for start in range(0, len(requests), shards)]
     quorum = decide_quorum(
         [replace(own[0], is_overwritten=any(r.is_overwritten for r in own)) for own in replicas]
     )
-    frozen = (_common([replicas[n][k].frozen for n in quorum.newcomers]) for k in range(1, shards))
-    return [quorum, *(replace(quorum, frozen=digests) for digests in frozen)]
+
+    def for_shard(own: list[QuorumRequest]) -> Quorum:
+        frozen = _common([own[rank].frozen for rank in quorum.newcomers])
+        return replace(quorum, frozen=frozen, route=_find_route(own, quorum.newcomers))
+
+    return [quorum, *(for_shard(requests[shard::shards]) for shard in range(1, shards))]
+
+
+def _find_route(requests: list[QuorumRequest], receivers: list[int]) -> Route | None:
+    addresses = {rank: address for rank in receivers if (address := requests[rank].address)}
+    holders = [rank for rank, request in enumerate(requests) if request.holds_state] or [0]
+    donors = holders[:: -(-len(holders) // _MOST_DONORS)]  # Far apart, so on many hosts.
+    if not receivers or len(addresses) < len(receivers) or len(donors) + len(receivers) == 2:
+        return None
+    return Route(donors, addresses)
 
 
 def _common(digests: list[dict[str, int]]) -> dict[str, int]:
