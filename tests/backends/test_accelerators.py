@@ -9,7 +9,6 @@ from shoal.backends import gpus
 from shoal.common.job import accelerators
 from shoal.common.job.accelerators import AMD, GAUDI, INTEL, NVIDIA
 from shoal.distributed import devices
-from shoal.errors import ShoalError
 
 
 @pytest.fixture
@@ -53,5 +52,3 @@ def test_a_replica_takes_only_a_device_that_it_was_given(make, monkeypatch):
     for given, expected in (("", None), ("1", torch.device(make.device_type))):
         monkeypatch.setenv(make.variable, given)
         assert devices.find_accelerator() == expected
-    with pytest.raises(ShoalError, match=f"cannot exchange tensors on {make.device_type}"):
-        devices.BACKENDS[make.device_type]

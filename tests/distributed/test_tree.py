@@ -8,7 +8,7 @@ import torch
 
 from shoal.distributed import tree
 from shoal.distributed.layout import BufferPool, Layout
-from shoal.distributed.plan import Plan, make_plan
+from shoal.distributed.plan import Plan
 from shoal.distributed.reducer import Reducer
 from shoal.distributed.shares import Balancer, split
 
@@ -49,28 +49,6 @@ def test_partial_sums_fold_to_the_naive_sum(count):
             sums[0][node], sums[1][node] = buffer.views(layout)
     for of_one, values in zip(sums, zip(*leaves, strict=True), strict=True):
         assert torch.equal(tree.fold(root, of_one, torch.add), naive(values))
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_slices_cover_the_present_gradients_once(seed, monkeypatch):
-    monkeypatch.setattr("shoal.distributed.layout._CPU_BUCKET", 1000)
-    chance = random.Random(seed)
-    types = [torch.float32, torch.bfloat16, torch.float64]
-    parameters = [torch.empty(chance.randrange(300), dtype=chance.choice(types)) for _ in range(9)]
-    layout, plan = Layout(parameters, CPU), make_plan(8, (1.0,) * chance.randint(1, 7))
-    present = bytes([1, *(chance.random() < 0.7 for _ in range(8))])
-    pieces = [
-        (*span, bucket.dtype)
-        for bucket in layout.buckets
-        for span in itertools.chain(*plan.slices(bucket.spans_of(present), 256))
-    ]
-
-    def contents(pieces):
-        return sorted(
-            (at, str(dtype)) for start, stop, dtype in pieces for at in range(start, stop)
-        )
-
-    assert contents(pieces) == contents(layout.place(i) for i in range(9) if present[i])
 
 
 @pytest.mark.parametrize("seed", range(30))

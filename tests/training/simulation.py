@@ -5,7 +5,7 @@ message may be the one at which its sender dies, freezes or loses the connection
 and leave meanwhile. The coordinator's own code chooses the generations, and hears of things late.
 
 In the odd schedules the replicas are on several hosts, so their gradients travel as messages too,
-from threads that take turns with the rest.
+from threads that take turns with the rest. Some replicas have little room for partial sums.
 
 In some, a replica is several processes, which the agent's own code reports as one. They take their
 micro-batches in waves, but each holds the whole model, since FSDP cannot run on this network.
@@ -31,7 +31,7 @@ from shoal.common.control.messages import Exit, Placement, ReplicaReport
 from shoal.controlplane.agent import replica as agent
 from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
-from shoal.distributed import communicator, early_exchange, layout, shared_memory
+from shoal.distributed import allowance, communicator, early_exchange, layout, routes, shared_memory
 from shoal.errors import EXIT_DEPARTED, ShardLostError, UnfitError
 from shoal.training import early_exit, run
 from shoal.training.checkpoint import saver
@@ -42,7 +42,7 @@ from shoal.training.core import attempt, checked_pass, driver, passes
 from shoal.training.core.calls import Calls
 from shoal.training.data import seeding
 from shoal.training.exit_hooks import ExitHooks
-from shoal.training.replica import audit, manager, precopy
+from shoal.training.replica import audit, manager, precopy, relay
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
 from shoal.training.shards import reduce_scatter, refusals
@@ -243,6 +243,7 @@ class World:
     def __init__(self, seed, shards, calm):
         self.shards, self.in_lockstep = 1 if seed is None else shards, shards > 1
         self.chance, self.calm = random.Random(seed), calm[self.in_lockstep]
+        self.settings = random.Random(f"settings {seed}")
         self.now, self.messages, self.trace = 0.0, 0, []
         self.processes, self.members, self.workers = [], [], []
         self.scheduler, self.running = greenlet.getcurrent(), None
@@ -356,7 +357,11 @@ def simulating():
         nonlocal world
         world = World(seed, shards, calm)
         try:
-            world.run()
+            with (
+                mock.patch.object(routes, "_HALVINGS_PER_STAGE", world.settings.choice([1, 4])),
+                mock.patch.object(relay, "WORTH_RELAYING", world.settings.choice([1, 1, 1 << 20])),
+            ):
+                world.run()
         except Exception as error:
             error.add_note(f"schedule {seed} of {shards} shards, with the faults {world.trace}")
             raise
@@ -381,7 +386,11 @@ def simulating():
             (refusals, "check_sharded", nothing),
             (refusals, "refusing_stock_clipping", contextlib.nullcontext),
             (checked_pass, "_name_the_worker", lambda: f"worker-{world.running.number}"),
+            (communicator, "wants_overlap", lambda *_, **__: True),
             (layout, "_SMALLEST_EARLY_BUCKET", 1),
+            (relay, "_STRIPE", 4096),
+            (layout, "_RELEASE_PATIENCE", 0),
+            (allowance, "chosen_limit", lambda: world.settings.choice([None, 0, 1200])),
             # These look into the script and the heap, which all replicas share here.
             (reach, "script_variables", dict),
             (reach, "callers_variables", dict),

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from shoal.distributed.communicator import wants_overlap
 from shoal.distributed.layout import BufferPool, Layout
 from shoal.distributed.plan import make_plan
 from shoal.distributed.reducer import Reducer
@@ -101,3 +102,9 @@ def test_a_survey_keeps_no_tensor_alive():
         steady.survey(Snapshot.of({"state": state}, {}))
     del state["c"]
     assert [(name, t.tolist()) for name, t in steady.live()] == [("state.d", state["d"].tolist())]
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("auto", [False, True]), ("1", [True, True])])
+def test_by_default_only_a_network_is_worth_hiding(monkeypatch, choice, expected):
+    monkeypatch.setenv("SHOAL_OVERLAP", choice)
+    assert [wants_overlap(CPU, crosses_hosts=crosses) for crosses in (False, True)] == expected

@@ -1,4 +1,4 @@
-"""Durations and counts, as people write and read them."""
+"""Durations, sizes and counts, as people write and read them."""
 
 import re
 
@@ -29,6 +29,22 @@ def format_duration(seconds: float) -> str:
 
 def format_pause(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "4096", "500M" or "8Gi"."""
+    if not (
+        match := re.fullmatch(rf"({_NUMBER})(?:([KMGT])(I?))?B?", text.replace(" ", "").upper())
+    ):
+        raise UsageError(f"{text!r} is not a size; write it like 500M or 8Gi")
+    power = "KMGT".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(count: int) -> str:
+    """Rounded up, so that a bound stays one."""
+    power = min(max(count.bit_length() - 1, 10) // 10, 4)
+    return f"{-(-10 * count // 1024**power) / 10:g} {'KMGT'[power - 1]}iB"
 
 
 def plural(count: int, noun: str) -> str:

@@ -41,13 +41,18 @@ class AbortableWork(Generic[T]):
                 if progress() == before:
                     raise
         if self.error:
-            raise self.error
+            try:
+                raise self.error
+            finally:  # Its traceback has this frame, and a cycle would keep the caller's tensors.
+                self.error = None
         return self._value
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
             self._value = work()
         except Exception as error:
+            if isinstance(error, ConnectionError):  # Its frames would keep the work's tensors.
+                error.__traceback__ = error.__context__ = error.__cause__ = None
             self.error = error
         self.done.set()
         os.eventfd_write(self._wakeup, 1)

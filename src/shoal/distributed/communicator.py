@@ -14,10 +14,11 @@ from shoal.distributed.group import Group
 from shoal.distributed.layout import Bucket
 from shoal.distributed.plan import Plan
 from shoal.distributed.process_group import ProcessGroupTransport
-from shoal.distributed.reduce_scatter import ReduceScatter
+from shoal.distributed.reduce_scatter import ReduceScatter, make_turns
 from shoal.distributed.reducer import BufferNames, Reducer
-from shoal.distributed.routes import Hosts, Routes, make_routes
+from shoal.distributed.routes import Hosts, Routes, find_peers, make_routes
 from shoal.distributed.shared_memory import Mappings, SharedMemory
+from shoal.distributed.topic import Connecting
 from shoal.distributed.transport import Transport
 from shoal.errors import UsageError
 
@@ -33,13 +34,14 @@ def wants_shared_memory() -> bool:
     return choice != "gloo"
 
 
-def wants_overlap(device: torch.device) -> bool:
-    """On an accelerator it must be asked for. There a script that waits for the whole device would
-    also wait for a receive, whose peer may have died."""
+def wants_overlap(device: torch.device, *, crosses_hosts: bool) -> bool:
+    """Within one machine the cores that compute also move the bytes, so nothing can be hidden. On
+    an accelerator it must be asked for. There a script that waits for the whole device would also
+    wait for a receive, whose peer may have died."""
     choice = os.environ.get("SHOAL_OVERLAP", "auto").lower()
     if choice not in ("auto", "0", "1"):
         raise UsageError(f"SHOAL_OVERLAP is {choice!r}; it can be auto, 0 or 1")
-    return choice == "1" or (choice == "auto" and device.type == "cpu")
+    return choice == "1" or (choice == "auto" and device.type == "cpu" and crosses_hosts)
 
 
 class Communicator:
@@ -58,13 +60,15 @@ class Communicator:
         self.overlaps = False
         """Whether `begin_early` may be called. Shared memory alone leaves nothing to hide."""
         if len(self._hosts) > 1:
-            places = group.share((host, wants_overlap(device)), tuple[str, bool])
-            self.overlaps = all(wants for _, wants in places)
-            others = frozenset(range(group.size)) - {group.rank}
-            self._far = self._shared.signals = ProcessGroupTransport(group, others, device, host)
+            machines = _by_address(group.share(host, str))
+            wants = wants_overlap(device, crosses_hosts=len(machines) > 1)
+            self.overlaps = group.agree(Connecting(), wants, all, (bool, bool))
             # Within a single host, the stages between hosts are the ones that are pipelined.
-            if not self._is_cpu and len(hosts := _by_address([at for at, _ in places])) > 1:
-                self._hosts, self._near = hosts, self._far
+            is_nested = not self._is_cpu and len(machines) > 1
+            self._hosts = machines if is_nested else self._hosts
+            peers = find_peers(self._hosts, group.rank)
+            self._far = self._shared.signals = ProcessGroupTransport(group, peers, device, host)
+            self._near = self._far if is_nested else self._shared
         logger.debug(
             "reaching ranks %s over shared memory, and %s over torch.distributed",
             sorted(self._shared.peers),
@@ -83,7 +87,7 @@ class Communicator:
         assert self._far is not None
         rank, routes = self._group.rank, self._routes_for(reducer.plan, sends_ahead=True)
         exchange = ReduceScatter(reducer, rank, routes, (self._near, self._far))
-        schedule = routes.waves, buckets, present, self._chunk
+        schedule = routes, buckets, present, self._chunk
         self._early = EarlyExchange(exchange, self._far, self.device, schedule, rank, purpose)
         return self._early
 
@@ -111,22 +115,22 @@ class Communicator:
         if not any(present):
             return
         routes = self._routes_for(reducer.plan, sends_ahead=False)
-        transports = self._near, self._far
+        transports, names = (self._near, self._far), () if self._far else names
         exchange = ReduceScatter(reducer, self._group.rank, routes, transports, names, scale)
         stream = None if self._is_cpu else torch.accelerator.current_stream(self.device)
 
         def add_up() -> None:
             for bucket in reducer.layout.buckets:
-                for turn in exchange.turns(bucket, present, self._chunk):
+                for turn in make_turns(routes, bucket, present, self._chunk):
                     exchange.push(turn)
             exchange.add_up()
 
         def work() -> None:
             if stream:
                 torch.accelerator.set_device_index(self.device)
-            with stream or contextlib.nullcontext():
+            with stream or contextlib.nullcontext(), contextlib.closing(exchange):
                 add_up()
-                exchange.spread()
+                exchange.finish()
             if stream:
                 stream.synchronize()
 
@@ -135,9 +139,10 @@ class Communicator:
             return
         if was_padded:
             self._group.barrier()
-        add_up()
-        self._group.barrier()
-        exchange.spread()
+        with contextlib.closing(exchange):
+            add_up()
+            self._group.barrier()
+            exchange.spread()
 
     def close(self) -> None:
         if self._early:
@@ -147,7 +152,8 @@ class Communicator:
 
     def _routes_for(self, plan: Plan, *, sends_ahead: bool) -> Routes:
         if sends_ahead not in self._routes or self._routes[sends_ahead].plan is not plan:
-            self._routes[sends_ahead] = make_routes(plan, self._hosts, sends_ahead=sends_ahead)
+            hosts, rank = self._hosts, self._group.rank
+            self._routes[sends_ahead] = make_routes(plan, hosts, rank, sends_ahead=sends_ahead)
         return self._routes[sends_ahead]
 
 

@@ -10,8 +10,8 @@ from shoal.common.control.connection import Wait
 from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.layout import Bucket, Piece
 from shoal.distributed.plan import aligned
-from shoal.distributed.reduce_scatter import ReduceScatter, Turn
-from shoal.distributed.routes import Wave
+from shoal.distributed.reduce_scatter import ReduceScatter, Turn, make_turns
+from shoal.distributed.routes import Routes
 from shoal.distributed.transport import Receive, Send, Transport
 
 
@@ -27,13 +27,14 @@ class EarlyExchange:
         exchange: ReduceScatter,
         far: Transport,
         device: torch.device,
-        schedule: tuple[list[Wave], Sequence[Bucket], bytes, int],
+        schedule: tuple[Routes, Sequence[Bucket], bytes, int],
         rank: int,
         purpose: int,
     ) -> None:
-        """`schedule` has the waves, the buckets, their parameters and the size of a piece."""
+        """`schedule` has the routes, the buckets, their parameters and the size of a piece."""
         self._exchange, self._far, self._device, self._rank = exchange, far, device, rank
-        self._waves, self._buckets, self._present, self._chunk = schedule
+        self._routes, self._buckets, self._present, self._chunk = schedule
+        self._waves, self._size = self._routes.waves, len(self._routes.plan.shares)
         self.nodes = {wave[rank] for wave in self._waves if rank in wave}
         """Those of this replica that are sent as soon as they are whole."""
         self._released: SimpleQueue[list[torch.Event] | None] = SimpleQueue()
@@ -55,10 +56,12 @@ class EarlyExchange:
         if self._device.type != "cpu":
             torch.accelerator.set_device_index(self._device)
             stream = torch.Stream(self._device)
-        with stream or contextlib.nullcontext():
+        with stream or contextlib.nullcontext(), contextlib.closing(self._exchange):
             self._greet(purpose)
             exchange = self._exchange
-            buckets = [exchange.turns(b, self._present, self._piece_of(b)) for b in self._buckets]
+            buckets = [
+                make_turns(self._routes, b, self._present, self._piece_of(b)) for b in self._buckets
+            ]
             for wave in self._waves:
                 if self._rank in wave:
                     self._await_release()
@@ -66,16 +69,14 @@ class EarlyExchange:
                     exchange.send_ahead(wave, turn)
             for turns in buckets:
                 self._push(turns)
-            exchange.add_up()
-            exchange.spread()
+            exchange.finish()
         if stream:
             stream.synchronize()
 
     def _piece_of(self, bucket: Bucket) -> int:
         """With several peers, a second turn keeps the link busy while the first awaits the last."""
-        size = len(self._far.peers) + 1
-        half = aligned(-(-bucket.size // (2 * size)) or 1)
-        return min(self._chunk, half) if size > 2 else self._chunk
+        half = aligned(-(-bucket.size // (2 * self._size)) or 1)
+        return min(self._chunk, half) if self._size > 2 and self._far.has_channels else self._chunk
 
     def _greet(self, purpose: int) -> None:
         """Replicas whose scripts have gone apart must not send each other pieces of unlike sizes,
@@ -86,7 +87,9 @@ class EarlyExchange:
             [Send(p, own) for p in peers],
             [Receive(p, None, piece, None) for p in peers],
         )
-        if not (torch.cat(self._far.swap(sends, receives)()) == own).all():
+        theirs = self._far.swap(sends, receives)()
+        self._far.drain(int)
+        if not (torch.cat(theirs) == own).all():
             raise ConnectionAbortedError("the replicas are not in the same pass")
 
     def _push(self, turns: list[Turn]) -> None:
@@ -94,7 +97,7 @@ class EarlyExchange:
         for turn in turns:
             self._exchange.push(turn)
         # If the link is behind, the next bucket keeps it busy while this one is added.
-        if self._released.empty() or not self._far.has_channels:
+        if self._released.empty() or not self._exchange.may_add_sooner:
             self._exchange.add_up()
 
     def _await_release(self) -> None:

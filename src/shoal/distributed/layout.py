@@ -1,5 +1,8 @@
 """Where each parameter's gradient lies in a flat buffer, and which gradients share a bucket."""
 
+import gc
+import math
+import time
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -10,12 +13,17 @@ import torch
 from torch import Tensor
 
 from shoal.common.linux import Segment, SegmentName
+from shoal.distributed import spill
+from shoal.distributed.allowance import Allowance
 from shoal.distributed.plan import ALIGNMENT, Span, aligned
 
 _CPU_BUCKET, _ACCELERATOR_BUCKET = 32 << 20, 512 << 20
 
 _EARLY_BUCKETS, _SMALLEST_EARLY_BUCKET, _LARGEST_EARLY_BUCKET = 32, 1 << 20, 32 << 20
 """The last one cannot be hidden behind the backward pass, and each costs messages."""
+
+_RELEASE_PATIENCE = 30.0
+"""Seconds for a broken exchange to let go of its buffers, where there is no room beside them."""
 
 
 class Piece(NamedTuple):
@@ -103,11 +111,15 @@ class Layout:
 class FlatBuffer:
     """Room for one whole gradient. On the CPU it is shared memory, which only its owner writes."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, size: int, device: torch.device, *, is_spilled: bool = False) -> None:
+        """One that `is_spilled` serves that device from host memory."""
         size = max(size, ALIGNMENT)
+        self.device, self.is_spilled = device, is_spilled
         self._segment = Segment(size) if device.type == "cpu" else None
         if self._segment:
             self.memory = torch.frombuffer(self._segment.memory, dtype=torch.uint8)
+        elif is_spilled:
+            self.memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         else:
             self.memory = torch.zeros(size, dtype=torch.uint8, device=device)
         self._views = weakref.WeakKeyDictionary[Layout, list[Tensor]]()
@@ -121,21 +133,53 @@ class FlatBuffer:
             self._views[layout] = layout.views(self.memory)
         return self._views[layout]
 
+    def read(self, piece: Piece) -> Tensor:
+        """On the device."""
+        values = piece.of(self.memory)
+        return spill.to_device(values, self.device) if self.is_spilled else values
+
 
 class BufferPool:
     """Flat buffers are kept from step to step, and from group to group."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, allowance: Allowance | None = None) -> None:
+        self.device, self.allowance = device, allowance or Allowance(device)
+        self._size = ALIGNMENT
         self._buffers: list[FlatBuffer] = []
+        self._spilled: list[FlatBuffer] = []
+        self._abandoned = weakref.WeakSet[torch.UntypedStorage]()
 
-    def take(self, count: int, layout: Layout) -> list[FlatBuffer]:
-        if self._buffers and len(self._buffers[0].memory) < layout.size:
-            self._buffers = []
-        size = len(self._buffers[0].memory) if self._buffers else layout.size
-        self._buffers += [FlatBuffer(size, self.device) for _ in range(count - len(self._buffers))]
-        return self._buffers[:count]
+    def fit(self, layout: Layout) -> int:
+        """Returns the size of a buffer, which is that of the largest layout so far."""
+        if self._size < layout.size:
+            self._size, self._buffers, self._spilled = layout.size, [], []
+        return self._size
+
+    def room(self, wanted: int, layout: Layout) -> int:
+        """For how many of the wanted partial sums the device has room now. It has for one."""
+        size, began_at = self.fit(layout), time.monotonic()
+        while True:
+            lingering = len(self._abandoned)
+            room = self.allowance.room(wanted + lingering, size) - lingering
+            waited = time.monotonic() - began_at
+            if room > 0 or self.allowance.limit == math.inf:
+                return max(room, 1)
+            if waited >= _RELEASE_PATIENCE:  # The script holds them, so no step waits again.
+                self._abandoned.clear()
+            elif waited > 1:
+                gc.collect()
+            time.sleep(min(0.001 + waited / 4, 1))
+
+    def take(self, count: int, layout: Layout, spilled: int = 0) -> list[FlatBuffer]:
+        """The first `spilled` of them are in host memory. Any others are freed."""
+        size = self.fit(layout)
+        for kept, wanted in ((self._spilled, spilled), (self._buffers, count - spilled)):
+            del kept[wanted:]
+            while len(kept) < wanted:
+                kept.append(FlatBuffer(size, self.device, is_spilled=kept is self._spilled))
+        return self._spilled + self._buffers
 
     def abandon(self) -> None:
         """After a broken exchange, a peer that wakes may still read from them or send to them."""
-        self._buffers = []
+        self._abandoned.update(buffer.memory.untyped_storage() for buffer in self._buffers)
+        self._buffers, self._spilled = [], []

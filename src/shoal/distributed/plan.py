@@ -26,20 +26,6 @@ class Plan:
     nodes: list[list[Node]]
     """By rank, the whole subtrees of its share, which it adds up by itself."""
 
-    def slices(self, spans: Iterable[Span], chunk: int) -> list[list[Span]]:
-        """By rank, its even part of a bucket's spans, in pieces of at most `chunk` bytes. It adds
-        up that part of everybody's nodes."""
-        joined = runs(spans)
-        quota = aligned(-(-sum(stop - start for start, stop in joined) // len(self.shares)))
-        slices: list[list[Span]] = [[] for _ in self.shares]
-        dealt = 0
-        for start, stop in joined:
-            while start < stop:
-                length = min(stop - start, chunk, quota - dealt % quota)
-                slices[dealt // quota].append((start, start + length))
-                start, dealt = start + length, dealt + length
-        return slices
-
 
 @functools.lru_cache(maxsize=16)
 def make_plan(micro_batches: int, paces: tuple[float, ...], order: tuple[int, ...] = ()) -> Plan:

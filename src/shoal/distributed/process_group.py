@@ -1,158 +1,141 @@
 """Replicas that share no memory talk through a private torch.distributed backend."""
 
 import contextlib
+import importlib
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec import Struct
 from torch import Tensor
 
-from shoal.common import network
+from shoal.common import nccl, network
 from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.devices import BACKENDS
 from shoal.distributed.group import Group
-from shoal.distributed.transport import Arrival, Receive, Send, SetupError, reaching_a_peer
+from shoal.distributed.layout import Piece
+from shoal.distributed.relayed_store import RelayedStore
+from shoal.distributed.transport import Arrival, Receive, Send, reaching_a_peer
 
 _TIMEOUT = timedelta(minutes=10)
 """Only frees an abandoned thread. Replicas are together before they swap, and the coordinator
 says who is dead."""
 
-CONNECT_PATIENCE = {"gloo": 60.0, "nccl": 300.0}
+CONNECT_PATIENCE = {"gloo": 60.0, "nccl": 300.0, "xccl": 300.0, "hccl": 300.0}
 """Seconds without news from any replica."""
 
-_RELAY_INTERVAL = 0.0005
+_NCCL_SETTINGS = {
+    # Left to itself, torch answers a lost peer by killing this process,
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    # and first sleeps for four times this long, with a lock that every send needs.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "25",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+}
+
+_POLL_INTERVAL = 0.0001
+_CALL_PATIENCE = 1.0
 _UNANSWERED_TAG = 99
 
-
-class _News(Struct, array_like=True):
-    is_done: bool
-    error: str
-    is_late: bool
-    entries: dict[str, bytes]
-
-
-def _blame(news: list[_News], spoke: set[int], patience: float) -> None:
-    """One rank at a time, and the leader last, so that somebody is always left to train."""
-    if failed := [rank for rank, said in enumerate(news) if said.error]:
-        raise SetupError(failed[-1], f"could not connect to the others: {news[failed[-1]].error}")
-    waiting = [rank for rank, said in enumerate(news) if not said.is_done]
-    if waiting and news[0].is_late:
-        silent = [rank for rank in waiting if rank not in spoke]
-        raise SetupError(
-            (silent or waiting)[-1],
-            f"did not connect to the others within {patience:g} s; check the firewall, and "
-            "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
-        )
-
-
-class _RelayedStore(dist.Store):  # type: ignore[name-defined, misc]
-    """A store whose entries travel over the group, so that no open TCPStore has to listen."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._entries: dict[str, bytes] = {}
-        self._unsent: dict[str, bytes] = {}
-        self._changed = threading.Condition()
-        self._closed = False
-
-    def set(self, key: str, value: Any) -> None:
-        with self._changed:
-            self._entries[key] = self._unsent[key] = value
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self._entries[key]
-
-    def check(self, keys: list[str]) -> bool:
-        return all(key in self._entries for key in keys)
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self.check(keys))
-        if not self.check(keys):
-            raise RuntimeError("the group broke while it was connecting")
-
-    def relay(self, group: Group, connecting: AbortableWork[Any], patience: float) -> None:
-        """Pass entries round until every replica has finished with them. Raises SetupError."""
-        heard_at, spoke = time.monotonic(), set[int]()
-        try:
-            while True:
-                is_done = connecting.done.wait(_RELAY_INTERVAL)
-                with self._changed:
-                    unsent, self._unsent = self._unsent, {}
-                error = connecting.error if is_done else None
-                cause = f"{type(error).__name__}: {error}".partition("\n")[0] if error else ""
-                is_late = time.monotonic() - heard_at > patience
-                news = group.share(_News(is_done, cause[:400], is_late, unsent), _News)
-                spoke.update(rank for rank, said in enumerate(news) if said.entries)
-                _blame(news, spoke, patience)
-                if all(said.is_done for said in news):
-                    return
-                with self._changed:
-                    for said in news:
-                        self._entries.update(said.entries)
-                        heard_at = time.monotonic() if said.entries else heard_at
-                    self._changed.notify_all()
-        finally:
-            with self._changed:
-                self._closed = True
-                self._changed.notify_all()
+_torch: Any = dist
+"""Each build has only some of the backends' classes."""
 
 
 class ProcessGroupTransport:
-    """Gloo for CPU tensors, NCCL for CUDA ones. `swap` blocks, so it needs an AbortableWork."""
+    """Gloo for CPU tensors, and an accelerator's own library for its. With gloo an arrival blocks,
+    and with the others `drain` does, so both need an AbortableWork."""
 
     def __init__(
         self, group: Group, peers: frozenset[int], device: torch.device, host: str
     ) -> None:
         """Collective."""
         self.peers = peers
-        self._device, self.name = device, BACKENDS[device.type]
-        self.has_channels = self.name == "gloo"  # NCCL ignores tags.
-        self._store = _RelayedStore()
-        connect = self._connect_nccl if self.name == "nccl" else self._connect_gloo
-        abortable = AbortableWork(lambda: connect(group.rank, group.size, host))
-        self._store.relay(group, abortable, CONNECT_PATIENCE[self.name])
-        self._backend = abortable.result(group.wait)
+        self._rank, self._device, self.name = group.rank, device, BACKENDS[device.type]
+        self.has_channels = self.name == "gloo"  # The others ignore tags.
+        self._store = RelayedStore()
+        self._backend: Any = None
+        self._is_closed, self._calling = False, threading.Lock()
+        self._queued: deque[Any] = deque()
+        """Work that the device has yet to be seen to finish."""
+        connecting = AbortableWork(lambda: self._connect(group.size, host))
+        try:
+            self._store.relay(group, connecting, CONNECT_PATIENCE[self.name])
+            connecting.result(group.wait)
+        except BaseException:
+            self.close()
+            raise
 
     def swap(self, sends: list[Send], receives: list[Receive], channel: int = 0) -> Arrival:
-        backend, grouped = self._backend, self.name == "nccl"
         if not sends and not receives:
             return list
         inboxes = [self._inbox(receive) for receive in receives]
-        with reaching_a_peer(RuntimeError):
-            if grouped:  # NCCL deadlocks on a send and a receive that are not issued as one.
-                backend._start_coalescing()
-            works = [
-                backend.recv([inbox.view(torch.uint8)], receive.peer, channel)
-                for receive, inbox in zip(receives, inboxes, strict=True)
-            ]
-            works += [backend.send([s.values.view(torch.uint8)], s.peer, channel) for s in sends]
-            if grouped:
-                works = [backend._end_coalescing()]
+        messages = [(r.peer, self._rank, inbox) for r, inbox in zip(receives, inboxes, strict=True)]
+        messages += [(self._rank, send.peer, send.values) for send in sends]
+        with reaching_a_peer(RuntimeError), self._calling:
+            works = self._post(messages, channel)
 
         @reaching_a_peer(RuntimeError)
         def arrival() -> list[Tensor]:
             for work in works:
-                work.wait()
+                work.wait()  # On an accelerator the current stream does, and not this thread.
+            if self.name != "gloo":
+                self._queued.extend(works)
+                self._reap()
             return inboxes
 
         return arrival
 
-    def close(self) -> None:
-        backend, store, peers, device = self._backend, self._store, self.peers, self._device
-        del self._backend
-        with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
-            if self.name == "nccl":
-                AbortableWork(lambda: _abort(backend, store, device))
+    @reaching_a_peer(RuntimeError)
+    def drain(self, on_progress: Callable[[], object]) -> None:
+        while self._queued:
+            if self._reap():
+                on_progress()
             else:
-                AbortableWork(lambda: _hang_up(backend, peers))
+                time.sleep(_POLL_INTERVAL)
+
+    def close(self) -> None:
+        self._is_closed = True
+        with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
+            AbortableWork(self._hang_up if self.name == "gloo" else self._abort)
+
+    def _post(self, messages: list[tuple[int, int, Tensor]], channel: int) -> list[Any]:
+        """Each has its sender and its receiver."""
+        backend = self._backend
+        self._check_open()
+        # On a stream, a send waits for its receive. So they are issued as one group, or else in an
+        # order that all replicas share. Torch has no public call for a group on a private backend.
+        is_grouped = getattr(backend, "supports_coalescing", False)
+        if is_grouped:
+            backend._start_coalescing()
+        elif self.name != "gloo":
+            messages.sort(key=lambda message: message[:2])
+        works = [
+            backend.send([values.view(torch.uint8)], receiver, channel)
+            if sender == self._rank
+            else backend.recv([values.view(torch.uint8)], sender, channel)
+            for sender, receiver, values in messages
+        ]
+        return [backend._end_coalescing()] if is_grouped else works
+
+    def _reap(self) -> bool:
+        """Whether any work has finished. One that has failed counts as complete, and its `wait`
+        raises the communicator's error, of which the device itself would say nothing."""
+        before = len(self._queued)
+        while self._queued and self._queued[0].is_completed():
+            self._queued.popleft().wait()
+        self._check_open()  # An abort ends the kernels as if they had succeeded.
+        return len(self._queued) < before
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ConnectionAbortedError("the group was given up")
 
     def _inbox(self, receive: Receive) -> Tensor:
         if receive.into is not None:
@@ -160,40 +143,72 @@ class ProcessGroupTransport:
         size = receive.piece.stop - receive.piece.start
         return torch.empty(size, dtype=torch.uint8, device=self._device).view(receive.piece.dtype)
 
-    def _connect_gloo(self, rank: int, size: int, host: str) -> Any:
-        gloo: Any = dist.ProcessGroupGloo
+    def _connect(self, size: int, host: str) -> None:
+        if self.name == "gloo":
+            self._backend = self._connect_gloo(size, host)
+            return
+        torch.accelerator.set_device_index(self._device)  # A new thread begins on device 0.
+        connect = {"nccl": self._open_nccl, "xccl": self._open_xccl, "hccl": self._open_hccl}
+        self._backend = connect[self.name](size, host)
+        self._check_open()
+        self._backend.eager_connect_single_device(self._device)
+        # A pair's buffers are allocated at its first message. In a step there may be no room.
+        mark, peers = torch.zeros(1, dtype=torch.uint8, device=self._device), sorted(self.peers)
+        receives = [Receive(peer, None, Piece(0, 1, torch.uint8), None) for peer in peers]
+        self.swap([Send(peer, mark) for peer in peers], receives)()
+        self.drain(int)
+
+    def _connect_gloo(self, size: int, host: str) -> Any:
+        gloo = _torch.ProcessGroupGloo
         options = gloo._Options()
         if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=interface.partition(",")[0])]
         else:
             options._devices = [gloo.create_device(hostname=host)]
         options._timeout, options._threads = _TIMEOUT, 1
-        return gloo(self._store, rank, size, options)
+        return gloo(self._store, self._rank, size, options)
 
-    def _connect_nccl(self, rank: int, size: int, host: str) -> Any:
-        # Left to itself, the backend answers a lost peer by killing this process.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
-        os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
-        if interface := network.interface_of(host):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        torch.accelerator.set_device_index(self._device)
+    def _open_nccl(self, size: int, host: str) -> Any:
+        os.environ.update(_NCCL_SETTINGS)
+        os.environ.pop("NCCL_COMM_BLOCKING", None)  # It would override the option below.
+        if (interface := network.interface_of(host)) and not nccl.setting(nccl.INTERFACE):
+            os.environ[nccl.INTERFACE] = f"={interface}"
         torch.cuda.empty_cache()  # NCCL allocates by itself, and torch's cache may hold it all.
-        nccl: Callable[..., Any] = getattr(dist, "ProcessGroupNCCL")  # noqa: B009 (CUDA builds)
-        backend = nccl(self._store, rank, size, _TIMEOUT)
-        backend.eager_connect_single_device(self._device)
-        return backend
+        options = _torch.ProcessGroupNCCL.Options()
+        options.config.blocking = 0  # No other kind of communicator may be aborted at any time.
+        return _torch.ProcessGroupNCCL(self._store, self._rank, size, options)
 
+    def _open_xccl(self, size: int, _: str) -> Any:
+        options = _torch.ProcessGroupXCCL.Options()
+        options.global_ranks_in_group = list(range(size))
+        return _torch.ProcessGroupXCCL(self._store, self._rank, size, options)
 
-def _abort(backend: Any, _store: _RelayedStore, device: torch.device) -> None:
-    """The store must outlive the backend."""
-    torch.accelerator.set_device_index(device)  # A new thread would open a context on GPU 0.
-    backend.abort()
+    def _open_hccl(self, size: int, _: str) -> Any:
+        """Gaudi's package registers it with torch, as a plug-in."""
+        importlib.import_module("habana_frameworks.torch.distributed.hccl")
+        create, is_extended = _torch.Backend._plugins["HCCL"]
+        if not is_extended:
+            return create(self._store, self._rank, size, _TIMEOUT)
+        options = _torch.distributed_c10d._DistributedBackendOptions()
+        options.store, options.group_rank, options.group_size = self._store, self._rank, size
+        options.timeout, options.group_id = _TIMEOUT, "shoal"
+        options.global_ranks_in_group = list(range(size))
+        return create(options, None)
 
+    def _abort(self) -> None:
+        """NCCL asks that no other call be under way. One that takes long waits for a lost peer, and
+        only the abort ends it."""
+        torch.accelerator.set_device_index(self._device)
+        if self._calling.acquire(timeout=_CALL_PATIENCE):
+            self._calling.release()
+        if backend := self._backend:
+            self._backend = None  # It goes here, and before its store.
+            backend.abort()
 
-def _hang_up(backend: Any, peers: frozenset[int]) -> None:
-    """Gloo's `abort` ends nothing, but a receive that times out closes all its connections."""
-    for peer in peers:
-        with contextlib.suppress(RuntimeError):
-            backend.recv([torch.empty(1)], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+    def _hang_up(self) -> None:
+        """Gloo's `abort` ends nothing, but a receive that times out closes all its connections."""
+        backend, self._backend = self._backend, None
+        for peer in self.peers if backend else ():
+            with contextlib.suppress(RuntimeError):
+                work = backend.recv([torch.empty(1)], peer, _UNANSWERED_TAG)
+                work.wait(timedelta(milliseconds=1))

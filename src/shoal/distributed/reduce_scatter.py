@@ -4,41 +4,64 @@ That moves about the bytes of a ring all-reduce, but the order of additions is t
 ring's.
 """
 
-import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import functools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from shoal.distributed import tree
+from shoal.distributed import spill, tree
+from shoal.distributed.allowance import EXCHANGE_BYTES
 from shoal.distributed.layout import Bucket, Piece
+from shoal.distributed.plan import ALIGNMENT, Span, aligned, runs
 from shoal.distributed.reducer import BufferNames, Reducer
-from shoal.distributed.routes import Routes, Wave
+from shoal.distributed.routes import Link, Routes, Slice, Stage, Wave
 from shoal.distributed.transport import Arrival, Receive, Send, Transport
 from shoal.distributed.tree import Node
 
 _IN_FLIGHT = 2
+_COPIES = 4
+"""Of a part that has arrived: itself, joined with its neighbours, a term in a fold, and its sum."""
 _TOTALS = 1
 """Their channel."""
 
-_Sums = dict[Node, Tensor]
+_Strips = list[tuple[Piece, Tensor]]
+"""A node's values in adjacent pieces."""
+_Sums = dict[Node, Callable[[Piece], Tensor]]
+_Inbound = tuple[list[tuple[Node, Piece]], Arrival]
 
 
-@dataclass
 class Turn:
-    """One piece of each slice that has not ended."""
+    """A part of a bucket that goes through the stages together."""
 
-    pieces: dict[int, Piece]
-    """By owner."""
-    inbound: list[tuple[list[Node], Arrival]] = field(default_factory=list)
-    """Other hosts' parts of this replica's piece."""
+    def __init__(self, spans: list[Span], dtype: torch.dtype, whole: int) -> None:
+        self._spans, self._dtype, self._whole = spans, dtype, whole
+        self._units = sum(stop - start for start, stop in spans) // ALIGNMENT
+        self.sent_ahead: list[_Inbound] = []
+
+    def pieces(self, part: Slice) -> list[Piece]:
+        start, stop = (self._units * end // self._whole * ALIGNMENT for end in part)
+        return [Piece(*span, self._dtype) for span in _cut(self._spans, start, stop)]
+
+
+def make_turns(routes: Routes, bucket: Bucket, present: bytes, chunk: int) -> list[Turn]:
+    """Of at most `chunk` bytes for each replica."""
+    spans = runs(bucket.spans_of(present))
+    size = sum(stop - start for start, stop in spans)
+    room = EXCHANGE_BYTES / (_IN_FLIGHT * _COPIES * routes.load)
+    count = math.ceil(size / min(chunk * len(routes.plan.shares), room))
+    length = aligned(-(-size // count)) if count else 1
+    return [
+        Turn(_cut(spans, start, start + length), bucket.dtype, routes.whole)
+        for start in range(0, size, length)
+    ]
 
 
 class ReduceScatter:
     """Of one pass. All replicas make the same calls in the same order, since a transport matches
-    messages by their order. Only over a transport with channels may some `add_up` sooner."""
+    messages by their order. Only where `may_add_sooner` may some `add_up` sooner."""
 
     def __init__(
         self,
@@ -53,34 +76,35 @@ class ReduceScatter:
         each rank's buffers, for shared memory that has no other way to learn them."""
         self.arrivals = 0
         """Grows while bytes move."""
-        self._reducer, self._rank, self._routes, self._names = reducer, rank, routes, names
+        self._rank, self._routes, self._names, self._scale = rank, routes, names, scale
         self._near, self._far = transports
-        self._scale = scale
-        self._host = routes.host_of[rank]
-        self._neighbours = [peer for peer in routes.hosts[self._host] if peer != rank]
-        self._other_hosts = [host for host in range(len(routes.hosts)) if host != self._host]
         self._held = dict(zip(reducer.nodes, reducer.buffers, strict=False))
         self._total = reducer.buffers[-1]
+        inbound = sum(peer != rank for wave in routes.waves for peer in wave)
+        self._has_room = not inbound or reducer.has_room_for(
+            math.ceil(inbound / len(routes.first_team))
+        )
+        """For what others send ahead."""
         self._to_add: deque[Iterator[None]] = deque()
         self._to_spread: deque[Iterator[None]] = deque()
 
-    def turns(self, bucket: Bucket, present: bytes, chunk: int) -> list[Turn]:
-        slices = self._routes.plan.slices(bucket.spans_of(present), chunk)
-        return [
-            Turn({r: Piece(span[0], span[1], bucket.dtype) for r, span in enumerate(spans) if span})
-            for spans in itertools.zip_longest(*slices)
-        ]
+    @property
+    def may_add_sooner(self) -> bool:
+        """With a second stage between hosts, `add_up` waits for peers to have called it too."""
+        return bool(self._far and self._far.has_channels) and self._routes.stages_between_hosts == 1
 
     def send_ahead(self, wave: Wave, turn: Turn) -> None:
         """Before that turn is pushed."""
-        own, host_of = wave.get(self._rank), self._routes.host_of
-        sends = [
-            Send(owner, piece.of(self._held[own].memory))
-            for owner, piece in turn.pieces.items()
-            if own and host_of[owner] != self._host
-        ]
-        senders = [(peer, node) for peer, node in wave.items() if host_of[peer] != self._host]
-        self._swap_parts(turn, sends, senders)
+        assert self._far is not None
+        team, own = self._routes.first_team, wave.get(self._rank)
+        outward = [Link(peer, part, [own]) for peer, part in team.items() if own]
+        inward = [Link(peer, team[self._rank], [node]) for peer, node in wave.items()]
+        places, arrival = self._swap_parts(self._far, turn, outward, inward, self._own_sums())
+        if not self._has_room or (own and self._held[own].is_spilled):
+            spilled, device = list(map(spill.to_host, self._await(arrival))), self._total.device
+            turn.sent_ahead.append((places, lambda: [spill.to_device(t, device) for t in spilled]))
+        else:
+            turn.sent_ahead.append((places, arrival))
 
     def push(self, turn: Turn) -> None:
         """One turn travels while the one before it is added."""
@@ -102,103 +126,138 @@ class ReduceScatter:
         while len(self._to_spread) > leaving:
             next(self._to_spread.popleft(), None)
 
-    def _stages(self, turn: Turn) -> Iterator[None]:
-        """It pauses wherever it has begun a swap with other hosts."""
-        carriers = {owner: self._routes.carrier(self._host, owner) for owner in turn.pieces}
-        carried = self._collect(turn, carriers)
-        self._scatter(turn, carried)
-        own = carried.get(self._rank)
-        del carried
-        yield
-        self._add(turn, own or {})
-        del own
-        gathered = self._gather(turn, carriers)
-        yield
-        self._await(gathered)
-        self._share(turn, carriers)
+    def finish(self) -> None:
+        """Over a transport between hosts. Afterwards every message has arrived."""
+        assert self._far is not None
+        self.add_up()
+        self.spread()
+        self._far.drain(self._count_arrival)
 
-    def _collect(self, turn: Turn, carriers: dict[int, int]) -> dict[int, _Sums]:
-        """By owner, this host's parts of each piece that this replica carries."""
-        carried: dict[int, _Sums] = {}
-        sends, receives, places = [], [], []
-        for owner, piece in turn.pieces.items():
-            parts = {node: piece.of(buffer.memory) for node, buffer in self._held.items()}
-            if carriers[owner] != self._rank:
-                sends += [Send(carriers[owner], parts[n], b.name) for n, b in self._held.items()]
-                continue
-            carried[owner] = parts
-            for peer in self._neighbours:
-                for number, node in enumerate(self._routes.plan.nodes[peer]):
+    def close(self) -> None:
+        """Drops the turns that are unfinished, each of which keeps all the buffers alive."""
+        self._to_add.clear()
+        self._to_spread.clear()
+
+    def _stages(self, turn: Turn) -> Iterator[None]:
+        """It pauses once it has begun to send its parts to other hosts, and once for its totals."""
+        yield from self._reduce(turn)
+        last, *others = reversed(self._routes.stages)
+        arrival = self._gather(turn, last)
+        yield
+        self._await(arrival)
+        for stage in others:
+            self._await(self._gather(turn, stage))
+
+    def _reduce(self, turn: Turn) -> Iterator[None]:
+        stages, own = self._routes.stages, self._own_sums()
+        pause = next((stage for stage in stages if not stage.is_within_a_host), stages[0])
+        sums = own
+        for stage in stages:
+            links = stage.outward, stage.inward
+            inbound = [self._swap_parts(self._transport(stage), turn, *links, sums)]
+            strips: dict[Node, _Strips] = defaultdict(list)
+            kept = [(link, sums) for link in stage.inward if link.peer == self._rank]
+            if stage is pause:
+                yield
+                inbound, turn.sent_ahead = inbound + turn.sent_ahead, []
+                ahead = [wave[self._rank] for wave in self._routes.waves if self._rank in wave]
+                kept.append((Link(self._rank, stage.slice, ahead), own))
+            for link, source in kept:
+                for node in link.nodes:
+                    strips[node] += [(p, source[node](p)) for p in turn.pieces(link.slice)]
+            for places, arrival in inbound:
+                for (node, piece), values in zip(places, self._await(arrival), strict=True):
+                    strips[node].append((piece, values))
+            sums = self._add(turn, stage, strips)
+
+    def _swap_parts(
+        self, transport: Transport, turn: Turn, outward: list[Link], inward: list[Link], sums: _Sums
+    ) -> _Inbound:
+        sends = [
+            Send(peer, sums[node](piece), self._held[node].name if node in self._held else None)
+            for peer, part, nodes in outward
+            if peer != self._rank
+            for piece in turn.pieces(part)
+            for node in nodes
+        ]
+        receives, places = [], []
+        for peer, part, nodes in inward:
+            for piece in turn.pieces(part) if peer != self._rank else ():
+                for number, node in enumerate(nodes):
                     name = self._names[peer][number] if self._names else None
                     receives.append(Receive(peer, name, piece, None))
-                    places.append((parts, node))
-        arrived = self._await(self._near.swap(sends, receives))
-        for (parts, node), values in zip(places, arrived, strict=True):
-            parts[node] = values
-        return carried
+                    places.append((node, piece))
+        return places, transport.swap(sends, receives)
 
-    def _scatter(self, turn: Turn, carried: dict[int, _Sums]) -> None:
-        routes = self._routes
-        sends = [
-            Send(owner, tree.fold(node, parts, torch.add))
-            for owner, parts in carried.items()
-            if owner != self._rank
-            for node in routes.sums[self._host]
-        ]
-        senders = [
-            (routes.carrier(host, self._rank), node)
-            for host in self._other_hosts
-            for node in routes.sums[host]
-        ]
-        self._swap_parts(turn, sends, senders)
-
-    def _swap_parts(self, turn: Turn, sends: list[Send], senders: list[tuple[int, Node]]) -> None:
-        if self._far:
-            ours = turn.pieces.get(self._rank)
-            receives = [Receive(peer, None, ours, None) for peer, _ in senders] if ours else []
-            nodes = [node for _, node in senders] if ours else []
-            turn.inbound.append((nodes, self._far.swap(sends, receives)))
-
-    def _add(self, turn: Turn, sums: _Sums) -> None:
-        while turn.inbound:
-            nodes, arrival = turn.inbound.pop(0)
-            sums.update(zip(nodes, self._await(arrival), strict=True))
-        if piece := turn.pieces.get(self._rank):
+    def _add(self, turn: Turn, stage: Stage, strips: dict[Node, _Strips]) -> _Sums:
+        root, folded = self._routes.plan.root, {node: _Strips() for node in stage.sums}
+        for piece in turn.pieces(stage.slice):
+            parts = {node: _read(of_one, piece) for node, of_one in strips.items()}
+            if stage is not self._routes.stages[-1]:
+                for node, of_one in folded.items():
+                    of_one.append((piece, tree.fold(node, parts, torch.add)))
+                continue
             # The total overwrites this replica's last partial sum, so it is written last.
-            root, total = self._routes.plan.root, piece.of(self._total.memory)
-            if root in sums:
-                total.copy_(sums[root])
+            total = piece.of(self._total.memory)
+            if root in parts:
+                total.copy_(parts[root])
             else:
-                left, right = (tree.fold(half, sums, torch.add) for half in tree.halves(root))
+                left, right = (tree.fold(half, parts, torch.add) for half in tree.halves(root))
                 torch.add(left, right, out=total)
             if self._scale != 1:
                 total.mul_(self._scale)
+        return {node: functools.partial(_read, of_one) for node, of_one in folded.items()}
 
-    def _gather(self, turn: Turn, carriers: dict[int, int]) -> Arrival:
-        if not self._far:
-            return list
-        sends, receives = [], []
-        for owner, piece in turn.pieces.items():
-            if owner == self._rank:
-                peers = (self._routes.carrier(host, owner) for host in self._other_hosts)
-                sends += [Send(peer, piece.of(self._total.memory)) for peer in peers]
-            elif carriers[owner] == self._rank:
-                receives.append(Receive(owner, None, piece, piece.of(self._total.memory)))
-        return self._far.swap(sends, receives, _TOTALS)
+    def _gather(self, turn: Turn, stage: Stage) -> Arrival:
+        total, names = self._total, self._names
+        sends = [
+            Send(peer, piece.of(total.memory), total.name)
+            for peer, part, _ in stage.inward
+            if peer != self._rank
+            for piece in turn.pieces(part)
+        ]
+        receives = [
+            Receive(peer, names[peer][-1] if names else None, piece, piece.of(total.memory))
+            for peer, part, _ in stage.outward
+            if peer != self._rank
+            for piece in turn.pieces(part)
+        ]
+        return self._transport(stage).swap(
+            sends, receives, 0 if stage.is_within_a_host else _TOTALS
+        )
 
-    def _share(self, turn: Turn, carriers: dict[int, int]) -> None:
-        """Each carrier hands its totals to its neighbours."""
-        sends, receives = [], []
-        for owner, piece in turn.pieces.items() if self._neighbours else ():
-            carrier, total = carriers[owner], piece.of(self._total.memory)
-            if carrier == self._rank:
-                sends += [Send(peer, total, self._total.name) for peer in self._neighbours]
-            else:
-                name = self._names[carrier][-1] if self._names else None
-                receives.append(Receive(carrier, name, piece, total))
-        self._await(self._near.swap(sends, receives))
+    def _own_sums(self) -> _Sums:
+        return {node: buffer.read for node, buffer in self._held.items()}
+
+    def _transport(self, stage: Stage) -> Transport:
+        return self._near if stage.is_within_a_host or not self._far else self._far
 
     def _await(self, arrival: Arrival) -> list[Tensor]:
         values = arrival()
-        self.arrivals += 1
+        self._count_arrival()
         return values
+
+    def _count_arrival(self) -> None:
+        self.arrivals += 1
+
+
+def _cut(spans: list[Span], start: int, stop: int) -> list[Span]:
+    """Those bytes of the spans, as if they lay end to end."""
+    found = []
+    for first, last in spans:
+        if max(start, 0) < min(stop, last - first):
+            found.append((first + max(start, 0), min(first + stop, last)))
+        start, stop = start - (last - first), stop - (last - first)
+    return found
+
+
+def _read(strips: _Strips, piece: Piece) -> Tensor:
+    found = []
+    for (start, stop, dtype), values in strips:
+        if (start, stop) == piece[:2]:
+            return values
+        if (first := max(start, piece.start)) < (last := min(stop, piece.stop)):
+            width = dtype.itemsize
+            found.append((first, values[(first - start) // width : (last - start) // width]))
+    found.sort(key=lambda part: part[0])
+    return torch.cat([values for _, values in found]) if len(found) > 1 else found[0][1]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shoal.common.linux import SegmentName
-from shoal.distributed import tree
+from shoal.distributed import spill, tree
 from shoal.distributed.layout import BufferPool, Layout, Piece
 from shoal.distributed.plan import Plan, runs
 
@@ -25,11 +25,19 @@ class Reducer:
     def __init__(self, plan: Plan, rank: int, layout: Layout, pool: BufferPool) -> None:
         self.plan, self.layout = plan, layout
         self.nodes = plan.nodes[rank]
-        self.buffers = pool.take(max(len(self.nodes), 1), layout)
+        count = max(len(self.nodes), 1)
+        levels = max(((stop - start).bit_length() - 1 for start, stop in self.nodes), default=0)
+        self._pool, self._wanted = pool, count + levels
+        # The top of a stack is touched most often, and a finished node only once more.
+        room = pool.room(self._wanted, layout)
+        self._stack_room = min(levels, room - 1)
+        self.buffers = pool.take(count, layout, spilled=count - (room - self._stack_room))
         """One for each node, and always one for the total."""
         self.present = [bytearray(len(layout.parameters)) for _ in self.nodes]
         """For each node, which parameters have a gradient in it."""
         self._stacks: list[list[Gradients]] = [[] for _ in layout.buckets]
+        self._spilled = [0] * len(layout.buckets)
+        """How many entries at the bottom of each stack are in host memory."""
         self._last: Gradients = {}
 
     @property
@@ -44,13 +52,31 @@ class Reducer:
         """Takes one bucket of a micro-batch's gradients. Its tensors are used up."""
         number, node = next(found for found in enumerate(self.nodes) if leaf < found[1][1])
         stack, completes_node = self._stacks[bucket], leaf == node[1] - 1
+        is_direct = completes_node and not self.buffers[number].is_spilled
         stack.append(gradients)
         for _ in range(tree.merges_after(node, leaf)):
-            if completes_node and len(stack) == 2:
+            if self._spilled[bucket] == len(stack) - 1:
+                self._spilled[bucket] -= 1
+                self._add_to_spilled(stack[-2], stack.pop())
+            elif is_direct and len(stack) == 2:
                 break  # The last addition writes straight into the buffer.
-            add_into(stack[-2], stack.pop())
+            else:
+                add_into(stack[-2], stack.pop())
         if completes_node:
             self._store(number, stack.pop(), stack.pop() if stack else {})
+        elif len(stack) - self._spilled[bucket] > self._stack_room:
+            deepest = stack[self._spilled[bucket]]
+            for index in deepest:
+                deepest[index] = spill.to_host(deepest[index])
+            self._spilled[bucket] += 1
+
+    def has_room_for(self, more: int) -> bool:
+        """On the device, for so many gradients besides its own."""
+        return self._pool.room(self._wanted + more, self.layout) == self._wanted + more
+
+    def release(self) -> None:
+        """Lets go of all its memory, so that another attempt has the room."""
+        self.buffers, self._stacks, self._last = [], [], {}
 
     def add_all(self, leaf: int, gradients: Gradients) -> None:
         for number, bucket in enumerate(self.layout.buckets):
@@ -67,17 +93,24 @@ class Reducer:
     def store_last(self, index: int, terms: list[Tensor]) -> None:
         """Writes one parameter's part of the last node, and uses nothing up. The `terms` add up to
         its gradient in the last micro-batch."""
-        stack = self._stacks[self.layout.bucket_of[index]]
-        terms, view = [*(sums[index] for sums in stack if index in sums), *terms], self.total[index]
+        bucket, view = self.layout.bucket_of[index], self.total[index]
+        entries = list(enumerate(self._stacks[bucket]))
+        waiting = (
+            spill.to_device(sums[index], view.device)
+            if depth < self._spilled[bucket]
+            else sums[index]
+            for depth, sums in reversed(entries)
+            if index in sums
+        )
         with torch.no_grad():
-            if not terms:
+            from_the_right = itertools.chain(reversed(terms), waiting)
+            if (right := next(from_the_right, None)) is None:
                 self.layout.place(index).of(self.buffers[-1].memory).fill_(-0.0)
                 return
-            right = terms.pop()
-            if not terms:
+            for left in from_the_right:
+                right = torch.add(left, right, out=view)
+            if right is not view:
                 view.copy_(right)
-            while terms:
-                right = torch.add(terms.pop(), right, out=view)
 
     def restore(self, wanted: bytes) -> None:
         """Writes those parts of the last node from what `keep_last` kept, and lets go of that."""
@@ -98,6 +131,14 @@ class Reducer:
             for span in runs(bucket.spans_of(present)):
                 Piece(*span, bucket.dtype).of(self.buffers[-1].memory).mul_(factor)
 
+    def _add_to_spilled(self, total: Gradients, more: Gradients) -> None:
+        """One tensor at a time comes back, and takes the place of the one that is added to it."""
+        for index in total:
+            total[index] = spill.to_device(total[index], self._pool.device)
+            if index in more:
+                total[index].add_(more.pop(index))
+        total.update(more)
+
     def _store(self, node: int, right: Gradients, left: Gradients) -> None:
         views = self.buffers[node].views(self.layout)
         for index in left.keys() | right.keys():
@@ -105,7 +146,8 @@ class Reducer:
         for index in left.keys() & right.keys():
             torch.add(left.pop(index), right.pop(index), out=views[index])
         if alone := left | right:
-            torch._foreach_copy_([views[index] for index in alone], list(alone.values()))
+            targets = [views[index] for index in alone]
+            torch._foreach_copy_(targets, list(alone.values()), non_blocking=True)
 
 
 def add_into(total: Gradients, more: Gradients) -> None:

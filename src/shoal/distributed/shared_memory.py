@@ -3,6 +3,7 @@
 import contextlib
 import os
 import struct
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -67,6 +68,9 @@ class SharedMemory:
         )
         return lambda: list(map(self._read, receives, map(_name_in, arrival())))
 
+    def drain(self, on_progress: Callable[[], object]) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -81,7 +85,7 @@ def _find_hosts(reach: list[set[int]]) -> Hosts:
     hosts: Hosts = []
     for rank, reached in enumerate(reach):
         fitting = (h for h in hosts if all(p in reached and rank in reach[p] for p in h))
-        if host := next(fitting, None):
+        if reached and (host := next(fitting, None)):
             host.append(rank)
         else:
             hosts.append([rank])

@@ -70,5 +70,8 @@ class Transport(Protocol):
     def swap(self, sends: list[Send], receives: list[Receive], channel: int = 0) -> Arrival:
         """Peers call this in step: their receives and sends mirror these, in the same order."""
 
+    def drain(self, on_progress: Callable[[], object]) -> None:
+        """Where an arrival only makes a device's stream wait, this waits for all of them."""
+
     def close(self) -> None:
         """Never blocks, even in the middle of a swap with a frozen peer."""

@@ -91,6 +91,8 @@ class ReplicaConfig(Message, frozen=True):
     shard: int = 0
     shards: int = 1
     """Its place among the processes of its replica, and their number."""
+    least_size: int = 1
+    """The replicas of `--min-workers`."""
 
 
 # From a replica, through its agent, to the coordinator.

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from shoal.backends import gpus
-from shoal.common import network
+from shoal.common import nccl, network
 from shoal.common.control.messages import (
     REPLICA_VARIABLE,
     AgentConfig,
@@ -65,6 +65,7 @@ class ReplicaEnvironment:
             node=node,
             local_rank=local_rank,
             step_timeout=spec.step_timeout,
+            least_size=spec.min_workers * spec.replicas_per_worker,
             disk_is_lent=spec.backend == "slurm",
             needs_a_gpu=spec.gpus > 0 and os.environ.get(CPU_SLOTS_VARIABLE) != "1",
             shard=shard,
@@ -87,6 +88,7 @@ class ReplicaEnvironment:
             "SHOAL_WORKER": spec.worker_name(self.index),
             "PWD": spec.working_dir,
             **aliases.replica_path(os.environ),
+            **(nccl.host_of_a_slurm_job() if spec.backend == "slurm" else {}),
         }
         if config.devices is not None and spec.conventions.gpu_view != "host":
             visible = config.devices[slot : slot + 1] if self._is_alone else config.devices
@@ -176,6 +178,6 @@ class ReplicaEnvironment:
 def _interfaces(placement: Placement) -> dict[str, str]:
     """Left alone, gloo uses whatever the host's name resolves to, and NCCL guesses."""
     name = network.interface_of(placement.host)
-    unset = [variable for variable in INTERFACE_VARIABLES if not os.environ.get(variable)]
+    unset = [variable for variable in INTERFACE_VARIABLES if not nccl.setting(variable)]
     # NCCL takes a name for a prefix, unless it starts with "=".
     return {v: f"={name}" if v.startswith("NCCL") else name for v in unset} if name else {}

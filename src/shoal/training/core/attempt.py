@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from shoal.distributed import tree
+from shoal.distributed import spill, tree
 from shoal.distributed.layout import BufferPool, Layout
 from shoal.distributed.reducer import Gradients, Reducer, add_into
 from shoal.training.checks import hooks
@@ -25,9 +25,12 @@ from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.buffers import NewBuffers
 
+Computed = tuple[Gradients, Tally]
+"""All that a micro-batch has left, with its gradients in host memory."""
+
 
 class Attempt:
-    """If the group changes, it is thrown away whole."""
+    """If the group changes, it is thrown away, but for the micro-batch in hand."""
 
     def __init__(
         self,
@@ -46,11 +49,14 @@ class Attempt:
         self.began_at = time.monotonic()
         self.tally = Tally()
         """Of the micro-batch in hand."""
-        self.buffers: NewBuffers | None = None
         self.is_a_mean = is_a_mean
         """Of the micro-batches' losses. If not, their gradients are parts of one sum already."""
         self._manager, self._guards, self._feed, self._samples = manager, guards, feed, feed.samples
         self._layout, self._pool = memory
+        least, size = manager.link.least_size, self._pool.fit(self._layout)
+        statement = self._pool.allowance.settle(manager.micro_batches, least, size)
+        if statement and manager.rank == 0:
+            manager.link.note(statement)
         self._reducer = Reducer(self.plan, manager.rank, *memory)
         self._modes: dict[str, bytes] = {}
         self._gradients: Gradients = {}
@@ -136,10 +142,24 @@ class Attempt:
         self._tallies[index, index + 1] = self.tally
         self._gradients, self.tally = {}, Tally()
 
+    def set_aside(self) -> Computed:
+        """In place of finishing the micro-batch in hand, for a later attempt to `take_up`."""
+        gradients = self._gradients
+        return {i: spill.to_host(gradients.pop(i)) for i in list(gradients)}, self.tally
+
+    def take_up(self, index: int, computed: Computed) -> None:
+        """In place of computing that micro-batch."""
+        gradients, self.tally = computed
+        self._gradients = {i: spill.to_device(g, self.device) for i, g in gradients.items()}
+        if index == self.share[-1]:  # It would pass for one with no gradients.
+            self._observer = None
+
     def measure_pace(self) -> float:
         return (time.monotonic() - self.began_at) / len(self.share) if self.share else 0.0
 
-    def report(self, pace: float, draws: dict[str, int], reload: Reload | None) -> Report:
+    def report(
+        self, buffers: NewBuffers | None, pace: float, draws: dict[str, int], reload: Reload | None
+    ) -> Report:
         reducer, stale = self._reducer, self._overlap.stale if self._overlap else set()
         is_leader = self._manager.rank == 0
         return Report(
@@ -147,7 +167,7 @@ class Attempt:
             reducer.buffer_names,
             list(map(bytes, reducer.present)),
             {n: tree.fold(n, self._tallies, operator.add).pack() for n in self._own_nodes()},
-            self.buffers,
+            buffers,
             pace,
             PassConditions(draws, self._modes, self._feed.order),
             reload,
@@ -191,6 +211,8 @@ class Attempt:
     def discard(self) -> None:
         if self._has_moved:
             self._pool.abandon()
+        self._reducer.release()
+        self._overlap, self._gradients = None, {}
 
     def abandon(self) -> None:
         """The group goes on, so no message of this attempt may be left on its way."""

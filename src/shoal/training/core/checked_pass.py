@@ -49,6 +49,10 @@ class CheckedPass(Pass):
         """No gradient is sent before it has been checked."""
         return None if self._is_due() else super()._forecast()
 
+    def _sets_aside(self) -> bool:
+        """The next group may check that micro-batch, and takes its digest as it is computed."""
+        return False
+
     def _is_due(self) -> bool:
         """It is asked in each attempt, since replicas may begin a pass in different groups."""
         return self._calls.verification.is_due(self._topic.step)

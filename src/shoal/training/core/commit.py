@@ -92,6 +92,7 @@ def decide(
     if ends_epoch is None:
         ends_epoch = all(position.has_ended for position in positions)
     record = CommitRecord(tally.pack(), present, buffers, positions, ends_epoch)
-    names = [report.buffer_names for report in reports]
+    # A name for each replica, sent to each, would grow with the square of their number.
+    names = [report.buffer_names for report in reports if any(report.buffer_names)]
     stale = {index for r in reports if r.observation for index in r.observation.stale}
     return Verdict(record, schedule, names, len(masks) > 1, sorted(stale))

@@ -19,7 +19,7 @@ from shoal.errors import UsageError
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards
 from shoal.training.core import commit
-from shoal.training.core.attempt import Attempt
+from shoal.training.core.attempt import Attempt, Computed
 from shoal.training.core.calls import Calls
 from shoal.training.core.commit import CommitRecord, Report, Schedule, Verdict
 from shoal.training.core.draws import Draws
@@ -28,7 +28,7 @@ from shoal.training.core.forecast import Forecast, Kind
 from shoal.training.core.tally import Tally
 from shoal.training.core.waves import WaveAttempt
 from shoal.training.replica.manager import RedoError
-from shoal.training.state.buffers import Buffers
+from shoal.training.state.buffers import Buffers, NewBuffers
 from shoal.training.state.encoded import Encoded
 from shoal.training.state.marks import is_dense, same_bits, sample
 
@@ -91,6 +91,9 @@ class Pass:
         self._forecaster = calls.workspace.forecaster
         self._loaded: dict[int, Any] = {}
         """Micro-batches that wait for their turn."""
+        self._set_aside: dict[int, Computed] = {}
+        """Those that were in hand when a member was lost. The next share may have them again."""
+        self._new_buffers: Callable[[], NewBuffers | None] = lambda: None
         self.micro_batch: MicroBatch | None = None
         """The one in hand."""
         self._turn = 0
@@ -119,7 +122,9 @@ class Pass:
             self._begin_attempt()
             self._begin_computing()
         while not self._manager.has_lost_a_member() and (index := next(self._indices, -1)) >= 0:
-            if self._take(index):
+            if index in self._set_aside:
+                self.attempt.take_up(index, self._set_aside.pop(index))
+            elif self._take(index):
                 return self.micro_batch
             self.attempt.finish_micro_batch(index)
         return None
@@ -165,7 +170,8 @@ class Pass:
         try:
             manager.check_group(attempt.began_at)
             self.pace = attempt.measure_pace()
-            report, group = attempt.report(self.pace, self._drawn, self._reload()), manager.group
+            report = attempt.report(self._new_buffers(), self.pace, self._drawn, self._reload())
+            group = manager.group
             self._page.clear_micro_batch()
             self._page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
             self._check_unchanged()
@@ -175,6 +181,8 @@ class Pass:
                     self._topic, report, self._decide, kinds, exchange, attempt.began_at
                 )
         except RedoError:
+            verdict = None  # The error's frames hold the attempt's memory until this block ends.
+        if verdict is None:
             self._start_again()
             return None
         record, tally = verdict.record, verdict.record.tally.unpack()
@@ -240,6 +248,10 @@ class Pass:
     def _forecast(self) -> Forecast | None:
         return self._forecaster.forecasts.get(self._kind)
 
+    def _sets_aside(self) -> bool:
+        """A sharded model's gradients are in the tree before their micro-batch ends."""
+        return not self._calls.sharding.is_used
+
     def _begin_attempt(self) -> None:
         self.attempt: Attempt = self._new_attempt()
         self._indices: Iterator[int] = iter(self.attempt.turns)
@@ -275,10 +287,13 @@ class Pass:
         self.close()
         self.check_no_gradients()
         if is_own and index == self._feed.first_index:
-            self.attempt.buffers = self._buffers.take_changes()
+            self._new_buffers = self._buffers.take_changes()
         else:
             self._buffers.restore()
-        self.attempt.finish_micro_batch(index)
+        if self._sets_aside() and self._manager.has_lost_a_member():
+            self._set_aside = {index: self.attempt.set_aside()}
+        else:
+            self.attempt.finish_micro_batch(index)
 
     def _reload(self) -> Reload | None:
         is_due = self._calls.data_check.is_due

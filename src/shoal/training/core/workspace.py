@@ -30,7 +30,8 @@ class Workspace:
                     f"the trainable parameters are on {names}; move them all to run.device"
                 )
             if len(self._layouts) == _KEPT_LAYOUTS or self._pool.device != device:
-                self._layouts, self._pool = {}, BufferPool(device)
+                allowance = self._pool.allowance if self._pool.device == device else None
+                self._layouts, self._pool = {}, BufferPool(device, allowance)
             own = [p if local(p) is p else local(p).detach() for p in parameters]
             self._layouts[key] = Layout(own, device, self._sharding.unit_numbers(parameters))
         return self._layouts[key], self._pool

@@ -50,6 +50,8 @@ class Link:
         self.replica_status = ReplicaStatus()
         self.is_orphaned = False
         self._introduction: Introduction | None = None
+        self.least_size = 1
+        """The fewest replicas with which the job trains."""
         self.progress_page = progress_page.ProgressPage(bytearray(progress_page.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         """Runs on the thread that received it."""
@@ -166,7 +168,7 @@ class FixedLink(Link):
     def __init__(self, place: Place, hub: Address) -> None:
         super().__init__()
         self.assignment = Assignment(1, place.rank, place.size, hub)
-        self._launcher = place.launcher
+        self._launcher, self.least_size = place.launcher, place.size
         self._standstill = _LONGEST_STANDSTILL  # There is no second try.
 
     def wait_for(
@@ -208,7 +210,7 @@ class FixedLink(Link):
 class AgentLink(Link):
     def __init__(self, config: ReplicaConfig) -> None:
         super().__init__()
-        self.assignment = None
+        self.assignment, self.least_size = None, config.least_size
         self.progress_page = progress_page.ProgressPage(map_segment(config.progress_page))
         self._agent = Connection.dial(config.agent, config.token, wait_at_most(None))
         self._agent.send(config.launch)

@@ -4,6 +4,8 @@ Every micro-batch starts from the step's opening buffers, and those that micro-b
 kept. So they too are independent of who computes what.
 """
 
+from collections.abc import Callable
+
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -62,19 +64,26 @@ class Buffers:
             self._scatter(self._opening)
         self._attributes.restore()
 
-    def take_changes(self) -> NewBuffers:
-        """Restores, and returns what that has undone."""
-        new = NewBuffers()
-        if self._opening:
+    def take_changes(self) -> Callable[[], NewBuffers]:
+        """Restores. Finding out what that has undone waits for a GPU, so it is left for later."""
+        opening = latest = self._opening
+        if opening:
             latest = self._latest = self._gather(self._latest)
-            if latest.shapes != self._opening.shapes:
+            self._scatter(opening)
+        replaced = self._attributes.restore()
+        attributes = Encoded.of(replaced, "a module's attribute") if replaced else None
+
+        def changes() -> NewBuffers:
+            new = NewBuffers(attributes=attributes)
+            if not (opening and latest):
+                return new
+            if latest.shapes != opening.shapes:
                 new.shapes = [(dtype_name(s[0]), tuple(s[1])) if s else None for s in latest.shapes]
-            if new.shapes or not torch.equal(latest.block, self._opening.block):
+            if new.shapes or not torch.equal(latest.block, opening.block):
                 new.values = Packed.of(latest.block)
-            self._scatter(self._opening)
-        if replaced := self._attributes.restore():
-            new.attributes = Encoded.of(replaced, "a module's attribute")
-        return new
+            return new
+
+        return changes
 
     def adopt(self, new: NewBuffers) -> None:
         if new.values:
