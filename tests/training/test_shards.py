@@ -1,6 +1,7 @@
 """Replicas of several processes. The oracle is the same script, undisturbed in one process."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -96,9 +97,15 @@ def test_a_group_dies_and_returns_and_the_job_resumes_with_other_shards(lab, cal
     ids=lambda act: f"{act.get('signal', act['do'])} at {act['at']} in shard {act['shard']}",
 )
 def test_one_process_takes_only_its_own_group_with_it(lab, calm, fault):
-    timeouts = {"liveness_timeout": 5.0} if fault.get("signal") == signal.SIGSTOP else {}
-    timeouts |= {"step_timeout": 20.0} if fault["do"] == "hang" else {}
+    is_freeze = fault.get("signal") == signal.SIGSTOP
+    timeouts = {"liveness_timeout": 5.0} if is_freeze else {}
+    if fault["do"] == "hang":
+        timeouts = {"liveness_timeout": 20.0, "step_timeout": 20.0}
     trial = lab.start(TRANSFORMER, [fault, expect_size(6, 2)], **TWO_GROUPS, **timeouts)
+    if is_freeze:
+        trial.wait_for(lambda: trial.trace("step", step=5), "training without the frozen group")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(trial.wait_for_act("signal")["pid"], signal.SIGCONT)
     assert trial.result() == calm(TRANSFORMER)["hash"]
     check_that_only_one_group_restarted(trial)
     assert trial.sizes()[-1] == 2
@@ -127,7 +134,7 @@ model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 1)).to(run.device)
 {shard}
 optimizer = torch.optim.{optimizer}(model.parameters())
 run.track(model=model, optimizer=optimizer)
-for step in run.steps(torch.ones(4, 4), batch_size=1, global_batch_size=2):
+for step in run.steps(torch.ones(4, 4), batch_size=1, global_batch_size=2, epochs=1):
     for batch in step:
         step.backward(model(batch).mean())
     {after}

@@ -88,7 +88,7 @@ def join(
     run._calls.seed, run._calls.is_deterministic = int(seed), bool(deterministic)
     _make_deterministic(int(seed), threads, run.device)
     torch.use_deterministic_algorithms(bool(deterministic))
-    if not deterministic and run.rank == 0:
+    if not deterministic and run.rank == run._manager.shards.rank == 0:
         run._note("with deterministic=False, this job's result is not repeatable")
     return run
 

@@ -55,14 +55,9 @@ def lacks_values(slot: Slot) -> bool:
     return tensor.is_meta or bool(tensor.isnan().any())
 
 
-def draw_whole_tensors() -> None:
-    """A random draw for a sharded tensor then draws all of it, and keeps this process's rows.
-    PyTorch's own gives values that depend on the shards, and on a CPU the same ones to each."""
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    handlers.update(dict.fromkeys((*_DRAWS_IN_PLACE, *_DRAWS_ALIKE), _draw))
-
-
 def _draw(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Tensor:
+    """Draws all of a sharded tensor, and keeps this process's rows. PyTorch's own gives values
+    that depend on the shards, and on a CPU the same ones to each."""
     sharded: Tensor = arguments[0]
     whole = local(sharded).new_empty(sharded.shape)
     drawn = shard_like(operation(whole, *arguments[1:], **options), sharded)
@@ -70,6 +65,10 @@ def _draw(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> 
         return drawn
     local(sharded).copy_(local(drawn))
     return sharded
+
+
+HANDLERS = dict.fromkeys((*_DRAWS_IN_PLACE, *_DRAWS_ALIKE), _draw)
+"""Of operations on sharded tensors."""
 
 
 def _find_reset(module: nn.Module) -> Callable[[], None] | None:

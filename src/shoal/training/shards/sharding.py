@@ -28,6 +28,7 @@ from shoal.training.state.tracked import TrackedState
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 _TIMEOUT = timedelta(days=7)
 """The agent finds a process that is stuck, and ends its whole replica."""
+_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 class Sharding:
@@ -57,7 +58,8 @@ class Sharding:
         del os.environ[_INTERFACE]
         os.environ.update({_INTERFACE: chosen} if chosen else {})
         atexit.register(self.close)
-        initial_values.draw_whole_tensors()
+        handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+        handlers.update(initial_values.HANDLERS | {_UNSCALE: _unscale})
         return DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), kind)
 
     def close(self) -> None:
@@ -180,3 +182,10 @@ class Sharding:
         """Of the sharded parameters, by their id."""
         parameters = (parameter for unit in self.units for parameter in unit.parameters)
         return {id(parameter): number for number, parameter in enumerate(parameters)}
+
+
+def _unscale(operation: Any, arguments: Sequence[Any], _: object) -> None:
+    """For a GradScaler. PyTorch's own cannot take whole gradients beside sharded ones."""
+    gradients, found_inf, inverse_scale = arguments
+    operation(list(map(local, gradients)), found_inf, inverse_scale)
+    dist.all_reduce(found_inf, dist.ReduceOp.MAX)
