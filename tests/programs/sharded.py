@@ -70,6 +70,8 @@ if "meta" in variants:
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 scaler = torch.amp.GradScaler(run.device.type, growth_interval=2, enabled="scaler" in variants)
 state = {"losses": []}
+average = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+"""It is not tracked, and is carried all the same."""
 run.track(model=model, optimizer=optimizer, scaler=scaler, state=state)
 
 # Each epoch ends with a short step, whose last micro-batch is short too.
@@ -98,8 +100,12 @@ for step in rig.steps(stream if "streams" in variants else data, **sizes_of, max
     scaler.step(optimizer)
     scaler.update()
     state["losses"].append(step.loss)
+    for name, weight in model.named_parameters() if "average" in variants else ():
+        average[name].lerp_(weight.detach(), 0.3)
     if step.index == 4:
         state["losses"].append(run.evaluate(data[:9], lambda b: {"loss": loss_of(b)}, batch_size=2))
+if "average" in variants:
+    model.load_state_dict(average, strict=False)
 if weights := run.full_state_dict(model):
     torch.save(weights, run.output_dir / "weights.pt")
 rig.finish(weights, state, scaler)

@@ -18,7 +18,7 @@ from shoal.training.shards import refusals
 from tests.acts import expect_size, gate, kill, send, suspend
 from tests.harness import EXAMPLES, ROOT, python, shoal
 
-TRANSFORMER = python("sharded.py", 8)
+TRANSFORMER = python("sharded.py", 8, "average")
 TWO_GROUPS = {"workers": 2, "procs": 2, "shards": 2}
 
 

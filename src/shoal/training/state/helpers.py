@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
@@ -19,6 +20,8 @@ from shoal.training.state.marks import mark
 
 _OTHERS = (nn.Module, Optimizer, LRScheduler, GradScaler, Dataset, DataLoader)
 """These must be tracked if they change, or are data."""
+_FIRST_ITEMS = 64
+"""Of a container, in which a sharded tensor is looked for. It may be a long history."""
 
 
 class Helper:
@@ -41,8 +44,11 @@ class Helper:
         if self._opening is None:
             return self.moved
         opening = self._opening
+        # A replica's processes must carry the same values, and each sees only its own rows change.
         return self.moved | {
-            name for name, now in self._marks().items() if now != opening.get(name)
+            name
+            for name, now in self._marks().items()
+            if now != opening.get(name) or _is_sharded(self.table[name])
         }
 
     def fingerprint(self) -> object:
@@ -140,7 +146,17 @@ def _is_a_helper(obj: object, served: set[int], shapes: set[Any]) -> bool:
 
 def _mirrors(value: object, shapes: set[Any]) -> bool:
     """Whether it holds tensors like the parameters."""
-    items = list(dict.values(value)) if isinstance(value, dict) else value
-    if not isinstance(items, list) or not items or not all(type(i) is Tensor for i in items):
+    items = _items_of(value)
+    if not items or any(type(item) not in (Tensor, DTensor) for item in items):
         return False
     return 2 * len(shapes & {item.shape for item in items}) > len(shapes) > 1
+
+
+def _is_sharded(value: object) -> bool:
+    return DTensor in map(type, [value, *_items_of(value)[:_FIRST_ITEMS]])
+
+
+def _items_of(value: object) -> list[Any]:
+    if isinstance(value, dict):
+        return list(dict.values(value))
+    return value if isinstance(value, list) else []
