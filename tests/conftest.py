@@ -1,9 +1,6 @@
 import contextlib
 import gc
 import os
-import secrets
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,7 +14,7 @@ from shoal.common.job.store import JobFolder
 from shoal.common.spawn import client
 from tests import forks
 from tests import template as shared_template
-from tests.harness import PROGRAMS, ROOT, Lab, WarmPython, wait_until
+from tests.harness import PROGRAMS, Lab, WarmPython, wait_until
 
 
 def pytest_collection_finish():
@@ -48,16 +45,8 @@ def template():
 @pytest.fixture(scope="session")
 def fork_server(template):
     """Its address. It starts after the template, whose environment the jobs have."""
-    address = f"shoal-test-forks-{secrets.token_hex(16)}"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(f"\0{address}")
-        listener.listen(socket.SOMAXCONN)
-        fd = listener.fileno()
-        command = [sys.executable, "-m", "tests.forks.server", str(fd), str(os.getpid())]
-        server = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, pass_fds=[fd])
-    yield address
-    server.kill()
-    server.wait()
+    with forks.serving() as address:
+        yield address
 
 
 @pytest.fixture

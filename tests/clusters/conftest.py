@@ -33,10 +33,12 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture
-def space(cluster, tmp_path):
+def space(cluster, tmp_path, request):
     namespace = Namespace(cluster, f"space-{next(_numbers)}", tmp_path)
+    failures = request.session.testsfailed
     yield namespace
-    print(namespace.describe())
+    if request.session.testsfailed > failures:
+        print(namespace.describe())
     namespace.close()
 
 

@@ -1,4 +1,4 @@
-"""A one-node cluster with the operator in a pod, and a user's namespace in it."""
+"""A cluster with the operator in a pod, and a user's namespace in it."""
 
 import compileall
 import contextlib
@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests import harness
+from tests import forks, harness
 from tests.harness import PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -20,11 +20,22 @@ _BIN = Path(sys.executable).parent
 _IS_DEFAULT = "storageclass.kubernetes.io/is-default-class"
 _VOLUMES = 60
 """Each job uses one up."""
+_CLIENT = (
+    *(f"kubernetes.{name}" for name in ("config", "dynamic", "client.api_client")),
+    *(f"shoal.kubernetes.{name}" for name in ("client.jobs", "fileserver.filesystem")),
+)
+"""Shoal's commands are forked from a process in the cluster's network that has imported these."""
 
 
 def wait_until(condition, what="a condition"):
     """Each look starts a process, and would otherwise take a core from the pods."""
-    return harness.wait_until(condition, what, rest=1.0)
+    return harness.wait_until(condition, what, rest=0.4)
+
+
+def _run(command, status=0, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
 
 
 def _storage():
@@ -45,7 +56,8 @@ def _storage():
 
 
 class Cluster:
-    """Each test process has its own, since some tests take the operator away."""
+    """Each test process has its own, since some tests take the operator away. It begins with
+    one node."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -56,17 +68,27 @@ class Cluster:
             (self.folder / path.name).symlink_to(path)
         compileall.compile_dir(ROOT / "src", quiet=1)  # Pods cannot write there.
         shared = ROOT, Path(sys.prefix).resolve(), sys.base_prefix
-        env = os.environ | {"SHOAL_BIN": str(_BIN)}
-        subprocess.run([_SCRIPT, "up", self.folder, *shared], check=True, env=env)
-        try:
+        self._testbed("up", *shared)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._testbed, "down")
+            self.forks = stack.enter_context(forks.serving(*_CLIENT, under=self.command()))
+            self.env = os.environ | {"KUBECONFIG": str(self.folder / "cluster-state/kubeconfig")}
             self.install()
-        except BaseException:
-            self.__exit__()
-            raise
+            self._stop = stack.pop_all().close
         return self
 
     def __exit__(self, *_):
-        subprocess.run([_SCRIPT, "down", self.folder], check=True)
+        self._stop()
+
+    def _testbed(self, action, *words):
+        env = os.environ | {"SHOAL_BIN": str(_BIN)}
+        subprocess.run([_SCRIPT, action, self.folder, *words], check=True, env=env)
+
+    def add_node(self, name):
+        self._testbed("add", name.removeprefix("node"))
+
+    def lose_node(self, name):
+        self._testbed("lose", name.removeprefix("node"))
 
     def install(self):
         manifests = self.run(_BIN / "shoal", "operator", "manifests", f"--image={SHOAL_IMAGE}")
@@ -96,12 +118,8 @@ class Cluster:
     def command(self, *words):
         return [_SCRIPT, "run", self.folder, *map(str, words)]
 
-    def run(self, *words, status=0, **options):
-        result = subprocess.run(
-            self.command(*words), capture_output=True, text=True, timeout=PATIENCE, **options
-        )
-        assert status is None or result.returncode == status, result.stdout + result.stderr
-        return result
+    def run(self, *words, **options):
+        return _run(self.command(*words), **options)
 
 
 class Namespace:
@@ -112,14 +130,15 @@ class Namespace:
         cluster.run("kubectl", "create", "namespace", name)
         (folder / "cluster-home").mkdir()
         (folder / "cluster-home/config.yaml").write_text(f"on: kubernetes\nnamespace: {name}\n")
-        self.env = os.environ | {"SHOAL_HOME": str(folder / "cluster-home")}
+        self.env = cluster.env | {"SHOAL_HOME": str(folder / "cluster-home")}
         wait_until(lambda: self.objects("serviceaccounts"), "the default account")
 
     def run(self, *words, **options):
         return self.cluster.run(*words, cwd=self.folder, env=self.env, **options)
 
     def shoal(self, *words, **options):
-        return self.run(_BIN / "shoal", *words, **options)
+        command = forks.command_at(self.cluster.forks, "shoal", *map(str, words))
+        return _run(command, cwd=self.folder, env=self.env, **options)
 
     def kubectl(self, *words, **options):
         return self.run("kubectl", f"--namespace={self.name}", *words, **options)
@@ -166,5 +185,5 @@ class Namespace:
         return everything.stdout + logs.stdout + operator.stdout
 
     def close(self):
-        self.kubectl("delete", "elasticjobs,mpijobs", "--all", "--wait=false", status=None)
-        self.kubectl("delete", "namespace", self.name, "--wait=false")
+        """The namespace stays: to delete it, the cluster would search every kind many times."""
+        self.kubectl("delete", "elasticjobs,mpijobs,deployments,pods", "--all", "--wait=false")

@@ -1,4 +1,4 @@
-"""python -m tests.forks.server LISTENER PARENT"""
+"""python -m tests.forks.server LISTENER PARENT [MODULE...]"""
 
 import fcntl
 import gc
@@ -69,7 +69,7 @@ def run_for(stub):
 
 if __name__ == "__main__":
     linux.die_with_parent(int(sys.argv[2]))
-    for module in PRELOAD:
+    for module in (*PRELOAD, *sys.argv[3:]):
         importlib.import_module(module)
     gc.freeze()
     os.chdir("/")
