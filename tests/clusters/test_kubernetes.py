@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 from shoal.kubernetes import bundle
+from tests import acts
 from tests.clusters.kubernetes import BUSYBOX, ROOT, SHOAL_IMAGE, wait_until
-from tests.harness import EXAMPLES
+from tests.harness import EXAMPLES, python
 
 IDLE = "--", "sh", "-c", "echo up $RANK; while sleep 0.2; do :; done"
 OWN = "the pod's address"
@@ -42,6 +43,13 @@ def mounting(volume, **pod):
 
 def events(status):
     return "\n".join(event["message"] for event in status["events"])
+
+
+def trace(space, event, **matching):
+    """What tests/programs/rig.py has recorded in the namespace's folder."""
+    path, wanted = space.folder / "trace", {"event": event, **matching}.items()
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [entry for entry in map(json.loads, lines) if wanted <= entry.items()]
 
 
 def listening(space, pod):
@@ -235,6 +243,27 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     assert resumed[1] == step
     space.wait_for_workers(2, "kept")
     assert "-timeline-1" in space.shoal("checkpoints", "kept").stdout.splitlines()[-1]
+
+
+@pytest.mark.long
+def test_sharded_replicas_end_as_a_calm_run_through_a_death_and_a_suspension(space, calm):
+    command = python("sharded.py", 8)
+    faults = [acts.kill(2, 1, at="step"), {"do": "meet", "at": "step", "step": 5, "rank": 0}]
+    space.submit(
+        *("--workers=2", "--min-workers=2", "--procs=2", "--shards=2"),
+        *(f"--data-dir={space.folder}:/signals", "--env=SCRATCH=/signals"),
+        *(f"--env=ACTS={json.dumps(faults)}", "--", *command),
+    )
+    wait_until(lambda: trace(space, "act", do="meet"), "step 5")
+    assert trace(space, "received")
+    space.shoal("suspend", "job")
+    space.shoal("resume", "job")
+    space.shoal("wait", "job")
+    assert re.search("resuming from .* step [56]", space.log())
+    assert [entry["size"] for entry in trace(space, "finish")] == [2] * 4
+    assert trace(space, "finish", leader=True)[0]["hash"] == calm(command)["hash"]
+    space.shoal("download", "job", "--out-dir=results")
+    assert (space.folder / "results/job/model.safetensors").exists()
 
 
 def test_an_output_that_would_go_with_a_pod_is_refused(space):

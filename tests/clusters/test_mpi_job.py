@@ -83,7 +83,17 @@ def test_the_same_file_runs_on_this_machine(lab):
 
 def test_the_run_policy(space):
     show = "cat /etc/mpi/hostfile; env; ls /home/mpi/.ssh"
+    resolve = "until getent hosts $(cut -d' ' -f1 /etc/mpi/hostfile); do sleep 1; done"
+    hosted = mpi_job("hosted", resolve, runPolicy={"cleanPodPolicy": "All"})
+    for role in hosted["spec"]["mpiReplicaSpecs"].values():
+        pod = role["template"]["spec"]
+        pod |= {"hostNetwork": True, "containers": [pod["containers"][0] | {"image": PLAIN_IMAGE}]}
+    # The operator cannot make sense of this pod, and must go on watching the others.
+    odd = {"name": "odd", "labels": {"shoal.dev/owner": "nobody", "shoal.dev/attempt": "first"}}
     space.apply(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": odd}
+        | {"spec": {"containers": [SLEEP], "schedulingGates": [{"name": "never"}]}},
+        hosted,
         mpi_job("failing", "exit 3", runPolicy={"backoffLimit": 0, "cleanPodPolicy": "All"}),
         mpi_job("slow", "sleep 999", runPolicy={"activeDeadlineSeconds": 2}),
         mpi_job("brief", "true", runPolicy={"ttlSecondsAfterFinished": 0}),
@@ -102,13 +112,15 @@ def test_the_run_policy(space):
     assert "deadline" in space.shoal("wait", "slow", status=1).stderr
     space.shoal("wait", "brief")
     space.shoal("wait", "intel")
+    space.shoal("wait", "hosted")
     shown = space.shoal("logs", "intel", "-i", "launcher").stdout.splitlines()
     assert shown[:2] == [
         f"intel-{pod}.intel.{space.name}.svc:3" for pod in ("launcher", "worker-0")
     ]
     assert {"I_MPI_PERHOST=3", "K_MPI_JOB_ROLE=launcher", "authorized_keys"} <= set(shown)
     wait_until(lambda: "brief-launcher" not in space.objects("jobs"), "the time to live to pass")
-    wait_until(lambda: "failing-worker-0" not in space.objects("pods"), "the clean-up")
+    cleaned = {"failing-worker-0", "hosted-worker-0"}
+    wait_until(lambda: cleaned.isdisjoint(space.objects("pods")), "the clean-up")
     workers = [name for name in space.objects("pods") if "worker" in name]
     assert workers == ["brief-worker-0", "intel-worker-0", "slow-worker-0"]
     assert space.status("brief")["status"] == "SUCCEEDED"
@@ -129,8 +141,19 @@ def test_resizing_and_suspension(space):
     assert space.wait_for_workers(2) == discovered()
     space.shoal("suspend", "job")
     wait_until(lambda: not space.objects("pods"), "all pods to go")
+    # As Kueue does when it admits a job.
+    flavor = {
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "tolerations": [{"operator": "Exists"}],
+    }
+    template = {"metadata": {"labels": {"flavor": "spot"}}, "spec": flavor}
+    edit = json.dumps({"spec": {"mpiReplicaSpecs": {"Launcher": {"template": template}}}})
+    space.kubectl("patch", "mpijob/job", "--type=merge", f"--patch={edit}")
     space.shoal("resume", "job")
     space.wait_for_workers(2)
+    (launcher,) = space.objects("pods", "-l", "flavor=spot").values()
+    assert {key: launcher["spec"][key] for key in flavor} == flavor
+    assert space.objects("jobs")["job-launcher"]["spec"]["podReplacementPolicy"] == "Failed"
     space.shoal("delete", "job")
     assert list(space.objects("pods,jobs,services,secrets,configmaps")) == ["kube-root-ca.crt"]
 
@@ -144,7 +167,9 @@ def test_another_operators_mpi_jobs_are_left_to_it(space):
         assert "MPIJob" not in space.shoal("operator", "manifests").stdout
         space.apply(mpi_job("job", "true"))
         logs = "kubectl", "logs", "-n", "shoal-system", "deploy/shoal-operator"
-        wait_until(lambda: "left to that one" in space.cluster.run(*logs).stdout, "the operator")
+        wait_until(
+            lambda: "left to that one" in space.run(*logs, status=None).stdout, "the operator"
+        )
         assert not space.objects("pods,jobs,secrets")
     finally:
         ours = space.shoal("operator", "manifests", "--mpijob").stdout

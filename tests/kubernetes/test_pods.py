@@ -40,9 +40,10 @@ def test_arenas_flags_reach_the_pods(tmp_path):
     }
     assert set(launcher["spec"]["containers"][0]["resources"]["limits"]) == {"cpu", "memory"}
     assert [pod["spec"]["priorityClassName"] for pod in (launcher, worker)] == ["high", "low"]
+    assert [t.get("tolerationSeconds") for t in launcher["spec"]["tolerations"][:-2]] == [10, 10]
     for metadata, spec in ((pod["metadata"], pod["spec"]) for pod in (launcher, worker)):
         assert (metadata["labels"]["team"], metadata["annotations"]) == ("a", {"note": "b"})
-        assert spec["tolerations"] == [
+        assert spec["tolerations"][-2:] == [
             {"operator": "Exists"},
             {"operator": "Equal", "key": "spot", "value": "yes", "effect": "NoSchedule"},
         ]

@@ -18,6 +18,9 @@ from shoal.kubernetes.operator.templates import (
 _WORKERS_GRACE = 120
 """To end a step, and for the last worker to write a checkpoint."""
 _LAUNCHERS_GRACE = 15
+_NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+_LAUNCHERS_TOLERATION = 10
+"""Seconds on a node that has gone silent. The default is 300, in which no worker could regroup."""
 _LAUNCHERS_NEEDS = {"cpu": "100m", "memory": "256Mi"}
 _LAUNCHERS_LIMITS = {"cpu": "1", "memory": "1Gi"}
 _FILES_GROUP = 65532
@@ -98,6 +101,7 @@ def launcher_pod(job: Object, *, has_claim: bool) -> Object:
         "serviceAccountName": _launchers_account(job),
         "automountServiceAccountToken": True,
     }
+    _leave_a_lost_node_soon(spec)
     _mount_the_output(pod, job["spec"])
     if has_claim:
         source = {"persistentVolumeClaim": {"claimName": names.fixture_name(name)}}
@@ -119,6 +123,20 @@ def _ask_for(container: Object, amounts: Object) -> None:
     for bound in ("requests", "limits") if any(amounts.values()) else ():
         resources = container.setdefault("resources", {})
         resources[bound] = resources.get(bound, {}) | {k: v for k, v in amounts.items() if v}
+
+
+def _leave_a_lost_node_soon(spec: Object) -> None:
+    """The first toleration that fits a taint counts, and one for all taints would last for ever."""
+    own = spec.get("tolerations") or []
+    limit = {
+        "operator": "Exists",
+        "effect": "NoExecute",
+        "tolerationSeconds": _LAUNCHERS_TOLERATION,
+    }
+    named = {
+        toleration.get("key") for toleration in own if toleration.get("effect") != "NoSchedule"
+    }
+    spec["tolerations"] = [{"key": key} | limit for key in _NODE_TAINTS if key not in named] + own
 
 
 def _mount_the_output(pod: Object, wanted: Object) -> None:
