@@ -132,7 +132,13 @@ def test_over_ssh_with_no_shared_folder(site, at_home):
     check(site.run, site.folder, at_home, hosts="node1:1,node2:1")
 
 
-def test_on_kubernetes(space, at_home):
+@pytest.mark.parametrize("mebibytes", [24, pytest.param(1100, marks=pytest.mark.long)])
+def test_on_kubernetes(space, at_home, mebibytes):
+    """A small function travels in Secrets. A large model is uploaded, and need not fit in the
+    launcher's memory."""
+    small = f"import shoal; shoal.submit(print, 'called', name='small', image={SHOAL_IMAGE!r})"
+    space.run(sys.executable, "-c", small)
+    space.env["BALLAST_MIB"] = str(mebibytes)
     spec = {
         "nodes": {"num_nodes": "2", "gpu": {"num_gpu": "1"}, "drivers": {"mem": {"size": "1Gi"}}}
     }
@@ -146,6 +152,9 @@ def test_on_kubernetes(space, at_home):
         msd_pack_id="p",
         envs={"HF_TOKEN": "hf_0123", "SHOAL_CPU_SLOTS": "1"},  # The cluster's GPUs are fakes.
     )
+    space.shoal("wait", "small")
+    assert "called" in space.log("small")
+    assert [name for name in space.objects("secrets") if "files" in name] == ["shoal-small.files-0"]
     assert list(space.objects("configmaps")) == ["kube-root-ca.crt"]
     assert "hf_0123" not in str([space.objects("elasticjobs"), space.objects("pods")])
     resource, launcher = space.objects("elasticjobs")[job], space.objects("pods")[f"{job}-launcher"]

@@ -12,6 +12,9 @@ from torch.nn import functional as F
 
 from shoal.notebook import Callback, FabricModel
 
+BALLAST = torch.arange(int(os.environ.get("BALLAST_MIB", "0")) << 17)
+"""It travels with `datasets`."""
+
 
 class Net(nn.Sequential):
     def __init__(self):
@@ -20,6 +23,7 @@ class Net(nn.Sequential):
 
 
 def datasets():
+    assert torch.equal(BALLAST, torch.arange(len(BALLAST)))
     points = torch.randn(192, 4)
     whole = torch.utils.data.TensorDataset(points, (points.sum(1) > 0).long())
     return torch.utils.data.random_split(whole, [128, 64])

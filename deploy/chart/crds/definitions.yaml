@@ -149,6 +149,9 @@ spec:
                 items:
                   type: string
                 description: ConfigMaps with such files.
+              uploadsPayload:
+                type: boolean
+                description: The launcher awaits a large function or model from Python.
               checkedEdit:
                 type: string
                 description: '`shoal apply` changes it with each edit that it has

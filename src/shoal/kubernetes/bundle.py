@@ -12,6 +12,7 @@ from shoal.errors import UsageError
 from shoal.kubernetes.names import fixture_name
 
 MAX_SIZE = 16 << 20
+"""Of the files. A function or model that is larger than this is uploaded to the launcher."""
 MAX_FILES = 5000
 
 _PART_SIZE = 700_000  # In base64 it still fits the 1 MiB of an object.
@@ -20,16 +21,11 @@ _LEFT_BEHIND = ("__pycache__", "node_modules", "shoal-output")
 
 def pack(paths: Mapping[str, str], function: bytes = b"") -> list[bytes]:
     """`paths` gives each file or folder on this machine by its place in the working folder."""
-    packed, size = io.BytesIO(), len(function)
-    if size > MAX_SIZE:
-        raise UsageError(
-            f"the function or model takes {size >> 20} MiB, and the limit on Kubernetes is "
-            f"{MAX_SIZE >> 20} MiB; with shoal.submit, build or load it inside the function"
-        )
+    packed, size = io.BytesIO(), 0
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, dereference=True) as archive:
         if function:
             entry = tarfile.TarInfo(payload.FILE)
-            entry.size = size
+            entry.size = len(function)
             archive.addfile(entry, io.BytesIO(function))
         files = (found for place, path in paths.items() for found in _walk(Path(path), Path(place)))
         for count, (path, place) in enumerate(files, start=1):

@@ -86,6 +86,7 @@ ELASTIC_SPEC = record(
     launcherResources=_about(table(QUANTITY), "The launcher's, as both request and limit."),
     bundleSecrets=_about(several(TEXT), "Secrets with the files that `shoal submit` sent."),
     bundle=_about(several(TEXT), "ConfigMaps with such files."),
+    uploadsPayload=_about(FLAG, "The launcher awaits a large function or model from Python."),
     checkedEdit=_about(TEXT, "`shoal apply` changes it with each edit that it has checked."),
 ) | _rules(
     (

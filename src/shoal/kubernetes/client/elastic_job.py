@@ -2,12 +2,15 @@
 launcher pod, which is reached through the API server."""
 
 import base64
+import errno
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from msgspec.structs import replace
 
+from shoal.client.progress import say
 from shoal.client.request.resolve import to_spec
 from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort, GetStacks, Reply, Resume, Scale
@@ -26,7 +29,7 @@ from shoal.kubernetes.client.resource import ResourceJob
 from shoal.kubernetes.elastic_job import ResourceStatus, status_of
 from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.fileserver.connection import LauncherConnection
-from shoal.kubernetes.fileserver.protocol import OUTPUT
+from shoal.kubernetes.fileserver.protocol import OUTPUT, PAYLOAD
 
 _PATIENCE = 30.0
 
@@ -86,6 +89,31 @@ class ElasticJob(ResourceJob):
         if not self._has_begun():
             raise ShoalError(f"job {self.name} has no output: {self.stored_status().message}")
         return self._fileserver, OUTPUT
+
+    def upload(self, pickled: bytes) -> None:
+        """To the launcher, which asks for no worker until it has the whole."""
+        size, said = f"{len(pickled) >> 20} MiB", ""
+        while (launcher := ResourceStatus.of(resource := self._resource()).launcher) is None or (
+            launcher.state != "running"
+        ):
+            if not (status := status_of(resource)).status.is_active:
+                raise ShoalError(f"job {self.name} cannot start: {status.message}")
+            # The operator is always a moment behind, which is no news.
+            is_news = launcher or time.time() > status.created_at + _PATIENCE
+            if is_news and status.message != said:
+                say(f"waiting to send {size} to job {self.name}: {(said := status.message)}")
+            time.sleep(self.poll_interval)
+        say(f"sending {size} to job {self.name}")
+        try:
+            with self._fileserver.open(PAYLOAD, "wb") as file:
+                file.write(pickled)
+        except OSError as error:
+            if failure := ResourceStatus.of(self._resource()).failure:
+                raise ShoalError(f"job {self.name} cannot start: {failure}") from error
+            cure = (
+                "; give a larger --storage" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            )
+            raise ShoalError(f"cannot send {size} to job {self.name}: {error}{cure}") from error
 
     def metrics(self) -> Follower:
         return Follower(lambda: self._open(f"{OUTPUT}/{writer.FILE}"))

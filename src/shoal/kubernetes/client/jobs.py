@@ -33,26 +33,31 @@ _INSTALL, _UPGRADE = f"install the operator: {_MANIFESTS}", f"upgrade it: {_MANI
 
 def submit(spec: JobSpec, payload: bytes, *, may_update: bool = False) -> Handle:
     assert spec.pods is not None
-    api, parts = Api(spec.pods.context, spec.pods.namespace), bundle.pack(spec.pods.files, payload)
+    api, is_large = Api(spec.pods.context, spec.pods.namespace), len(payload) > bundle.MAX_SIZE
+    parts = bundle.pack(spec.pods.files, b"" if is_large else payload)
     # A name of its own, so that no pod reads the values of an earlier job of this name.
     secret = f"{variables.secret_name(spec.name)}-{secrets.token_hex(4)}"
     if may_update and (old := api.get(ELASTIC_JOB, spec.name)):
         return ElasticJob(api, _update(api, old, spec, secret))
     body = elastic_job.to_resource(spec, bundle.part_names(spec.name, parts), secret)
+    body["spec"] |= {"uploadsPayload": True} if is_large else {}
     _check_storage(api, body)
     resource = _send(api, body, may_update=may_update)
+    job = ElasticJob(api, resource)
     try:
-        # An older definition drops the one field and fills in the other.
+        # An older definition drops the fields that it lacks, and fills in minWorkers.
         sent, stored = body["spec"], resource["spec"]
-        if any((field in sent) != (field in stored) for field in ("bundleSecrets", "minWorkers")):
+        if sent.keys() - stored.keys() or "minWorkers" in stored.keys() - sent.keys():
             raise UsageError(f"the cluster's operator is older than this Shoal; {_UPGRADE}")
         _store_variables(api, resource, secret, variables.private(spec.env, is_etjob=spec.is_etjob))
         for name, content in bundle.contents(spec.name, parts).items():
             _store(api, resource, name, content)
+        if is_large:
+            job.upload(payload)
     except BaseException:
         api.delete(resource)
         raise
-    return ElasticJob(api, resource)
+    return job
 
 
 def _update(api: Api, old: Object, spec: JobSpec, secret: str) -> Object:

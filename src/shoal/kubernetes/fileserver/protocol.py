@@ -6,6 +6,8 @@ from shoal.common.control.messages import Message
 
 OUTPUT = "output"
 """The folder that holds the job's output, wherever that really is."""
+PAYLOAD = "payload"
+"""A function or model that is too large to travel in Secrets."""
 BLOCK = 2 << 20
 
 

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from shoal.kubernetes.fileserver.protocol import (
     BLOCK,
     OUTPUT,
+    PAYLOAD,
     Answer,
     Entry,
     FileRequest,
@@ -23,7 +24,7 @@ _ABANDONED_AFTER = 3600
 
 
 class FileServer:
-    """All of `folder` can be read, and only the output written."""
+    """All of `folder` can be read, and only the output and the payload written."""
 
     def __init__(self, folder: Path, output: Path, capacity: int | None = None) -> None:
         """`capacity` is the size of a volume that may be a mere folder on a larger disk."""
@@ -67,7 +68,7 @@ class FileServer:
 
     def _locate(self, text: str, *, is_change: bool) -> Path:
         first, *rest = PurePosixPath(text.lstrip("/")).parts or ("",)
-        if ".." in (first, *rest) or (is_change and first != OUTPUT):
+        if ".." in (first, *rest) or (is_change and first not in (OUTPUT, PAYLOAD)):
             raise PermissionError(errno.EACCES, text)
         return (self._output if first == OUTPUT else self._folder / first).joinpath(*rest)
 

@@ -146,9 +146,10 @@ def _check_elastic_job(document: Document, spec: Object) -> None:
         containers.check_image(document, spec["image"], ("spec", "image"))
     for name in {"template", "launcherTemplate"} & spec.keys():
         containers.check_template(document, spec[name], ("spec", name), needs_image=False)
-    for name in ("bundle", "bundleSecrets"):
+    makers = {"bundle": "--sync", "bundleSecrets": "--sync", "uploadsPayload": "shoal.submit"}
+    for name, maker in makers.items():
         if name in spec:
-            raise document.error(("spec", name), f"{name} is made by --sync; leave it out")
+            raise document.error(("spec", name), f"{name} is made by {maker}; leave it out")
 
 
 def _resize(document: Document, spec: Object) -> Resize:

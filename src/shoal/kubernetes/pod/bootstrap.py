@@ -114,6 +114,10 @@ def take_edits(job: FolderJob, resource: Object) -> None:
         job.folder.write_record(replace(record, spec=spec))
 
 
+def awaits_payload(resource: Object) -> bool:
+    return bool(resource["spec"].get("uploadsPayload")) and ResourceStatus.of(resource).job is None
+
+
 def capacity(resource: Object) -> int | None:
     """In bytes, of the claim that holds the job's folder."""
     if home().is_relative_to(names.STORAGE_PATH) and not storage.is_declined(resource):
@@ -130,13 +134,15 @@ def _spec_of(resource: Object) -> JobSpec:
     else:
         spec = _resolve(options)
     launcher = names.launcher_host(spec.name, metadata["namespace"])
-    if (WORKING_DIR / payload.FILE).exists():  # The submitter does not know where Python is here.
+    has_payload = resource["spec"].get("uploadsPayload") or (WORKING_DIR / payload.FILE).exists()
+    usual_dir = WORKING_DIR if has_payload or has_files() else "."
+    if has_payload:  # The submitter does not know where Python is here.
         env = spec.env | {payload.VARIABLE: str(WORKING_DIR / payload.FILE)}
         spec = replace(spec, command=(sys.executable, *spec.command[1:]), env=env)
     return replace(
         spec,
         pods=None,
-        working_dir=str(Path(spec.working_dir or (WORKING_DIR if has_files() else ".")).absolute()),
+        working_dir=str(Path(spec.working_dir or usual_dir).absolute()),
         output_dir=spec.output_dir or f"{SCHEME}://{launcher}:{names.FILESERVER_PORT}/{OUTPUT}",
     )
 

@@ -16,6 +16,7 @@ def has_files() -> bool:
 
 
 def unpack_files() -> None:
+    WORKING_DIR.mkdir(exist_ok=True)
     if has_files():
         bundle.unpack(Path(names.BUNDLE_PATH), WORKING_DIR)
 

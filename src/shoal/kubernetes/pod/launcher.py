@@ -29,13 +29,17 @@ def run(name: str) -> None:
     job = bootstrap.set_up(status_sync)
     lines, spec = job.log(), job.folder.read_record().spec
     lines.keep_last(0)
+    output = job.folder.local_side_of(spec.output_dir or "")
+    file_server = FileServer(job.folder.path, output, bootstrap.capacity(status_sync.resource))
+    if bootstrap.awaits_payload(status_sync.resource):
+        handler = signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        server.receive_payload(job.folder, file_server)
+        signal.signal(signal.SIGTERM, handler)
     try:
         bootstrap.begin(job, status_sync.resource)
     except OSError as error:  # Its files can still be downloaded.
         print(f"shoal: cannot start the job: {error}")
     desired_state = DesiredState(job, status_sync)
-    output = job.folder.local_side_of(spec.output_dir or "")
-    file_server = FileServer(job.folder.path, output, bootstrap.capacity(status_sync.resource))
     server.serve(job, desired_state, file_server)
     status_sync.follow(job)
     for duty in (status_sync.publish, desired_state.carry_out):
