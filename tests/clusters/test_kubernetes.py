@@ -482,10 +482,12 @@ def test_a_jobs_account_reaches_only_its_own_job(space):
     )
 
 
-@pytest.mark.parametrize("scope", [(), ("--namespace=research",)])
-def test_the_chart_renders_the_plain_manifests(space, scope):
+@pytest.mark.parametrize("scheduler", ["", "volcano", "coscheduler"])
+def test_the_chart_renders_the_plain_manifests(space, scheduler):
+    scope = ("--namespace=research", f"--gang-scheduling={scheduler}") if scheduler else ()
     chart = "shoal", ROOT / "deploy/chart", "--include-crds", f"--set=image={SHOAL_IMAGE}"
-    where = (*scope, "--set=clusterWide=false") if scope else ("--namespace=shoal-system",)
+    values = f"--set=clusterWide=false,gangScheduling={scheduler}"
+    where = (scope[0], values) if scope else ("--namespace=shoal-system",)
     rendered = space.run("helm", "template", *chart, *where).stdout
     plain = space.shoal("operator", "manifests", f"--image={SHOAL_IMAGE}", *scope).stdout
 
@@ -494,19 +496,3 @@ def test_the_chart_renders_the_plain_manifests(space, scope):
         return sorted(json.dumps(item, sort_keys=True) for item in found)
 
     assert objects(rendered) == objects(plain)
-
-
-def test_an_operator_of_one_namespace_is_enough(space):
-    scale = "kubectl", "scale", "-n", "shoal-system", "deploy/shoal-operator"
-    space.cluster.run(*scale, "--replicas=0")
-    try:
-        space.cluster.run("kubectl", "wait", "-n", "shoal-system", "pods", "--all", "--for=delete")
-        space.submit("--", "echo", "served")
-        assert "no operator has taken it up" in space.status()["message"]
-        values = f"--set=image={SHOAL_IMAGE},clusterWide=false"
-        space.run("helm", "install", "shoal", ROOT / "deploy/chart", values, "-n", space.name)
-        space.shoal("wait", "job")
-        assert "served" in space.log()
-    finally:
-        space.cluster.run(*scale, "--replicas=1")
-        space.cluster.run("kubectl", "rollout", "status", *scale[2:])

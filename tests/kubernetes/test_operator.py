@@ -8,8 +8,9 @@ import pytest
 
 from shoal.kubernetes import informer, names
 from shoal.kubernetes.api import ApiError
-from shoal.kubernetes.operator import mpi, mpi_objects
+from shoal.kubernetes.operator import elastic, mpi, mpi_objects
 from shoal.kubernetes.operator.owned_objects import Memory, OwnedObjects
+from shoal.kubernetes.operator.pod_groups import GangScheduler
 
 
 def mpi_job(*, suspend=False, **pod):
@@ -52,6 +53,54 @@ def test_pods_on_the_hosts_network_resolve_the_workers_names(pod, policy):
     job = mpi_job(**pod)
     pods = mpi_objects.worker_pod(job, 0), mpi_objects.launcher_job(job)["spec"]["template"]
     assert [pod["spec"].get("dnsPolicy") for pod in pods] == [policy, policy]
+
+
+def pod_group(operator, job, *children):
+    """The spec with which it is made or patched."""
+    api = mock.Mock(**{"get.return_value": None})
+    owned_objects = OwnedObjects(api, job, list(children), Memory())
+    operator.reconcile(owned_objects, 0, GangScheduler("coscheduler"))
+    calls = (given for method, given, _ in api.method_calls if method != "get")
+    return next((given[-1]["spec"] for given in calls if given[0]["kind"] == "PodGroup"), None)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "policy", "size", "cpu"),
+    [
+        ("AtStartup", {}, 4, "1200m"),
+        ("AtStartup", {"minAvailable": 2}, 2, "600m"),
+        ("AtStartup", {"minResources": {"cpu": "9"}, "scheduleTimeoutSeconds": 5}, 4, "9"),
+        ("WaitForWorkersReady", {"minAvailable": 4}, 3, "900m"),
+    ],
+)
+def test_an_mpi_jobs_gang_is_never_larger_than_its_pods(launcher, policy, size, cpu):
+    resources = {"requests": {"cpu": 0.3}, "limits": {"cpu": 2}}
+    job = mpi_job(containers=[{"name": "main", "resources": resources}])
+    roles = job["spec"]["mpiReplicaSpecs"]
+    roles["Worker"] = roles["Worker"] | {"replicas": 3}
+    job["spec"] |= {"launcherCreationPolicy": launcher, "runPolicy": {"schedulingPolicy": policy}}
+    timeout = {key: policy[key] for key in policy.keys() & {"scheduleTimeoutSeconds"}}
+    assert pod_group(mpi, job) == {"minMember": size, "minResources": {"cpu": cpu}} | timeout
+
+
+@pytest.mark.parametrize(
+    ("spec", "kept", "size"), [({"minWorkers": 2}, None, 2), ({}, {"workers": 3}, 3), ({}, None, 1)]
+)
+def test_an_elastic_jobs_gang_follows_what_its_program_needs(spec, kept, size):
+    metadata = {"name": "job", "namespace": "lab", "uid": "1", "creationTimestamp": "2025-01-01"}
+    status = {"roster": [{"index": n, "attempt": n + 1} for n in range(3)], "kept": kept}
+    spec = {"workers": 3, "maxWorkers": 8, "storage": "0", **spec}
+    job = names.ELASTIC_JOB.make(metadata, spec=spec, status=status)
+    group = names.COSCHEDULING_GROUP.make({"name": "job"}, spec={"minMember": 3})
+    assert pod_group(elastic, job) == {"minMember": size}
+    assert pod_group(elastic, job, group) == (None if size == 3 else {"minMember": size})
+
+
+def test_a_scheduling_policy_is_not_ignored_in_silence():
+    api, job = mock.Mock(**{"get.return_value": None}), mpi_job()
+    job["spec"]["runPolicy"]["schedulingPolicy"] = {"minAvailable": 2}
+    mpi.reconcile(OwnedObjects(api, job, [], Memory()), 0)
+    assert "--gang-scheduling" in api.patch.call_args[0][1]["status"]["message"]
 
 
 def test_a_watch_outlasts_any_error(monkeypatch, caplog):

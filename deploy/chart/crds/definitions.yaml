@@ -360,7 +360,21 @@ spec:
                     type: string
                   schedulingPolicy:
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      minAvailable:
+                        type: integer
+                        minimum: 0
+                      minResources:
+                        type: object
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                      queue:
+                        type: string
+                      priorityClass:
+                        type: string
+                      scheduleTimeoutSeconds:
+                        type: integer
+                        minimum: 0
               mpiReplicaSpecs:
                 type: object
                 properties:

@@ -31,6 +31,10 @@ spec:
             - --namespace
             - {{ .Release.Namespace | quote }}
             {{- end }}
+            {{- with .Values.gangScheduling }}
+            - --gang-scheduling
+            - {{ quote . }}
+            {{- end }}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
             limits: {memory: 1Gi}

@@ -1,6 +1,7 @@
 """`shoal operator`."""
 
 import contextlib
+import re
 import signal
 import sys
 
@@ -10,6 +11,20 @@ from shoal.cli.options import DEBUG
 from shoal.cli.pod import as_a_first_process
 from shoal.client.progress import say
 from shoal.errors import ShoalError, UsageError
+
+
+def _check_scheduler(_context: object, _option: object, name: str | None) -> str | None:
+    if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
+        raise UsageError(f"--gang-scheduling {name!r} is not a scheduler's name, such as volcano")
+    return name
+
+
+_GANG_SCHEDULING = click.option(
+    "--gang-scheduling",
+    metavar="SCHEDULER",
+    callback=_check_scheduler,
+    help="Give each job a PodGroup: for volcano, or a scheduler with the coscheduling plugin.",
+)
 
 
 @click.group
@@ -29,8 +44,15 @@ def operator() -> None:
     default=None,
     help="Whether to define MPIJob.  [default: unless the current cluster has Kubeflow's]",
 )
+@_GANG_SCHEDULING
 @DEBUG
-def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool | None) -> None:
+def manifests(
+    image: str | None,
+    namespace: str | None,
+    crds: bool,
+    mpijob: bool | None,
+    gang_scheduling: str | None,
+) -> None:
     """Print the manifests that install the operator. Without --image, only the definitions.
 
     Example: shoal operator manifests --image IMAGE | kubectl apply -f -
@@ -52,7 +74,7 @@ def manifests(image: str | None, namespace: str | None, crds: bool, mpijob: bool
     else:
         home = namespace or install.USUAL_NAMESPACE
         objects += [] if namespace else [Kind("v1", "Namespace", "").make({"name": home})]
-        objects += install.deployment(image, home, is_cluster_wide=not namespace)
+        objects += install.deployment(image, home, gang_scheduling, is_cluster_wide=not namespace)
     print("---\n".join(map(to_yaml, objects)), end="")
 
 
@@ -78,8 +100,9 @@ def _is_free() -> bool:
 
 @operator.command
 @click.option("--namespace", "-n", help="Serve this one only.")
+@_GANG_SCHEDULING
 @DEBUG
-def run(namespace: str | None) -> None:
+def run(namespace: str | None, gang_scheduling: str | None) -> None:
     """Run the operator: in its pod, or here with your kubeconfig.
 
     Example: shoal operator run --namespace research
@@ -89,7 +112,7 @@ def run(namespace: str | None) -> None:
 
     as_a_first_process()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    Operator(Api(), namespace).run()
+    Operator(Api(), namespace, gang_scheduling).run()
 
 
 COMMANDS = (operator,)

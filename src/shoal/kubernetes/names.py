@@ -54,12 +54,14 @@ ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts")
 BATCH_JOB = Kind("batch/v1", "Job", "jobs")
 ROLE = Kind("rbac.authorization.k8s.io/v1", "Role", "roles")
 BINDING = Kind("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
+VOLCANO_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
+COSCHEDULING_GROUP = Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups")
 
 KINDS = {
     (kind.api_version, kind.name): kind
     for kind in (
         *(ELASTIC_JOB, MPI_JOB, POD, SERVICE, SECRET, CONFIG_MAP, CLAIM),
-        *(EVENT, ACCOUNT, BATCH_JOB, ROLE, BINDING),
+        *(EVENT, ACCOUNT, BATCH_JOB, ROLE, BINDING, VOLCANO_GROUP, COSCHEDULING_GROUP),
     )
 }
 

@@ -122,7 +122,13 @@ RUN_POLICY = record(
     ttlSecondsAfterFinished=WHOLE,
     suspend=FLAG,
     managedBy=TEXT,
-    schedulingPolicy=ANYTHING,
+    schedulingPolicy=record(
+        minAvailable=WHOLE,
+        minResources=table(QUANTITY),
+        queue=TEXT,
+        priorityClass=TEXT,
+        scheduleTimeoutSeconds=WHOLE,
+    ),
 )
 MPI_SPEC = record(
     "mpiReplicaSpecs",

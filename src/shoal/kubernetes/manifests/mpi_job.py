@@ -5,14 +5,14 @@ import re
 import shutil
 
 from shoal.common.documents.document import Document
-from shoal.common.documents.schema import ANYTHING, TEXT, WHOLE, Schema, choice, number, record
+from shoal.common.documents.schema import TEXT, WHOLE, Schema, choice, number, record
 from shoal.common.job.hosts import MAX_SLOTS
 from shoal.common.job.spec import MAX_WORKERS
 from shoal.kubernetes import names, schemas
 from shoal.kubernetes.manifests import containers
 from shoal.kubernetes.names import Object, dig
 
-_MOVED = ("cleanPodPolicy", "backoffLimit", "activeDeadlineSeconds")
+_MOVED = ("cleanPodPolicy", "backoffLimit", "activeDeadlineSeconds", "schedulingPolicy")
 _POLICY = schemas.RUN_POLICY["properties"]
 _ANY_RESTARTS = {"restartPolicy": choice("Never", "OnFailure", "Always", "ExitCode")}
 _OLD_REPLICAS = record(
@@ -22,7 +22,7 @@ _OLD = record(
     "mpiReplicaSpecs",
     **schemas.MPI_SPEC["properties"]
     | {name: _POLICY[name] for name in _MOVED}
-    | {"mainContainer": TEXT, "mpiDistribution": TEXT, "schedulingPolicy": ANYTHING}
+    | {"mainContainer": TEXT, "mpiDistribution": TEXT}
     | {"mpiReplicaSpecs": record("Launcher", Launcher=_OLD_REPLICAS, Worker=_OLD_REPLICAS)},
 )
 _OLDEST = record(
@@ -61,9 +61,6 @@ def read(document: Document, body: Object) -> Object:
     for role, replicas in spec["mpiReplicaSpecs"].items():
         place = "spec", "mpiReplicaSpecs", role, "template"
         containers.check_template(document, replicas["template"], place, needs_image=True)
-    if "schedulingPolicy" in spec.get("runPolicy", {}):
-        text = "Shoal's operator makes no PodGroup, and ignores schedulingPolicy"
-        document.warnings.append(document.at(("spec", "runPolicy", "schedulingPolicy"), text))
     _check_ranks(document, spec)
     return body
 
@@ -86,7 +83,7 @@ def as_an_elastic_job(document: Document, spec: Object, on: str) -> Object:
 
 def _converted(document: Document, body: Object) -> Object:
     spec = _from_the_oldest(body["spec"]) if "template" in body["spec"] else body["spec"]
-    moved = {name: spec[name] for name in (*_MOVED, "schedulingPolicy") if name in spec}
+    moved = {name: spec[name] for name in _MOVED if name in spec}
     spec = {name: spec[name] for name in schemas.MPI_SPEC["properties"] if name in spec}
     if moved:
         spec["runPolicy"] = moved | spec.get("runPolicy", {})

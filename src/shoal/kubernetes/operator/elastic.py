@@ -11,6 +11,7 @@ from shoal.kubernetes.elastic_job import ResourceStatus, status_of
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import elastic_objects as objects
 from shoal.kubernetes.operator.owned_objects import OwnedObjects, with_condition
+from shoal.kubernetes.operator.pod_groups import GangScheduler
 from shoal.kubernetes.pods import NO_SHOAL, PodReport, main_container, report_on
 
 _BAD_INPUT = 2
@@ -20,7 +21,9 @@ _EVENT_LIFE = 1800.0
 """Less than a cluster keeps them, so a restarted operator does not post old ones anew."""
 
 
-def reconcile(owned_objects: OwnedObjects, now: float) -> None:
+def reconcile(
+    owned_objects: OwnedObjects, now: float, scheduler: GangScheduler | None = None
+) -> None:
     job, pods = owned_objects.job, owned_objects.owned(names.POD)
     resource_status, launcher = (
         ResourceStatus.of(job),
@@ -35,7 +38,7 @@ def reconcile(owned_objects: OwnedObjects, now: float) -> None:
             owned_objects.remove(launcher)
     else:
         report = _keep_launcher(owned_objects, launcher, now)
-    reports = _keep_workers(owned_objects, resource_status, pods, now)
+    reports = _keep_workers(owned_objects, resource_status, pods, now, scheduler)
     own = msgspec.to_builtins({"launcher": report, "pods": reports, "failure": failure})
     status = status_of(job | {"status": job.get("status", {}) | own})
     owned_objects.set_status(
@@ -98,6 +101,7 @@ def _keep_workers(
     resource_status: ResourceStatus,
     pods: dict[str, Object],
     now: float,
+    scheduler: GangScheduler | None,
 ) -> list[PodReport]:
     wanted = resource_status.roster[: 2 * owned_objects.job["spec"]["maxWorkers"]]
     attempts = {worker.attempt for worker in wanted}
@@ -105,28 +109,44 @@ def _keep_workers(
     for attempt, report in reports.items():
         if attempt not in attempts:  # The job has let it go, or given it up for dead.
             owned_objects.remove(pods[report.name], gracePeriodSeconds=_GRACE_OF_THE_DISMISSED)
-            owned_objects.free_the_name(pods[report.name], now)
+        owned_objects.free_the_name(pods[report.name], now)
     earlier = {r.attempt: r for r in resource_status.pods if r.attempt in attempts and r.node}
     gone = earlier | owned_objects.memory.last_seen
     reports = {
         attempt: replace(report, state="ended") for attempt, report in gone.items()
     } | reports
     refusal = ""
+    if scheduler:
+        refusal = scheduler.keep_group(owned_objects, _gang(owned_objects.job, resource_status), {})
     for worker in (worker for worker in wanted if worker.attempt not in reports):
-        report = reports[worker.attempt] = _start(owned_objects, worker, pods, refusal)
+        report = reports[worker.attempt] = _start(owned_objects, worker, pods, refusal, scheduler)
         refusal = report.reason
     return sorted(reports.values(), key=lambda report: report.attempt)
 
 
+def _gang(job: Object, resource_status: ResourceStatus) -> list[Object]:
+    """As many pods as the job needs to train. The launcher is not one: it asks for the others."""
+    kept = resource_status.kept.workers if resource_status.kept else 1
+    size = min(max(job["spec"].get("minWorkers", 1), kept), len(resource_status.roster))
+    return [objects.worker_pod(job, WorkerRecord(0, 0))] * size
+
+
 def _start(
-    owned_objects: OwnedObjects, worker: WorkerRecord, pods: dict[str, Object], refusal: str
+    owned_objects: OwnedObjects,
+    worker: WorkerRecord,
+    pods: dict[str, Object],
+    refusal: str,
+    scheduler: GangScheduler | None,
 ) -> PodReport:
     """An attempt runs once. After one refusal, the rest of this round would get the same."""
     name = f"{owned_objects.name}-worker-{worker.index}"
     if worker.process:
         return PodReport(name, worker.attempt, "ended")
     if name not in pods and not refusal:
-        refusal = owned_objects.create(objects.worker_pod(owned_objects.job, worker))
+        pod = objects.worker_pod(owned_objects.job, worker)
+        if scheduler:
+            scheduler.enrol(pod, owned_objects.name)
+        refusal = owned_objects.create(pod)
     return PodReport(name, worker.attempt, "waiting", reason=refusal)
 
 

@@ -2,6 +2,7 @@
 
 from shoal.kubernetes import names, schemas
 from shoal.kubernetes.names import Kind, Object
+from shoal.kubernetes.operator.pod_groups import GangScheduler
 
 NAME = "shoal-operator"
 USUAL_NAMESPACE = "shoal-system"
@@ -32,10 +33,18 @@ def definitions(*, with_mpi_job: bool) -> list[Object]:
     return [schemas.elastic_job_definition(), *[schemas.mpi_job_definition()] * with_mpi_job]
 
 
-def deployment(image: str, namespace: str, *, is_cluster_wide: bool) -> list[Object]:
+def deployment(
+    image: str, namespace: str, gang_scheduler: str | None, *, is_cluster_wide: bool
+) -> list[Object]:
+    arguments = [] if is_cluster_wide else ["--namespace", namespace]
+    rights = list(_RULES)
+    if gang_scheduler:
+        arguments += ["--gang-scheduling", gang_scheduler]
+        groups = GangScheduler(gang_scheduler).kind
+        rights.append((groups.group, [groups.plural], [*_WATCH, "create", "patch", "delete"]))
     here = {"name": NAME, "namespace": namespace}
     scope, where = ("Cluster", {"name": NAME}) if is_cluster_wide else ("", here)
-    rules = [{"apiGroups": [group], "resources": r, "verbs": verbs} for group, r, verbs in _RULES]
+    rules = [{"apiGroups": [group], "resources": r, "verbs": verbs} for group, r, verbs in rights]
     return [
         names.ACCOUNT.make(here),
         Kind(_RBAC, f"{scope}Role", "").make(where, rules=rules),
@@ -45,9 +54,7 @@ def deployment(image: str, namespace: str, *, is_cluster_wide: bool) -> list[Obj
             subjects=[{"kind": names.ACCOUNT.name, **here}],
         ),
         *[_users_role()] * is_cluster_wide,
-        Kind("apps/v1", "Deployment", "").make(
-            here, spec=_replica(image, [] if is_cluster_wide else ["--namespace", namespace])
-        ),
+        Kind("apps/v1", "Deployment", "").make(here, spec=_replica(image, arguments)),
     ]
 
 

@@ -12,6 +12,7 @@ from shoal.kubernetes.informer import Informer
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import elastic, mpi
 from shoal.kubernetes.operator.owned_objects import Memory, OwnedObjects
+from shoal.kubernetes.operator.pod_groups import GangScheduler
 
 _RESYNC = 5.0
 """For what no event announces: a quota with room again, or a time that has passed."""
@@ -20,8 +21,9 @@ _log = logging.getLogger(__name__)
 
 
 class Operator:
-    def __init__(self, api: Api, namespace: str | None) -> None:
+    def __init__(self, api: Api, namespace: str | None, gang_scheduler: str | None) -> None:
         self._api = api
+        self._scheduler = GangScheduler(gang_scheduler) if gang_scheduler else None
         self._due: set[str] = set()
         self._news = threading.Condition()
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
@@ -30,9 +32,10 @@ class Operator:
             Informer(api, kind, namespace, self._on_change)
             for kind in (names.ELASTIC_JOB, names.MPI_JOB)
         ]
+        groups = [self._scheduler.kind] if self._scheduler else []
         self._children = [
             Informer(api, kind, namespace, self._on_change, label_selector=names.OWNER_LABEL)
-            for kind in (names.POD, names.BATCH_JOB)
+            for kind in (names.POD, names.BATCH_JOB, *groups)
         ]
 
     def run(self) -> None:
@@ -74,13 +77,13 @@ class Operator:
             owned_objects = OwnedObjects(self._api, job, own, self._memories[metadata["uid"]])
             try:
                 if job["kind"] == names.ELASTIC_JOB.name:
-                    elastic.reconcile(owned_objects, time.time())
+                    elastic.reconcile(owned_objects, time.time(), self._scheduler)
                     continue
                 if not is_checked:
                     self._check_who_serves_mpi_jobs()
                     is_checked = True
                 if self._serves_mpi_jobs:
-                    mpi.reconcile(owned_objects, time.time())
+                    mpi.reconcile(owned_objects, time.time(), self._scheduler)
             except ShoalError as error:
                 owned_objects.complain(str(error))
             except Exception as error:  # One job's malformed template must not stop the others.

@@ -8,22 +8,29 @@ from shoal.kubernetes.elastic_job import seconds
 from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.operator import mpi_objects as objects
 from shoal.kubernetes.operator.owned_objects import OwnedObjects, timestamp, with_condition
+from shoal.kubernetes.operator.pod_groups import GangScheduler
 from shoal.kubernetes.pods import report_on
 
 _THIS_OPERATOR = "kubeflow.org/mpi-operator"
 _HEAD_START = 15.0
 """For the workers, if the job does not say: an mpirun that comes before them fails."""
 _COUNTED = {"Running": "active", "Succeeded": "succeeded", "Failed": "failed"}
+_NO_GANGS = "its schedulingPolicy has no effect, as the operator runs without --gang-scheduling"
 
 
-def reconcile(owned_objects: OwnedObjects, now: float) -> None:
+def reconcile(
+    owned_objects: OwnedObjects, now: float, scheduler: GangScheduler | None = None
+) -> None:
     if dig(owned_objects.job, "spec", "runPolicy", "managedBy") in (None, _THIS_OPERATOR):
-        _Round(owned_objects, now).run()
+        _Round(owned_objects, now, scheduler).run()
 
 
 class _Round:
-    def __init__(self, owned_objects: OwnedObjects, now: float) -> None:
+    def __init__(
+        self, owned_objects: OwnedObjects, now: float, scheduler: GangScheduler | None
+    ) -> None:
         self._owned_objects, self._job, self._now = owned_objects, owned_objects.job, now
+        self._scheduler = scheduler
         self._policy = self._job["spec"].get("runPolicy", {})
         self._status = self._job.get("status", {})
         self._conditions: list[Object] = self._status.get("conditions", [])
@@ -40,6 +47,8 @@ class _Round:
         ]
 
     def run(self) -> None:
+        for pod in self._workers.values():
+            self._owned_objects.free_the_name(pod, self._now)
         if "completionTime" in self._status:
             self._clean_up()
             return
@@ -58,11 +67,12 @@ class _Round:
             self._notice_running(is_suspended)
         counts = self._counts()
         reasons = (f"{r.name}: {r.reason}" for r in map(report_on, self._pods.values()) if r.reason)
+        is_ignored = self._policy.get("schedulingPolicy") and not self._scheduler
         holding = [c["type"] for c in self._conditions if c["status"] == "True"]
         self._owned_objects.set_status(
             conditions=self._conditions,
             phase=holding[-1],
-            message=refusal or next(reasons, ""),
+            message=refusal or next(reasons, _NO_GANGS if is_ignored else ""),
             replicaStatuses=counts,
             replicas=counts["Worker"]["active"],
             selector=names.selector(objects.labels(self._job, "worker")),
@@ -102,18 +112,35 @@ class _Round:
                 owned_objects.remove(self._launcher)  # A Job that has started keeps its template.
             else:
                 owned_objects.patch(self._launcher, {"spec": {"suspend": is_suspended}})
+        if why := self._keep_group(is_needed=not is_suspended):
+            return why
         for index, name in enumerate(() if is_suspended else self._wanted):
-            if name not in self._workers and (
-                why := owned_objects.create(objects.worker_pod(job, index))
-            ):
-                return why
+            if name not in self._workers:
+                self._enrol(pod := objects.worker_pod(job, index))
+                if why := owned_objects.create(pod):
+                    return why
         policy, since = job["spec"].get("launcherCreationPolicy"), self._status.get("startTime")
         is_early = not is_suspended and (not since or self._now < seconds(since) + _HEAD_START)
-        waits = policy == "WaitForWorkersReady" or (policy is None and is_early)
+        waits = policy == "WaitForWorkersReady" or (
+            policy is None and is_early and not self._scheduler
+        )
         are_ready = all(_is_ready(self._workers.get(name)) for name in self._wanted)
         if self._launcher or (waits and not are_ready) or self._has_ended_meanwhile():
             return ""
-        return owned_objects.create(objects.launcher_job(job))
+        launcher = objects.launcher_job(job)
+        self._enrol(launcher["spec"]["template"])
+        return owned_objects.create(launcher)
+
+    def _enrol(self, pod: Object) -> None:
+        if self._scheduler:
+            self._scheduler.enrol(pod, self._owned_objects.name)
+
+    def _keep_group(self, *, is_needed: bool) -> str:
+        if self._scheduler is None:
+            return ""
+        policy = self._policy.get("schedulingPolicy", {})
+        members = objects.gang(self._job)[: policy.get("minAvailable") or None] if is_needed else []
+        return self._scheduler.keep_group(self._owned_objects, members, policy)
 
     def _has_ended_meanwhile(self) -> bool:
         """The watch may lag, and a launcher must never run again for that."""
@@ -135,6 +162,7 @@ class _Round:
 
     def _clean_up(self) -> None:
         policy, owned_objects = self._policy.get("cleanPodPolicy", "None"), self._owned_objects
+        self._keep_group(is_needed=False)
         for pod in self._workers.values():
             is_live = pod["status"]["phase"] in ("Pending", "Running")
             if policy == "All" or (policy == "Running" and is_live):

@@ -107,6 +107,13 @@ def launcher_job(job: Object) -> Object:
     )
 
 
+def gang(job: Object) -> list[Object]:
+    """A launcher that is made once the workers are ready cannot be what they wait for."""
+    workers = [worker_pod(job, 0)] * worker_count(job) if worker_count(job) else []
+    comes_later = workers and job["spec"].get("launcherCreationPolicy") == "WaitForWorkersReady"
+    return workers if comes_later else [launcher_job(job)["spec"]["template"], *workers]
+
+
 def is_outdated(launcher: Object, job: Object) -> bool:
     """Kueue writes node selectors, tolerations and labels into the templates as it admits a job."""
     made_from = dig(launcher, "metadata", "annotations", names.TEMPLATE_ANNOTATION)
