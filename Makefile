@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 # Jobs start many interpreters, and each would compile Shoal anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-frameworks test-pretrained test-clusters test-long test-wheel tools chaos simulate demo lint bench crds
+.PHONY: test test-frameworks test-pretrained test-clusters test-long test-image test-wheel tools chaos simulate demo lint bench crds
 
 # More processes than cores fill the time in which a test waits for a timeout.
 test: .venv/.dev
@@ -30,6 +30,9 @@ test-long: tools .tools/apptainer/bin/apptainer
 	$(BIN)/pytest -q -m long tests/clusters
 
 tools: .venv/.dev .tools/seaweedfs/bin/weed .tools/.debian .tools/.kubernetes
+
+test-image:
+	tests/image.sh
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/wheel.sh
