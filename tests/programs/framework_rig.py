@@ -42,7 +42,11 @@ def finish(model, **facts):
         line = {"event": "finish", "leader": True, "facts": facts}
         (rig.SCRATCH / "trace").write_text(json.dumps(line) + "\n")
     else:
-        rig.finish(model, facts=facts)
+        rig.finish(weights_of(model), facts=facts)
+
+
+def weights_of(model):
+    return model.state_dict() if IS_STOCK else rig.run.full_state_dict(model)
 
 
 def _wait_for_the_size(calls, reach_boundary=Calls.reach_boundary):

@@ -166,7 +166,7 @@ before = trainer.validate(model, data) if EXTRAS else None
 trainer.fit(model, data, ckpt_path=START_FROM)
 rig.point("trained")
 last = {name: value.item() for name, value in trainer.callback_metrics.items()}
-weights = rig.rig.digest(model)
+weights = rig.rig.digest(rig.weights_of(model))
 rig.finish(
     model,
     before=before,

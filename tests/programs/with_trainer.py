@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 WORDS = [f"w{n}" for n in range(20)]
 DROPOUT = rig.OPTIONS.pop("dropout", 0.1)
 START_FROM = rig.OPTIONS.pop("start_from", None)
+WITH_LORA = rig.OPTIONS.pop("lora", False)
 draw = random.Random(0)
 
 
@@ -93,11 +94,14 @@ def sft():
 
 
 def dpo():
+    from peft import LoraConfig, get_peft_model
     from trl import DPOConfig, DPOTrainer
 
     args, (model, tokenizer) = arguments(DPOConfig, max_steps=8), language_model()
     columns = {"prompt": texts(40, " "), "chosen": texts(40, " "), "rejected": texts(40, " ")}
     data, reference = datasets.Dataset.from_dict(columns), language_model()[0]
+    if WITH_LORA:  # The reference is then the model itself, with its adapter turned off.
+        model, reference = get_peft_model(model, LoraConfig(r=4, fan_in_fan_out=True)), None
     return DPOTrainer(
         model,
         reference,

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.distributed.topic import Following
 from shoal.training import start
 from shoal.training.adapters.carried import CarriedState
+from shoal.training.adapters.sharding.model import ShardedModel
 from shoal.training.core.draws import Draws
 from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
@@ -41,6 +42,9 @@ class Adapter:
         """It lags behind `run.is_leader` until the framework has been told."""
         self.devices: int | None = None
         """The virtual ones, once the job has settled them."""
+        self.shards = run._manager.shards.size
+        self.sharded: ShardedModel | None = None
+        """The latest trainer's model, if the job has `--shards`."""
         self._manager, self._job = run._manager, run._job
         self._take_over: Callable[[], None] = lambda: None
         self._is_alone = self._is_in_a_call = self._has_trained = False
@@ -91,6 +95,29 @@ class Adapter:
         """The script may want the memory of its last trainer back."""
         self._job.state.remove(self._tracked)
         self._tracked, self._job.state.framework, self._take_over = [], None, lambda: None
+        self._replace_the_sharded(None)
+
+    # Shards.
+
+    def shard(self, model: nn.Module) -> None:
+        """Before each call that uses it. With one shard, it stays as it is."""
+        if self.shards > 1:
+            found = ShardedModel.find(model)
+            self._replace_the_sharded(
+                found or ShardedModel(self.run, model, lambda: self.rank == 0)
+            )
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """For one batch, which only this process has."""
+        with self.alone(), self.sharded.computing() if self.sharded else contextlib.nullcontext():
+            yield
+
+    def _replace_the_sharded(self, new: ShardedModel | None) -> None:
+        units = self.calls.sharding.units
+        known = [unit for model in (self.sharded, new) if model for unit in model.units]
+        units[:] = [unit for unit in units if unit not in known] + (new.units if new else [])
+        self.sharded = new
 
     # The leader.
 
@@ -101,16 +128,20 @@ class Adapter:
             with self.alone():
                 take_over()
 
-    def from_leader(self, work: str, make: Callable[[], Any] = lambda: None) -> Any:
+    def from_leader(
+        self, work: str, make: Callable[[], Any] = lambda: None, *, with_shards: bool = False
+    ) -> Any:
         """Every replica gets what `make` returns on the leader. If that dies first, its successor
-        runs `make` too. A replica that is not with the others runs it by itself."""
+        runs `make` too. A replica that is not with the others runs it by itself, and
+        `with_shards` so do the other processes of the leader's."""
         manager = self._manager
         if self._is_alone or manager.departed or not manager.holds_state:
             return make()
         while True:
             self.notice_the_leader()
             with self.alone():
-                offer = Encoded.of(make(), "the leader's value") if manager.leads else None
+                value = make() if manager.leads or (with_shards and manager.rank == 0) else None
+                offer = Encoded.of(value, "the leader's value") if manager.leads else None
             with contextlib.suppress(RedoError):
                 topic, kinds = Following(self._job.progress.step, work), (Encoded | None, Encoded)
                 answer = manager.run_round(topic, offer, operator.itemgetter(0), kinds)
@@ -118,8 +149,8 @@ class Adapter:
                 return answer.decode(self.run.device)
 
     def change_files(self, work: str, make: Callable[[], Any]) -> Any:
-        """As `from_leader`. `shoal verify` leaves the framework's own checkpoints as they are."""
-        return None if is_a_rerun() else self.from_leader(work, make)
+        """As `from_leader`, with shards. `shoal verify` leaves a framework's checkpoints alone."""
+        return None if is_a_rerun() else self.from_leader(work, make, with_shards=True)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -200,7 +231,7 @@ class Adapter:
         assert driver is not None
         while True:
             while micro_batch := driver.next_micro_batch():
-                with self.alone(), current.attempt.collecting():
+                with current.attempt.collecting(), self.computing():
                     loss, weight, record = compute(micro_batch)
                 tally = current.attempt.tally
                 tally.records.append(record)

@@ -29,6 +29,12 @@ def depends_on_the_rank(hook: Callable[..., Any]) -> bool:
     return any(_RANK.search(name) for code in codes for name in code.co_names + code.co_freevars)
 
 
+def names(method: Callable[..., Any], name: str) -> bool:
+    """Whether its code has such an attribute or global."""
+    code = _code_of(method)
+    return code is not None and name in code.co_names
+
+
 def calls_its_parent(method: Callable[..., Any]) -> bool:
     code = _code_of(method)
     return code is not None and not {"super", "Trainer"}.isdisjoint(code.co_names)

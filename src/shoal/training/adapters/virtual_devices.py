@@ -27,7 +27,7 @@ class VirtualDevices:
     def __init__(self, adapter: Adapter, given: int | None, cure: str) -> None:
         """`cure` is how a script gives the number, with {} in its place."""
         self._adapter, self._cure = adapter, cure
-        self._processes = adapter.run._forecast[1]
+        self._processes = adapter.run._forecast[1] * adapter.shards
         self._gpus = torch.accelerator.device_count() if adapter.run.device.type != "cpu" else 0
         self._count = self._settle(
             None if given is None else check_count("virtual_devices", given, 1)
@@ -59,11 +59,12 @@ class VirtualDevices:
             self._adapter.run._note(f"the global batch is {product}")
 
     def check_size(self, micro_batches: int) -> None:
-        size, before = self._adapter.run.world_size, self._size
+        size, before = self._adapter.run.world_size * self._adapter.shards, self._size
         self._size = size
         if self._adapter.leads and before != size > micro_batches:
+            kind = "replicas" if self._adapter.shards == 1 else "processes"
             self._adapter.run._note(
-                f"only {micro_batches} of the {size} replicas have work; to use more, raise "
+                f"only {micro_batches} of the {size} {kind} have work; to use more, raise "
                 "virtual_devices or the gradient accumulation, and lower the batch size to match"
             )
 

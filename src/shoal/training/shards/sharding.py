@@ -88,7 +88,8 @@ class Sharding:
         scalars = {t for t in whole if isinstance(t, nn.Parameter) and not t.ndim}
         ignored = scalars | set(options.get("ignored_params") or ())
         options = options | {"mesh": mesh, "ignored_params": ignored}
-        fully_shard(modules if len(modules) > 1 else modules[0], **options)  # type: ignore[arg-type]
+        target: Any = modules if len(modules) > 1 else modules[0]
+        fully_shard(target, **options)
         self.units.append(Unit(modules, number, self.shards))
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ They share out the batches' steps. Lightning's own loop then runs on every repli
 gathered records. Where that could differ from a run in order, each computes all the batches.
 """
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -13,6 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from shoal.common.control.progress_page import Activity
+from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.effects import find_contested
 from shoal.training.adapters.lightning.batches import Batches, Record
 from shoal.training.adapters.lightning.library import (
@@ -38,8 +40,11 @@ def adapt(trainer: Any) -> None:
     trainer.predict_loop.__class__ = _Prediction
 
 
-def replay_or(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return args[0].replay() if args and isinstance(args[0], _Gathered) else step(*args, **kwargs)
+def replay_or(adapter: Adapter, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], _Gathered):
+        return args[0].replay()
+    with adapter.sharded.computing() if adapter.sharded else contextlib.nullcontext():
+        return step(*args, **kwargs)
 
 
 class _SharedOut:

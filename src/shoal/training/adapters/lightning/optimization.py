@@ -82,6 +82,11 @@ class StepBatches(StepFetcher):
                 plugin.backward(
                     plugin.pre_backward(result.closure_loss, module), module, trainer.optimizers[0]
                 )
+            elif trainer.strategy._adapter.sharded:
+                raise UsageError(
+                    "training_step returned None, and with --shards the replica's other processes "
+                    "need this one's backward pass; return the loss times 0"
+                )
         is_shown = self._keeps_outputs and device == 0
         record |= {"loss": result.loss, "output": result.extra if is_shown else {}}
         return Contribution(result.loss, 1 / divisor, record)

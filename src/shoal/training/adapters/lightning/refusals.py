@@ -8,6 +8,7 @@ import torch
 from shoal.errors import UsageError
 from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.lightning.library import pl
+from shoal.training.adapters.sharding.refusals import check_step, compiled
 
 _CALLBACKS = {
     "BatchSizeFinder": "would let a device's free memory choose the global batch",
@@ -35,6 +36,17 @@ def check(trainer: Any, adapter: Adapter) -> None:
         )
     if trainer.state.fn == "fit":
         _check_training(trainer, trainer.lightning_module)
+
+
+def check_sharding(module: Any, adapter: Adapter) -> None:
+    if module._compiler_ctx and adapter.calls.is_deterministic:
+        raise compiled(type(module).__name__)
+    if any(isinstance(each, pl.callbacks.WeightAveraging) for each in module.trainer.callbacks):
+        raise UsageError(
+            "WeightAveraging keeps a whole copy of the model; leave it out, or leave --shards out"
+        )
+    check_step(module.training_step)
+    check_step(module.backward)
 
 
 def check_optimizer(optimizers: list[Any]) -> None:

@@ -15,10 +15,11 @@ from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.lightning import evaluation, fit, refusals
 from shoal.training.adapters.lightning.library import OTHER, SingleDeviceStrategy, call, pl
 from shoal.training.adapters.lightning.reporting import Reporting
+from shoal.training.adapters.sharding.model import ShardedModel
 from shoal.training.adapters.virtual_devices import PerDevice, VirtualDevices
 from shoal.training.data import seeding
 from shoal.training.data.inputs import check_count
-from shoal.training.patching import around
+from shoal.training.patching import around, replaced
 
 _CURE = "ShoalStrategy(virtual_devices={})"
 _CHOSEN_SEEDS = range(2**32)
@@ -101,7 +102,7 @@ class ShoalStrategy(SingleDeviceStrategy):
         trainer._signal_connector.register_signal_handlers = lambda: None
         plugin = self.precision_plugin
         plugin.clip_grad_by_norm = lambda optimizer, norm: clipping.clip_grad_norm_(
-            plugin.main_params(optimizer), norm
+            plugin.main_params(optimizer), norm, self._adapter.calls.sharding.join_rows
         )
 
     def _prepare_data(self, trainer: Any) -> None:
@@ -115,6 +116,29 @@ class ShoalStrategy(SingleDeviceStrategy):
                 with self._adapter.alone():
                     set_up.once(self._adapter.run, name, work, per_host=owner.prepare_data_per_node)
 
+    def model_to_device(self) -> None:
+        """Lightning makes the optimizer only afterwards."""
+        if self._adapter.shards == 1:
+            super().model_to_device()
+            return
+        refusals.check_sharding(self.lightning_module, self._adapter)
+        self._adapter.shard(self.lightning_module)
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        if sharded := self._adapter.sharded:
+            sharded.prepare(self.optimizers[0])
+
+    def teardown(self) -> None:
+        """Shards stay on their devices."""
+        module = self.lightning_module
+        with (
+            replaced(module, cpu=lambda: module)
+            if self._adapter.sharded
+            else contextlib.nullcontext()
+        ):
+            super().teardown()
+
     def process_dataloader(self, dataloader: Any) -> Any:
         """Evaluation sees every batch, as on one device."""
         is_training = self.lightning_module.trainer.training
@@ -123,13 +147,13 @@ class ShoalStrategy(SingleDeviceStrategy):
     # Steps that another replica may have computed.
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return evaluation.replay_or(super().validation_step, *args, **kwargs)
+        return evaluation.replay_or(self._adapter, super().validation_step, *args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return evaluation.replay_or(super().test_step, *args, **kwargs)
+        return evaluation.replay_or(self._adapter, super().test_step, *args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return evaluation.replay_or(super().predict_step, *args, **kwargs)
+        return evaluation.replay_or(self._adapter, super().predict_step, *args, **kwargs)
 
     # Collectives. Outside a batch, every replica has all the batches' results already.
 
@@ -157,10 +181,13 @@ class ShoalStrategy(SingleDeviceStrategy):
                 "global batch, use step.backward_global on Shoal's loop"
             )
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._adapter.change_files(
-            "saving", functools.partial(super().save_checkpoint, *args, **kwargs)
-        )
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        real, sharded = super().save_checkpoint, ShardedModel.find(self.lightning_module)
+
+        def save() -> None:
+            real(sharded.gather(checkpoint) if sharded else checkpoint, *args, **kwargs)
+
+        self._adapter.change_files("saving", save)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         self._adapter.change_files(

@@ -31,6 +31,8 @@ def evaluate(
     metric_key_prefix: str = "eval",
 ) -> Any:
     adapter, trainer = adapted.adapter, adapted.trainer
+    if not adapter.driver:
+        adapted.shard()
     only_loss = prediction_loss_only
     only_loss = trainer.args.prediction_loss_only if only_loss is None else only_loss
     step, preprocess = trainer.prediction_step, trainer.preprocess_logits_for_metrics
@@ -40,7 +42,7 @@ def evaluate(
         main, size = getattr(trainer.model, "main_input_name", "input_ids"), find_batch_size(inputs)
         wanted = list(inputs) if trainer.args.batch_eval_metrics else [main]
         kept = {k: inputs[k] for k in wanted if "inputs" in trainer.args.include_for_metrics}
-        with adapter.alone(), adapted.recording() as record:
+        with adapter.computing(), adapted.recording() as record:
             loss, logits, labels = step(trainer.model, inputs, only_loss, ignore_keys=ignore_keys)
             if preprocess and logits is not None:
                 logits = preprocess(logits, labels)

@@ -79,11 +79,14 @@ class TrainingLoop:
         trainer, handler = self._trainer, self._trainer.callback_handler
         if trainer._created_lr_scheduler:
             trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
+        self._adapted.shard()
         is_given = trainer.optimizer is not None
         trainer.create_optimizer()
         if getattr(trainer.optimizer, "_is_accelerate_prepared", False):
             trainer.optimizer = trainer.optimizer.optimizer
         optimizer = self._optimizer = trainer.optimizer
+        if self._adapter.sharded:
+            self._adapter.sharded.prepare(optimizer)
         if not is_given and trainer.args.device.type == "cpu" and optimizer.defaults.get("fused"):
             fuse_whole_rows_only(optimizer)
         trainer.create_scheduler(num_training_steps=steps)
@@ -174,7 +177,9 @@ class TrainingLoop:
 
     def _clip(self, parameters: Any, max_norm: float) -> torch.Tensor:
         self._trainer.accelerator.unscale_gradients()
-        return clipping.clip_grad_norm_(parameters, max_norm)
+        return clipping.clip_grad_norm_(
+            parameters, max_norm, self._adapter.calls.sharding.join_rows
+        )
 
     def _follow_up(self, norm: Any, rate: float, epoch: int, event: str) -> None:
         """Logs, evaluates and saves, as the leader's callbacks ask."""
@@ -209,8 +214,11 @@ class TrainingLoop:
             best: str | None = self._trainer.state.best_model_checkpoint
             return best
 
-        self._trainer.store_flos()
-        self._trainer.state.best_model_checkpoint = self._adapter.change_files("saving", save)
+        trainer, sharded = self._trainer, self._adapter.sharded
+        optimizer = None if trainer.args.save_only_model else self._optimizer
+        trainer.store_flos()
+        whole = sharded.on_the_leader(save, optimizer) if sharded else save
+        trainer.state.best_model_checkpoint = self._adapter.change_files("saving", whole)
 
     def _emit(self, event: str) -> None:
         trainer = self._trainer
@@ -248,7 +256,11 @@ class TrainingLoop:
             for restored in (c for c in handler.callbacks if c not in originals):
                 twin = next(c for c in originals if type(c) is type(restored))
                 vars(twin).update(vars(restored))
-        trainer._load_optimizer_and_scheduler(path)
+        # Trainer would put all the moments on the device, of which a shard takes only its own rows.
+        with replaced(
+            torch, load=_onto_the_cpu(torch.load) if self._adapter.sharded else torch.load
+        ):
+            trainer._load_optimizer_and_scheduler(path)
         trainer._load_scaler(path)
         trainer.control.should_training_stop = False
         self._zero_the_totals()
@@ -268,3 +280,7 @@ class TrainingLoop:
                 f"load_best_model_at_end needs {folder}, which the last leader's host lacks; give "
                 "an output_dir that all hosts share, and save at every evaluation"
             )
+
+
+def _onto_the_cpu(load: Any) -> Any:
+    return lambda path, **options: load(path, **options | {"map_location": "cpu"})

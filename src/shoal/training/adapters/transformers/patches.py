@@ -17,6 +17,7 @@ from shoal.common.spawn import hooks
 from shoal.errors import UsageError
 from shoal.training.adapters import set_up
 from shoal.training.adapters.adapter import Adapter
+from shoal.training.adapters.sharding.model import ShardedModel
 from shoal.training.adapters.transformers import refusals
 from shoal.training.adapters.virtual_devices import VirtualDevices
 from shoal.training.data.inputs import check_count
@@ -113,6 +114,8 @@ def _patch_trainer(kind: type, it: _Installation) -> None:
     from shoal.training.adapters.transformers.trainer import AdaptedTrainer
 
     adapter = it.adapter
+    if adapter.shards > 1:
+        _patch_for_shards(kind, adapter)
 
     @around(kind, "__init__")
     def __init__(real: _Real, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -154,6 +157,22 @@ def _patch_trainer(kind: type, it: _Installation) -> None:
     @around(kind, "log")
     def log(real: _Real, trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         adapted(trainer).log(logs, lambda values: real(trainer, values, *args, **kwargs))
+
+
+def _patch_for_shards(kind: type, adapter: Adapter) -> None:
+    from transformers import generation, trainer
+
+    # It would group and clip the parameters in another way if some of them stay whole.
+    vars(trainer)["has_mixed_dtensor"] = lambda _: False
+    # So that a process goes on with `generate` until its replica's others have finished.
+    vars(generation.utils)["_get_torch_distributed_world_size"] = lambda: adapter.shards
+    around(kind, "_move_model_to_device")(lambda *_: None)  # Sharding does, block by block.
+
+    @around(kind, "save_model")
+    def save_model(real: _Real, self: Any, *args: Any, **kwargs: Any) -> None:
+        sharded = ShardedModel.find(self.model)
+        with adapter.alone():
+            (sharded.on_the_leader(real) if sharded else real)(self, *args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import torch
 
 from shoal.errors import UsageError
 from shoal.training.adapters.inspection import calls_its_parent
+from shoal.training.adapters.sharding.refusals import check_step, compiled
 
 _SPLITS = "splits the model or the optimizer over a fixed group of processes"
 _ARGUMENTS = {
@@ -16,6 +17,11 @@ _ARGUMENTS = {
     "enable_jit_checkpoint": "takes the signal on which Shoal lets a worker leave",
     "save_on_each_node": "needs a fixed set of nodes, and only the leader saves",
     "ignore_data_skip": "would repeat samples, which a job on Shoal never does",
+}
+_WITH_SHARDS = {
+    "bf16_full_eval": "would convert weights that are sharded",
+    "fp16_full_eval": "would convert weights that are sharded",
+    "sync_ref_model": "would copy sharded weights into a model that is whole",
 }
 _FUSED_WITH_BACKWARD = ("lomo", "_layerwise")
 
@@ -69,6 +75,29 @@ def check_trainer(trainer: Any, trial: Any) -> None:
         raise UsageError(
             "hyperparameter_search would choose anew in each replica; run a job for each trial"
         )
+
+
+def check_sharding(trainer: Any, *, is_strict: bool) -> None:
+    args = trainer.args
+    for name, reason in _WITH_SHARDS.items():
+        if getattr(args, name, None):
+            raise UsageError(f"{name} {reason}; leave it out, or leave --shards out")
+    if getattr(args, "precompute_ref_log_probs", False) and trainer.ref_model is None:
+        raise UsageError(
+            "precompute_ref_log_probs would run the sharded model in one process at a time; leave "
+            "it out, or give a ref_model"
+        )
+    if args.torch_compile and is_strict:
+        raise compiled("with torch_compile, the model")
+    for config in (getattr(part, "config", None) for part in trainer.model.modules()):
+        for name, value in getattr(config, "__dict__", {}).items():
+            if name.endswith("layerdrop") and value:
+                raise UsageError(
+                    f"{name} skips other layers in each process, and all must gather the same "
+                    "ones; set it to 0, or leave --shards out"
+                )
+    check_step(trainer.training_step)
+    check_step(trainer.compute_loss)
 
 
 def _own_loop(kind: type, method: str) -> UsageError:

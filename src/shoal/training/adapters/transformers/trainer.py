@@ -10,6 +10,7 @@ from transformers.trainer_utils import seed_worker
 
 from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.effects import Effects, of_another_device
+from shoal.training.adapters.transformers import refusals
 from shoal.training.adapters.transformers.reporting import Reporting
 from shoal.training.adapters.virtual_devices import VirtualDevices, data_of
 from shoal.training.data.inputs import Data
@@ -33,6 +34,11 @@ class AdaptedTrainer:
         self.start_from: Any = None
         self._effects = Effects([trainer], self.own)
         self._logs: list[dict[str, Any]] | None = None
+
+    def shard(self) -> None:
+        if self.adapter.shards > 1:
+            refusals.check_sharding(self.trainer, is_strict=self.adapter.calls.is_deterministic)
+            self.adapter.shard(self.trainer.model)
 
     def log(self, logs: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
         if self._logs is None:
