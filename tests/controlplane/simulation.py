@@ -32,26 +32,26 @@ from shoal.controlplane.membership.core import Membership
 @dataclass(eq=False)
 class Process:
     launch: int
-    replica_status: ReplicaStatus | None = None
+    status: ReplicaStatus | None = None
     step: int | None = None
     """None until it holds the job's state."""
     assignment: Assignment | None = None
     group: "Group | None" = None
     exit: Exit | None = None
-    progress_report: ProgressReport = field(default_factory=lambda: ProgressReport(rounds=1))
+    progress: ProgressReport = field(default_factory=lambda: ProgressReport(rounds=1))
     is_asleep: bool = False
 
     def say(self, **changes):
-        self.replica_status = replace(self.replica_status or ReplicaStatus(), **changes)
+        self.status = replace(self.status or ReplicaStatus(), **changes)
 
     def wants_to_meet(self):
-        new, replica_status = self.assignment, self.replica_status
-        waits = replica_status and replica_status.phase in (
+        new, status = self.assignment, self.status
+        waits = status and status.phase in (
             Phase.READY,
             Phase.STALLED,
             Phase.TRAINING,
         )
-        return waits and new and new.rank is not None and new.generation > replica_status.generation
+        return waits and new and new.rank is not None and new.generation > status.generation
 
 
 @dataclass(eq=False)
@@ -141,9 +141,7 @@ class World:
     def _report(self, agent):
         agent.reports += 1
         replicas = tuple(
-            ReplicaReport(
-                p.launch, p.replica_status, replace(p.progress_report, step=p.step or 0), p.exit
-            )
+            ReplicaReport(p.launch, p.status, replace(p.progress, step=p.step or 0), p.exit)
             if (p := agent.processes.get(slot))
             else ReplicaReport()
             for slot in range(self.spec.procs_per_worker)
@@ -206,9 +204,9 @@ class World:
     # Replicas.
 
     def _advance(self, process):
-        if process.replica_status is None:
+        if process.status is None:
             process.say(port=process.launch)
-        elif process.replica_status.phase is Phase.STARTING:
+        elif process.status.phase is Phase.STARTING:
             process.say(phase=Phase.READY)
         elif process.group and self._is_broken(process):
             process.group = None
@@ -222,7 +220,7 @@ class World:
             self._lead(process.group)
 
     def _is_broken(self, process):
-        void = process.assignment and process.replica_status.generation in process.assignment.void
+        void = process.assignment and process.status.generation in process.assignment.void
         return void or any(other.exit for other in process.group.members)
 
     def _meet(self, new):
@@ -271,6 +269,6 @@ class World:
             for p in group.members:
                 p.step += 1
 
-    def _depart(self, process, **replica_status):
-        process.say(phase=Phase.GONE, **replica_status)
+    def _depart(self, process, **status):
+        process.say(phase=Phase.GONE, **status)
         process.exit = Exit(75)

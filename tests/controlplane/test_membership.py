@@ -229,8 +229,8 @@ def test_a_stall_is_told_once_with_who_is_waited_for():
     world = make_world(0, workers=2)
     run_until(world, lambda: world.furthest > 5)
     healthy, sleeper = world.processes()
-    healthy.progress_report = ProgressReport(rounds=1, pace=9.0, waits=True)
-    sleeper.progress_report = ProgressReport(rounds=1, pace=1.0, activity="loading data")
+    healthy.progress = ProgressReport(rounds=1, pace=9.0, waits=True)
+    sleeper.progress = ProgressReport(rounds=1, pace=1.0, activity="loading data")
     sleeper.is_asleep, began = True, world.now
     run_until(world, lambda: world.now > began + 59.5)
     cause = "waiting for worker-1 (loading data)"

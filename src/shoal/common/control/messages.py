@@ -245,9 +245,9 @@ class Traits(Struct, frozen=True, omit_defaults=True):
 
 class ReplicaReport(Struct, frozen=True):
     launch: int = 0
-    replica_status: ReplicaStatus | None = None
+    status: ReplicaStatus | None = None
     """None until the program calls `shoal.join`."""
-    progress_report: ProgressReport = ProgressReport()
+    progress: ProgressReport = ProgressReport()
     exit: Exit | None = None
     traits: Traits = Traits()
 

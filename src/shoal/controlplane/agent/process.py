@@ -95,12 +95,12 @@ class ReplicaProcess:
         self.exit = Exit(-signal.SIGTERM)
 
     def report(self) -> ReplicaReport:
-        progress_report = progress_page.ProgressPage(self.progress_page.memory).read(
+        progress = progress_page.ProgressPage(self.progress_page.memory).read(
             with_micro_batch=self.exit is not None
         )
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
             self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
-        return ReplicaReport(self.launch, self.status, progress_report, self.exit, self._traits)
+        return ReplicaReport(self.launch, self.status, progress, self.exit, self._traits)
 
     def is_frozen(self) -> bool:
         if self.status is None or self.exit is not None or self._stopping:

@@ -48,13 +48,13 @@ class Replica:
         first = replace(self.processes[0].report(), launch=self.launch)
         if len(self.processes) == 1:
             return first
-        status = first.replica_status and replace(
-            first.replica_status,
+        status = first.status and replace(
+            first.status,
             wants_to_leave=any(_status_of(p).wants_to_leave for p in self.processes),
         )
         has_ended = all(process.exit for process in self.processes)
         if not self._troubled:
-            return replace(first, replica_status=status, exit=first.exit if has_ended else None)
+            return replace(first, status=status, exit=first.exit if has_ended else None)
         cause = min(self._troubled, key=self._innocence)
         own = _status_of(cause)
         if status:
@@ -65,11 +65,11 @@ class Replica:
                 phase = Phase.STALLED
             obsolete = status.obsolete or own.obsolete
             status = replace(status, phase=phase, failure=own.failure, obsolete=obsolete)
-        micro_batch = cause.report().progress_report.micro_batch
+        micro_batch = cause.report().progress.micro_batch
         return replace(
             first,
-            replica_status=status or cause.status,
-            progress_report=replace(first.progress_report, micro_batch=micro_batch),
+            status=status or cause.status,
+            progress=replace(first.progress, micro_batch=micro_batch),
             exit=cause.exit if has_ended else None,
         )
 

@@ -56,7 +56,7 @@ class Autoscaling:
 
     def _view(self, now: float) -> View | None:
         core, spec, group = self._core, self._core.spec, self._core.generations.formed
-        if not (group and group.members[0].replica_status.micro_batches):
+        if not (group and group.members[0].status.micro_batches):
             is_running = any(replica.is_running for replica in core.workers.replicas)
             is_late = is_running and self._blindness.has_lasted(_EXPECT_STEPS_WITHIN, now)
             if is_late and self._expects_steps:
@@ -64,7 +64,7 @@ class Autoscaling:
                 self._say("waiting for a step of Shoal's loop or an adapter, to measure the speed")
             return None
         self._expects_steps = False
-        status, report = group.members[0].replica_status, group.members[0].report.progress_report
+        status, report = group.members[0].status, group.members[0].progress
         is_training = group is core.generations.current and group.mode is Mode.TRAIN
         # A group's first step holds the pause and the newcomers' warming up.
         if not is_training or report.step <= status.step:

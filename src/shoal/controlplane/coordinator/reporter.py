@@ -41,7 +41,7 @@ class Reporter:
         records = {record.attempt: record for record in self._backend.workers()}
         if group and (leader := group.members[0]).worker.attempt in records:
             status.leader_node = records[leader.worker.attempt].node
-            status.leader_shares_output = leader.replica_status.shares_output
+            status.leader_shares_output = leader.status.shares_output
             if not status.leader_shares_output and (node := status.leader_node):
                 status.unshared_leaders = [*dict.fromkeys((node, *status.unshared_leaders))]
         status.instances = [
@@ -66,9 +66,9 @@ class Reporter:
         status.non_finite_step = self._core.event_log.non_finite_step
         goodput.pass_time(now)
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
-            furthest = max(trained, key=lambda replica: replica.report.progress_report.step)
-            goodput.observe(furthest, furthest.report.progress_report)
-            status.global_batch = furthest.replica_status.global_batch or status.global_batch
+            furthest = max(trained, key=lambda replica: replica.progress.step)
+            goodput.observe(furthest, furthest.progress)
+            status.global_batch = furthest.status.global_batch or status.global_batch
         status.goodput, status.active_seconds = goodput.share, goodput.active_seconds
 
     def _instance(

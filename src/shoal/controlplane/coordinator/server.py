@@ -253,7 +253,7 @@ class Coordinator:
             self._core.generations.formed,
         )
         size = len(workers.lasting) if workers.has_had_any else wanted
-        micro_batches = group.members[0].replica_status.micro_batches if group else 0
+        micro_batches = group.members[0].status.micro_batches if group else 0
         self._core.gangs.wanted, kept = wanted, self._core.kept_size
         is_fixed = bool(kept) or self._lease_holder.term.is_sized_by_hand
         self._backend.on_demand(Demand(wanted, kept or size, micro_batches, is_fixed))

@@ -264,30 +264,25 @@ class Membership:
                 worker.replicas[slot] = Replica(worker, slot, said.launch, Placement(), now, 0)
                 worker.admitted |= said.exit is None
                 self._serial = max(self._serial, said.launch)
-                self.generations.follow_on_from(
-                    said.replica_status.generation if said.replica_status else 0
-                )
+                self.generations.follow_on_from(said.status.generation if said.status else 0)
         self.gangs.enrol(worker)
 
     def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
         before, replica.report = replica.report, said
-        replica_status = replica.replica_status
-        self.exit_policy.uses_shoal |= said.replica_status is not None
-        self.exit_policy.has_checkpoints &= replica_status.has_checkpoints
-        self.exit_policy.cannot_save = self.exit_policy.cannot_save or replica_status.cannot_save
+        status = replica.status
+        self.exit_policy.uses_shoal |= said.status is not None
+        self.exit_policy.has_checkpoints &= status.has_checkpoints
+        self.exit_policy.cannot_save = self.exit_policy.cannot_save or status.cannot_save
         if self.exit_policy.uses_shoal:
             self.gangs.kept = None
         elif said.traits.refusal:
             self.exit_policy.fail(said.traits.refusal)
         elif self.gangs.observe(said.traits):
             self._fix_the_size(said.traits.framework, said.traits.cure)
-        if replica_status.wants_to_leave and not self._is_unwanted(replica):
+        if status.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leaving = replica.worker.leaving or SIGNALLED
         if replica.has_trained:
-            if (
-                said.replica_status != before.replica_status
-                and replica_status.phase is Phase.TRAINING
-            ):
+            if said.status != before.status and status.phase is Phase.TRAINING:
                 replica.wave = self.exit_policy.failures.wave
                 replica.joined_at = replica.joined_at or now
             if self.exit_policy.on_progress(replica):
@@ -295,11 +290,7 @@ class Membership:
             self.event_log.on_progress_report(replica)
         if said.exit:
             self.exit_policy.on_exit(replica, now, unwanted=self._is_unwanted(replica))
-        return (said.launch, said.replica_status, said.exit) != (
-            before.launch,
-            before.replica_status,
-            None,
-        )
+        return (said.launch, said.status, said.exit) != (before.launch, before.status, None)
 
     def _fix_the_size(self, framework: str, cure: str) -> None:
         lasting, size = self.workers.lasting, self.kept_size
@@ -327,7 +318,7 @@ class Membership:
     def _admit(self, now: float) -> None:
         doubted = None
         if group := self.generations.current:
-            reports = [member.report.progress_report for member in group.members]
+            reports = [member.progress for member in group.members]
             position, all_wait = [r.rounds for r in reports], all(r.waits for r in reports)
             if self._standstill.is_suspicious(position, all_wait=all_wait, now=now):
                 doubted = list(dict.fromkeys(member.worker for member in group.members))
@@ -342,12 +333,12 @@ class Membership:
 
     def _refuse_those_without_a_gpu(self) -> None:
         """Under torchrun nobody says that a job is for GPUs, but its other replicas show it."""
-        joined = [r for r in self.workers.replicas if r.replica_status.pid and not r.ended]
-        if not any(replica.replica_status.is_on_a_gpu for replica in joined):
+        joined = [r for r in self.workers.replicas if r.status.pid and not r.ended]
+        if not any(replica.status.is_on_a_gpu for replica in joined):
             return
         for replica in joined:
             worker = replica.worker
-            if not (replica.replica_status.is_on_a_gpu or replica.has_trained or worker.leaving):
+            if not (replica.status.is_on_a_gpu or replica.has_trained or worker.leaving):
                 worker.refusal = (
                     f"the job trains on GPUs, and torch finds none on {worker.node}; check "
                     "`nvidia-smi` and the build of torch there"
@@ -391,7 +382,7 @@ class Membership:
     def _check_prospects(self, now: float) -> None:
         spec, staying = self.spec, self.workers.staying
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
-            troubles = (replica.replica_status.trouble for replica in self.workers.replicas)
+            troubles = (replica.status.trouble for replica in self.workers.replicas)
             self.exit_policy.fail(
                 f"the replicas cannot work together: {next(filter(None, troubles), '')}"
             )
@@ -532,10 +523,7 @@ class Membership:
         is_due = group and group.mode is not Mode.HOLD and any(r.holds_state for r in group.members)
         members = [r for r in group.members if not r.ended] if group and is_due else []
         # Shoal sees a Horovod program's commits, which may be many steps apart.
-        if not (
-            exit_policy.has_checkpoints
-            or any(member.report.progress_report.waits for member in members)
-        ):
+        if not (exit_policy.has_checkpoints or any(member.progress.waits for member in members)):
             members = []
         self.event_log.say(self.stall.observe(exit_policy.progress.step, members, now))
 

@@ -27,16 +27,12 @@ class EventLog:
             self._entries.append(Announce(message, pause, change))
 
     def on_progress_report(self, replica: Replica) -> None:
-        step = replica.report.progress_report.non_finite_step
+        step = replica.progress.non_finite_step
         if step is not None and self.non_finite_step is None:
             self.non_finite_step = step
             self.say(f"the loss was NaN or infinite at step {step}", change="non-finite")
-        if (
-            self._group
-            and replica is self._group.members[0]
-            and replica.report.progress_report.samples
-        ):
-            self.say(self.throughput.observe(replica.report.progress_report))
+        if self._group and replica is self._group.members[0] and replica.progress.samples:
+            self.say(self.throughput.observe(replica.progress))
 
     def on_death(self, death: Death, replaced_in: float | None) -> None:
         message = f"{death.worker} {death.cause}"
@@ -61,11 +57,11 @@ class EventLog:
 
     def on_formation(self, group: Generation) -> None:
         before, self._group = self._group, group
-        size, leader = len(group.members), group.members[0].replica_status
+        size, leader = len(group.members), group.members[0].status
         self.throughput.restart(size, leader.step)
         if self.non_finite_step is not None and leader.step <= self.non_finite_step:
             # The job may have gone back to a checkpoint, and with a mended script.
-            self.non_finite_step = group.members[0].report.progress_report.non_finite_step
+            self.non_finite_step = group.members[0].progress.non_finite_step
         if group.mode is Mode.STOP:
             leaving = list(dict.fromkeys(m.worker for m in group.members if m.worker.leaving))
             why = f"{name_some(leaving)} must leave: " if leaving else ""
@@ -76,7 +72,7 @@ class EventLog:
         where = f"{plural(size, 'replica')} from step {leader.step}"
         stayed = [member for member in group.members if before and member in before.ranks]
         if before and stayed:
-            pause = max(member.replica_status.pause for member in stayed)
+            pause = max(member.status.pause for member in stayed)
             changes = "; ".join(self._changes(before, group))
             gone = [member for member in before.members if member not in group.ranks]
             change: Change = (

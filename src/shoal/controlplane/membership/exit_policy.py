@@ -47,34 +47,25 @@ class ExitPolicy:
     def on_progress(self, replica: Replica) -> bool:
         """Returns whether the job has got further than ever; steps that are redone do not count."""
         self.has_trained = True
-        progress_report, replica_status = replica.report.progress_report, replica.replica_status
-        self._saved_in = max(self._saved_in, replica_status.saved_in)
-        is_new = progress_report.step > self._furthest
+        progress, status = replica.progress, replica.status
+        self._saved_in = max(self._saved_in, status.saved_in)
+        is_new = progress.step > self._furthest
         if is_new:
-            self._furthest = progress_report.step
+            self._furthest = progress.step
             self.failures.forget()
-        if (
-            progress_report.step < replica_status.step
-        ):  # It has joined, and its loop has yet to begin.
-            progress_report = ProgressReport(replica_status.step)
-        if (replica_status.generation, progress_report.step) >= (
-            self._generation,
-            self.progress.step,
-        ):
-            self._generation = replica_status.generation
-            if (
-                progress_report.samples
-                or progress_report.step != self.progress.step
-                or not self.progress.samples
-            ):
-                self.progress = progress_report  # A newcomer knows the step, but not its loss.
+        if progress.step < status.step:  # It has joined, and its loop has yet to begin.
+            progress = ProgressReport(status.step)
+        if (status.generation, progress.step) >= (self._generation, self.progress.step):
+            self._generation = status.generation
+            if progress.samples or progress.step != self.progress.step or not self.progress.samples:
+                self.progress = progress  # A newcomer knows the step, but not its loss.
         return is_new
 
     def on_exit(self, replica: Replica, now: float, *, unwanted: bool) -> None:
         replica.ended = True
-        worker, replica_status, end = replica.worker, replica.replica_status, replica.report.exit
+        worker, status, end = replica.worker, replica.status, replica.report.exit
         assert end is not None
-        failure = replica_status.failure
+        failure = status.failure
         if failure and failure.fatal:
             if (replica.has_trained and not failure.is_local) or not self._state_survives():
                 self.fail(failure.message, failure.traceback)
@@ -82,18 +73,15 @@ class ExitPolicy:
                 worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
                 if replica.has_trained:  # The others may have regrouped before this was known.
                     self._event_log.say(f"{worker.name} {worker.leaving}")
-        elif replica_status.obsolete or (replica_status.phase is Phase.GONE and not failure):
+        elif status.obsolete or (status.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
-        elif fault := _misjudged_loop(replica_status.loop_at_exit, end.code):
+        elif fault := _misjudged_loop(status.loop_at_exit, end.code):
             self.fail(fault)
         elif end.code == 0 and replica.has_trained and not failure:
             replica.finished = True
-            self._concluded |= replica_status.rank == 0
+            self._concluded |= status.rank == 0
             first = self._first_to_finish
-            if (
-                first is None
-                or replica.report.progress_report.rounds < first.report.progress_report.rounds
-            ):
+            if first is None or replica.progress.rounds < first.progress.rounds:
                 self._first_to_finish = replica
         elif unwanted and not replica.has_trained:
             pass  # It was told to stop, or lost its gang.
@@ -102,7 +90,7 @@ class ExitPolicy:
         else:
             is_one_of_a_gang = worker.slots > 1 and not self.uses_shoal
             name = worker.name + f" (rank {replica.placement.rank})" * is_one_of_a_gang
-            death = Death(name, end, failure, replica.report.progress_report.micro_batch)
+            death = Death(name, end, failure, replica.progress.micro_batch)
             self.on_death(worker, [replica], death, now)
 
     def on_death(self, worker: Worker, victims: list[Replica], death: Death, now: float) -> None:
@@ -135,7 +123,7 @@ class ExitPolicy:
         if self._concluded or (all_finished and not self.has_trained):
             # One that was removed a moment ago may still be running its `finally` blocks.
             if not any(
-                r.is_running and r.worker.is_connected and r.replica_status.phase is Phase.GONE
+                r.is_running and r.worker.is_connected and r.status.phase is Phase.GONE
                 for r in replicas
             ):
                 self.outcome = Finish(State.SUCCEEDED, 0)
@@ -166,9 +154,9 @@ class ExitPolicy:
     def _check_agreement(self, replicas: list[Replica]) -> None:
         if (done := self._first_to_finish) is None:
             return
-        rounds = done.report.progress_report.rounds
+        rounds = done.progress.rounds
         for other in (r for r in replicas if r.has_trained and (r.holds_state or r.finished)):
-            if other.replica_status.round >= rounds or other.report.progress_report.rounds > rounds:
+            if other.status.round >= rounds or other.progress.rounds > rounds:
                 self.fail(
                     f"the replicas disagree: {done.worker.name} finished the script while "
                     f"{other.worker.name} went on training or evaluating. Every replica "
@@ -187,12 +175,7 @@ class ExitPolicy:
         others = [w for w in self._workers.staying if w is not worker and not w.crashes]
         if not victims:
             return not self._spec.rendezvous and len(others) < self.needed
-        sound = [
-            r
-            for w in others
-            for r in w.replicas.values()
-            if r.report.replica_status and not r.ended
-        ]
+        sound = [r for w in others for r in w.replicas.values() if r.report.status and not r.ended]
         return count_workers(sound) < self._spec.min_workers
 
 

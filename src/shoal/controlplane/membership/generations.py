@@ -41,15 +41,12 @@ class Generation:
     def may_have_unknown_holders(self) -> bool:
         """Some have met, so a newcomer that is yet to report may have got the state there."""
         return any(self._says(m, Phase.TRAINING, Phase.STALLED) for m in self.members) and any(
-            m.is_ready and m.worker.is_present and m.replica_status.generation < self.number
+            m.is_ready and m.worker.is_present and m.status.generation < self.number
             for m in self.members
         )
 
     def _says(self, member: Replica, *phases: Phase) -> bool:
-        return (
-            member.replica_status.generation == self.number
-            and member.replica_status.phase in phases
-        )
+        return member.status.generation == self.number and member.status.phase in phases
 
 
 class Generations:
@@ -97,9 +94,7 @@ class Generations:
         self._void = tuple(past.number for past in self._occupied if past.has_lost_a_member())
         if self.formed is None and (self._void or self._has_unknown_past or not all_known):
             # Who was in an earlier coordinator's groups is not known, so any loss voids them.
-            numbers = {
-                replica.replica_status.generation for replica in replicas if replica.holds_state
-            }
+            numbers = {replica.status.generation for replica in replicas if replica.holds_state}
             self._void += tuple(sorted(n for n in numbers if n <= self._first_number))
         current = self.current
         lost = current is not None and current.number in self._void
@@ -141,7 +136,7 @@ class Generations:
             generation=self.current.number,
             rank=rank,
             size=len(self.current.members),
-            hub=(leader.worker.host, leader.replica_status.port),
+            hub=(leader.worker.host, leader.status.port),
             mode=self.current.mode,
             dismissed=rank is None and replica.worker.leaving is not None,
             void=self._void,
@@ -186,7 +181,7 @@ class Generations:
         self, replicas: list[Replica], now: float, saved: tuple[int, int] | None
     ) -> list[Replica]:
         """A group with no state, which starts afresh or from its leader's furthest checkpoint."""
-        if any(not r.ended and r.replica_status.phase is Phase.GONE for r in replicas):
+        if any(not r.ended and r.status.phase is Phase.GONE for r in replicas):
             return []  # It may still be writing the checkpoint to start from.
         staying = [r for r in replicas if not r.worker.leaving]
         ready = [r for r in staying if r.is_ready and r.worker.is_present]
@@ -204,4 +199,4 @@ class Generations:
         """Members keep their order, so the leader changes only when it goes."""
         if self.current and holder in self.current.ranks:
             return False, 0, self.current.ranks[holder]
-        return True, -holder.replica_status.generation, holder.replica_status.rank or 0
+        return True, -holder.status.generation, holder.status.rank or 0

@@ -17,17 +17,15 @@ class Goodput:
     def pass_time(self, now: float) -> None:
         self.active_seconds = self._earlier + now
 
-    def observe(self, replica: object, progress_report: ProgressReport) -> None:
+    def observe(self, replica: object, progress: ProgressReport) -> None:
         """Take a reading of the replica that is furthest. One that is behind earlier readings
         has resumed from a checkpoint; the steps that it lost count as of average length."""
         before = self._last[1] if replica is self._last[0] else ProgressReport()
-        if not (steps := progress_report.steps_done - before.steps_done):
+        if not (steps := progress.steps_done - before.steps_done):
             return
-        first = progress_report.step - steps
-        if progress_report.step < self._step:
+        first = progress.step - steps
+        if progress.step < self._step:
             self._kept, self._step = self._kept * first / self._step, first
-        seconds_per_step = (progress_report.seconds_in_steps - before.seconds_in_steps) / steps
-        self._kept += seconds_per_step * (
-            progress_report.step - (self._step if self._kept else first)
-        )
-        self._step, self._last = progress_report.step, (replica, progress_report)
+        seconds_per_step = (progress.seconds_in_steps - before.seconds_in_steps) / steps
+        self._kept += seconds_per_step * (progress.step - (self._step if self._kept else first))
+        self._step, self._last = progress.step, (replica, progress)

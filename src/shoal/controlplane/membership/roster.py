@@ -9,6 +9,7 @@ from shoal.common.control.messages import (
     Orders,
     Phase,
     Placement,
+    ProgressReport,
     ReplicaReport,
     ReplicaStatus,
     Shutdown,
@@ -69,8 +70,12 @@ class Replica:
     """It ran the script to its end."""
 
     @property
-    def replica_status(self) -> ReplicaStatus:
-        return self.report.replica_status or _NO_STATUS
+    def status(self) -> ReplicaStatus:
+        return self.report.status or _NO_STATUS
+
+    @property
+    def progress(self) -> ProgressReport:
+        return self.report.progress
 
     @property
     def is_running(self) -> bool:
@@ -78,15 +83,15 @@ class Replica:
 
     @property
     def has_trained(self) -> bool:
-        return self.replica_status.rank is not None
+        return self.status.rank is not None
 
     @property
     def holds_state(self) -> bool:
-        return not self.ended and self.replica_status.phase in (Phase.TRAINING, Phase.STALLED)
+        return not self.ended and self.status.phase in (Phase.TRAINING, Phase.STALLED)
 
     @property
     def is_ready(self) -> bool:
-        return not self.ended and self.replica_status.phase is Phase.READY
+        return not self.ended and self.status.phase is Phase.READY
 
 
 class Contact(Enum):

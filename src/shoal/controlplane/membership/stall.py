@@ -48,11 +48,11 @@ class Stall:
 
 
 def _what_keeps(replica: Replica) -> str:
-    progress_report = replica.report.progress_report
+    progress = replica.progress
     if replica.worker.contact is Contact.SILENT:
         return "silent"
-    if progress_report.waits:
+    if progress.waits:
         return ""
-    if not replica.replica_status.has_checkpoints:
+    if not replica.status.has_checkpoints:
         return "outside any collective"
-    return progress_report.activity or _UNTIMED
+    return progress.activity or _UNTIMED

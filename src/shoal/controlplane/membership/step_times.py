@@ -21,9 +21,9 @@ class StepTimes:
         if list(self._readings) != list(members):
             self._readings = {member: deque() for member in members}
         for member, readings in self._readings.items():
-            report = member.report.progress_report
+            report = member.progress
             # A group's first step holds the pause and the newcomers' warming up.
-            is_warm = report.steps_done and report.step > member.replica_status.step
+            is_warm = report.steps_done and report.step > member.status.step
             if is_warm and (not readings or report.steps_done > readings[-1].steps_done):
                 readings.append(report)
             while len(readings) > 2 and report.clock - readings[1].clock > _WINDOW:

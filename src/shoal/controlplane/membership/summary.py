@@ -51,11 +51,7 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
 
 def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:
     """Each worker's status, and a note."""
-    paces = [
-        r.report.progress_report.pace
-        for r in core.workers.replicas
-        if r.holds_state and r.report.progress_report.pace
-    ]
+    paces = [r.progress.pace for r in core.workers.replicas if r.holds_state and r.progress.pace]
     fastest = min(paces, default=0.0)
     return {worker: _worker_state(core, worker, fastest, now) for worker in core.workers.values()}
 
@@ -77,8 +73,8 @@ def _worker_state(core: Membership, worker: Worker, fastest: float, now: float) 
     replicas = worker.replicas.values()
     if all(replica.finished for replica in replicas):
         return "SUCCEEDED", ""
-    notes = ["leader"] if any(replica.replica_status.rank == 0 for replica in replicas) else []
-    slowest = max(replica.report.progress_report.pace for replica in replicas)
+    notes = ["leader"] if any(replica.status.rank == 0 for replica in replicas) else []
+    slowest = max(replica.progress.pace for replica in replicas)
     if doing := core.stall.awaited.get(worker):
         notes.append(f"waited for: {doing}")
     elif fastest and slowest > SLOW * fastest and not core.stall.is_overdue:
@@ -94,7 +90,7 @@ def _is_at_work(core: Membership, replica: Replica, now: float) -> bool:
         return replica.is_running and (core.gangs.started > 1 or known_for > PLAIN_AFTER)
     group = core.generations.formed
     is_member = group is not None and replica in group.ranks
-    return is_member and not replica.ended and replica.replica_status.phase is not Phase.GONE
+    return is_member and not replica.ended and replica.status.phase is not Phase.GONE
 
 
 def is_settled(core: Membership, worker: Worker, now: float) -> bool:

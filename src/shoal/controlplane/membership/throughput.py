@@ -27,27 +27,22 @@ class Throughput:
         self._first = self.current = None
         self._recent.clear()
 
-    def observe(self, progress_report: ProgressReport) -> str | None:
+    def observe(self, progress: ProgressReport) -> str | None:
         """Take a reading of the leader's. Returns a warning, once per size that does not pay."""
         # A group's first step holds the pause and the newcomers' warming up.
-        if progress_report.step <= self._since_step or (
-            self._recent and not self._is_news(progress_report)
-        ):
+        if progress.step <= self._since_step or (self._recent and not self._is_news(progress)):
             return None
-        self._first = self._first or progress_report
-        self._recent.append(progress_report)
-        while len(self._recent) > 2 and progress_report.clock - self._recent[1].clock > _WINDOW:
+        self._first = self._first or progress
+        self._recent.append(progress)
+        while len(self._recent) > 2 and progress.clock - self._recent[1].clock > _WINDOW:
             self._recent.popleft()
-        if progress_report is self._first:
+        if progress is self._first:
             return None
-        self.current = _rate(self._recent[0], progress_report)
-        seconds, steps = (
-            progress_report.clock - self._first.clock,
-            progress_report.step - self._first.step,
-        )
+        self.current = _rate(self._recent[0], progress)
+        seconds, steps = progress.clock - self._first.clock, progress.step - self._first.step
         if seconds < _ENOUGH_SECONDS or steps < _ENOUGH_STEPS:
             return None
-        rate = self.by_size[self._size] = _rate(self._first, progress_report)
+        rate = self.by_size[self._size] = _rate(self._first, progress)
         smaller = [(other, size) for size, other in self.by_size.items() if size < self._size]
         best_rate, best_size = max(smaller, default=(0.0, 0))
         if rate >= best_rate * _NOISE or self._size in self._warned or not self.gives_advice:
@@ -58,11 +53,8 @@ class Throughput:
             f"{best_rate:.0f} samples/s); consider scaling in"
         )
 
-    def _is_news(self, progress_report: ProgressReport) -> bool:
-        return (
-            progress_report.clock > self._recent[-1].clock
-            and progress_report.step > self._recent[-1].step
-        )
+    def _is_news(self, progress: ProgressReport) -> bool:
+        return progress.clock > self._recent[-1].clock and progress.step > self._recent[-1].step
 
 
 def useless_size_warning(size: int, micro_batches: int) -> str | None:

@@ -12,10 +12,8 @@ class Unsaved:
         """A replica that is to stop cannot."""
 
     def observe(self, replicas: list[Replica], step: int, now: float) -> None:
-        troubled = [
-            r.replica_status for r in replicas if r.holds_state and r.replica_status.save_trouble
-        ]
-        self.is_blocked = any(replica_status.waits_to_save for replica_status in troubled)
+        troubled = [r.status for r in replicas if r.holds_state and r.status.save_trouble]
+        self.is_blocked = any(status.waits_to_save for status in troubled)
         if not troubled:
             self._since, self.cause, self.message = None, "", ""
             return
