@@ -30,7 +30,7 @@ import torch
 from shoal.common.control.messages import Exit, Placement, ReplicaReport
 from shoal.controlplane.agent import replica as agent
 from shoal.controlplane.membership.generations import Generations
-from shoal.controlplane.membership.roster import Contact, Replica, Worker
+from shoal.controlplane.membership.roster import REMOVED, Contact, Replica, Worker
 from shoal.distributed import allowance, communicator, early_exchange, layout, routes, shared_memory
 from shoal.errors import EXIT_DEPARTED, ShardLostError, UnfitError
 from shoal.training import early_exit, run
@@ -307,7 +307,7 @@ class World:
         self._resizes.pop(0)
         staying = [worker for worker in self.workers if not worker.leaving]
         if len(staying) > 1 and self.chance.random() < 0.5:
-            self.chance.choice(staying).leaving = "was removed"
+            self.chance.choice(staying).leaving = REMOVED
         else:
             self._add_worker()
 

@@ -28,7 +28,7 @@ QUIET_STACK_SIGNAL = 40
 ARRIVED = b"shoal: the agent has arrived\n"
 AGENT_VARIABLE = "SHOAL_AGENT"
 REPLICA_VARIABLE = "SHOAL_REPLICA"
-SIGNALLED = "left on a signal"
+LEFT_ON_A_SIGNAL = "left on a signal"
 
 
 class Message(Struct, frozen=True, tag=True):

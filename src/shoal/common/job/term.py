@@ -1,5 +1,7 @@
 """A coordinator's hold on its job: where it listens, and what a successor must know."""
 
+from enum import Enum
+
 from msgspec import Struct, field
 
 from shoal.common.job.status import State
@@ -31,6 +33,25 @@ class WorkerRecord(Struct, frozen=True, omit_defaults=True):
     """Its number among the job's workers on its node."""
     slots: tuple[tuple[str, str], ...] = ()
     """Those that it takes in the pool, each a host and a name."""
+
+
+class Cause(Enum):
+    """Those causes of a departure on which a decision depends."""
+
+    SIGNAL = "signal"
+    LOSS = "loss"
+    """It died, and nobody will start it again."""
+    REMOVAL = "removal"
+    """The job was made smaller."""
+    OTHER = "other"
+
+
+class Departure(Struct, frozen=True):
+    """Why a worker is on its way out."""
+
+    words: str
+    """What follows its name in the event that will say so."""
+    cause: Cause = Cause.OTHER
 
 
 class Result(Struct, frozen=True):
@@ -110,8 +131,8 @@ class Term(Struct, frozen=True):
     """That has ended its autoscaling."""
     size: int = 0
     """The workers that the job means to keep, with those that it has yet to start."""
-    leaving: dict[int, str] = {}
-    """By attempt, why each of `workers` that is on its way out is so."""
+    leaving: dict[int, Departure] = {}
+    """Those of `workers` that are on their way out, by attempt."""
     kept: KeptSize | None = None
     saved: Saved | None = None
     is_vacant: bool = False

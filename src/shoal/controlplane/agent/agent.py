@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shoal.common.control.messages import (
     HEARTBEAT,
-    SIGNALLED,
+    LEFT_ON_A_SIGNAL,
     FromReplica,
     GetStacks,
     Hello,
@@ -144,7 +144,7 @@ class Agent:
                 process.tell_orphaned(absent_for > orphaned_after)
             if self._signals and not self._uplink.is_open:
                 if not self._replicas or absent_for > orphaned_after + self._launch_style.grace:
-                    return Shutdown(SIGNALLED, EXIT_DEPARTED)
+                    return Shutdown(LEFT_ON_A_SIGNAL, EXIT_DEPARTED)
             elif self._signals or not any(p.is_frozen() for p in self._processes):
                 # A worker with a frozen replica is as good as frozen, and should be treated so.
                 self._uplink.send(self._report())

@@ -1,9 +1,10 @@
 """A user's request for another size, from its start to its answer."""
 
+from shoal.common.job.term import Cause
 from shoal.common.units import plural
 from shoal.controlplane.membership import summary
 from shoal.controlplane.membership.core import Membership
-from shoal.controlplane.membership.roster import REMOVED, Worker, name_some
+from shoal.controlplane.membership.roster import Worker, name_some
 from shoal.errors import ShoalError, UsageError
 
 _TRIES_TO_START = 3
@@ -48,7 +49,7 @@ class Resize:
             )
         dying = next(filter(_keeps_dying, late), None)
         self._core.withdraw(late)
-        if refused and refused.leaving != REMOVED:
+        if refused and not refused.leaves_for(Cause.REMOVAL):
             raise ShoalError(f"{refused.name} was refused: {refused.refusal}")
         if late:
             reason = f"did not join within {timeout:g} s"

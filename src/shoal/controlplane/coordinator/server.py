@@ -23,7 +23,6 @@ from shoal.backends.base import (
 )
 from shoal.common.control.messages import (
     RETIRE_SIGNAL,
-    SIGNALLED,
     Abort,
     GetStacks,
     GetStatus,
@@ -41,7 +40,7 @@ from shoal.common.control.waiting import wait_for_event
 from shoal.common.job import output, saved
 from shoal.common.job.status import State
 from shoal.common.job.store import JobFolder, JobRecord
-from shoal.common.job.term import Result
+from shoal.common.job.term import Cause, Result
 from shoal.common.network import is_loopback
 from shoal.controlplane.coordinator.agent_connections import AgentConnections
 from shoal.controlplane.coordinator.autoscaling import Autoscaling
@@ -141,7 +140,7 @@ class Coordinator:
             if is_due := now - saved_at >= _SAVE_EVERY:
                 self._guard_the_output()
             for worker in core.workers.values():
-                if worker.leaving == SIGNALLED:
+                if worker.leaves_for(Cause.SIGNAL):
                     self._backend.on_signal(worker.attempt)
             self._follow_the_kept_size()
             self._autoscale(now)

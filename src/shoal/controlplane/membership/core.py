@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from shoal.common.control.messages import (
-    SIGNALLED,
     Hello,
     Mode,
     Orders,
@@ -15,7 +14,7 @@ from shoal.common.control.messages import (
     WorkerReport,
 )
 from shoal.common.job.spec import JobSpec
-from shoal.common.job.term import Term
+from shoal.common.job.term import Cause, Departure, Term
 from shoal.common.network import LOOPBACK
 from shoal.common.units import plural
 from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
@@ -30,6 +29,7 @@ from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import (
     LOST,
     REMOVED,
+    SIGNALLED,
     Contact,
     Patience,
     Replica,
@@ -122,7 +122,7 @@ class Membership:
 
     def withdraw(self, newcomers: list[Worker]) -> None:
         for worker in newcomers:
-            worker.leaving = worker.leaving or "was withdrawn before it joined"
+            worker.leave(Departure("was withdrawn before it joined"))
 
     def learn_own_host(self, host: str) -> None:
         """Where other hosts find the coordinator's, and so the workers on it."""
@@ -161,7 +161,7 @@ class Membership:
         self.checkpoints.observe(worker)
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.exit_policy.suspending:
-            worker.leaving = worker.leaving or SIGNALLED
+            worker.leave(SIGNALLED)
         if worker in self._inherited:
             self._take_over(worker, report, now)
         for slot, said in enumerate(report.replicas):
@@ -172,7 +172,7 @@ class Membership:
 
     def on_recall(self, index: int, attempt: int, reason: str) -> None:
         if worker := self.find(index, attempt):
-            worker.leaving = worker.leaving or reason
+            worker.leave(Departure(reason))
 
     def on_expiry(self, index: int, attempt: int) -> None:
         if (worker := self.find(index, attempt)) and not worker.is_expiring:
@@ -182,7 +182,7 @@ class Membership:
     def on_cancel(self, index: int, attempt: int, now: float) -> None:
         # One that is leaving already may yet save the state.
         if (worker := self.find(index, attempt)) and not worker.leaving:
-            worker.leaving = "was cancelled"
+            worker.leaving = Departure("was cancelled")
             self.on_agent_gone(index, attempt, now)
 
     def on_agent_gone(self, index: int, attempt: int, now: float, explanation: str = "") -> None:
@@ -203,7 +203,7 @@ class Membership:
         if self.spec.rendezvous:  # Nobody can start it again.
             worker.leaving = LOST
         elif worker.is_expiring:
-            worker.leaving = "was lost, near its time limit"
+            worker.leaving = Departure("was lost, near its time limit")
         death = Death(worker.name, explanation=explanation)
         if is_inherited:  # It did not fail under this coordinator, and may have been told to go.
             self.event_log.on_death(death, None if worker.leaving else 0)
@@ -280,7 +280,7 @@ class Membership:
         elif self.gangs.observe(said.traits):
             self._fix_the_size(said.traits.framework, said.traits.cure)
         if status.wants_to_leave and not self._is_unwanted(replica):
-            replica.worker.leaving = replica.worker.leaving or SIGNALLED
+            replica.worker.leave(SIGNALLED)
         if replica.has_trained:
             if said.status != before.status and status.phase is Phase.TRAINING:
                 replica.wave = self.exit_policy.failures.wave
@@ -326,7 +326,7 @@ class Membership:
         for worker, reason in refusals.items():
             self.generations.stalls = 0
             if self.spec.rendezvous and not worker.replicas:
-                worker.leaving = f"was refused: {reason}"
+                worker.refuse_for_good(reason)
             elif reason != worker.refusal:
                 self.event_log.say(f"{worker.name} is refused until this is mended: {reason}")
             worker.refusal = reason
@@ -339,11 +339,10 @@ class Membership:
         for replica in joined:
             worker = replica.worker
             if not (replica.status.is_on_a_gpu or replica.has_trained or worker.leaving):
-                worker.refusal = (
+                worker.refuse_for_good(
                     f"the job trains on GPUs, and torch finds none on {worker.node}; check "
                     "`nvidia-smi` and the build of torch there"
                 )
-                worker.leaving = f"was refused: {worker.refusal}"
 
     def _drop_the_absent(self, now: float) -> None:
         absent = [w for w in self.workers.values() if w.contact is Contact.SILENT or w.refusal]
@@ -377,7 +376,7 @@ class Membership:
             len(self.workers.lasting), self.spec.min_workers, self.kept_size
         )
         for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
-            worker.leaving = "handed over ahead of its time limit"
+            worker.leaving = Departure("handed over ahead of its time limit")
 
     def _check_prospects(self, now: float) -> None:
         spec, staying = self.spec, self.workers.staying
@@ -429,7 +428,7 @@ class Membership:
             if worker.leaving and worker.contact is Contact.UNSTARTED:
                 del self.workers[worker.index]
                 self.event_log.on_departure(worker)
-                if worker.leaving == SIGNALLED and self._replaces_the_signalled():
+                if worker.leaves_for(Cause.SIGNAL) and self._replaces_the_signalled():
                     self.scale(self.kept_size)
         if self.exit_policy.is_winding_up:
             return
@@ -537,7 +536,7 @@ class Membership:
 
     def _orders(self, worker: Worker) -> Orders | Shutdown:
         if worker.leaving and not worker.is_running:
-            return Shutdown(worker.leaving, 1 if worker.refusal else EXIT_DEPARTED)
+            return Shutdown(worker.leaving.words, 1 if worker.refusal else EXIT_DEPARTED)
         replicas = (self._order(worker.replicas.get(slot)) for slot in range(worker.slots))
         return Orders(0, tuple(replicas), self._admissions.probe_for(worker), worker.host)
 

@@ -2,6 +2,7 @@
 
 from shoal.common.control.messages import Mode
 from shoal.common.job.status import Change
+from shoal.common.job.term import Cause
 from shoal.common.units import format_pause, plural
 from shoal.controlplane.membership.actions import Announce
 from shoal.controlplane.membership.failures import Death
@@ -47,8 +48,8 @@ class EventLog:
 
     def on_departure(self, worker: Worker) -> None:
         """A member's is told with the group that follows, since only then is the pause known."""
-        if not any(replica.has_trained for replica in worker.replicas.values()):
-            self.say(f"{worker.name} {worker.leaving}")
+        if worker.leaving and not any(replica.has_trained for replica in worker.replicas.values()):
+            self.say(f"{worker.name} {worker.leaving.words}")
 
     def on_hold(self, group: Generation, minimum: str) -> None:
         if group is not self._held and not group.members[0].worker.leaving:
@@ -75,13 +76,8 @@ class EventLog:
             pause = max(member.status.pause for member in stayed)
             changes = "; ".join(self._changes(before, group))
             gone = [member for member in before.members if member not in group.ranks]
-            change: Change = (
-                "failure"
-                if any(m.worker.leaving in (None, LOST) for m in gone)
-                else "leave"
-                if gone
-                else "join"
-            )
+            is_a_failure = any((m.worker.leaving or LOST).cause is Cause.LOSS for m in gone)
+            change: Change = "failure" if is_a_failure else "leave" if gone else "join"
             self.say(f"{changes}: {where}, after a pause of {format_pause(pause)}", pause, change)
         else:
             self.say(f"training with {where}", change="join")
@@ -91,7 +87,7 @@ class EventLog:
         by_verb: dict[str, dict[Worker, None]] = {}
         for member in before.members:
             if member not in after.ranks:
-                by_verb.setdefault(member.worker.leaving or LOST, {})[member.worker] = None
+                by_verb.setdefault((member.worker.leaving or LOST).words, {})[member.worker] = None
         for member in after.members:
             if member not in before.ranks:
                 by_verb.setdefault("joined", {})[member.worker] = None

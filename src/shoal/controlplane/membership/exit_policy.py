@@ -70,9 +70,9 @@ class ExitPolicy:
             if (replica.has_trained and not failure.is_local) or not self._state_survives():
                 self.fail(failure.message, failure.traceback)
             else:
-                worker.refusal, worker.leaving = failure.message, f"was refused: {failure.message}"
+                worker.refuse_for_good(failure.message)
                 if replica.has_trained:  # The others may have regrouped before this was known.
-                    self._event_log.say(f"{worker.name} {worker.leaving}")
+                    self._event_log.say(f"{worker.name} was refused: {failure.message}")
         elif status.obsolete or (status.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
         elif fault := _misjudged_loop(status.loop_at_exit, end.code):

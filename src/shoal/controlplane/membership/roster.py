@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from shoal.common.control.messages import (
+    LEFT_ON_A_SIGNAL,
     Endpoint,
     Findings,
     Orders,
@@ -14,15 +15,14 @@ from shoal.common.control.messages import (
     ReplicaStatus,
     Shutdown,
 )
+from shoal.common.job.term import Cause, Departure
 
 START_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
 
-LOST = "was lost"
-"""A worker's reason for leaving, where nobody will start it again."""
-
-REMOVED = "was removed"
-"""A worker's reason for leaving, where the job was made smaller."""
+LOST = Departure("was lost", Cause.LOSS)
+REMOVED = Departure("was removed", Cause.REMOVAL)
+SIGNALLED = Departure(LEFT_ON_A_SIGNAL, Cause.SIGNAL)
 
 _NO_STATUS = ReplicaStatus()
 _FIRST_BACK_OFF = 0.5
@@ -129,8 +129,17 @@ class Worker:
     start_after: float = 0.0
     is_expiring: bool = False
     """It works on until another can take its place, and no longer counts towards the size."""
-    leaving: str | None = None
-    """Why it is on its way out, in the words of the event that will say so."""
+    leaving: Departure | None = None
+
+    def leave(self, departure: Departure) -> None:
+        """The first reason stays."""
+        self.leaving = self.leaving or departure
+
+    def leaves_for(self, cause: Cause) -> bool:
+        return self.leaving is not None and self.leaving.cause is cause
+
+    def refuse_for_good(self, reason: str) -> None:
+        self.refusal, self.leaving = reason, Departure(f"was refused: {reason}")
 
     @property
     def name(self) -> str:
