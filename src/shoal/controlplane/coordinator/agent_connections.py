@@ -109,7 +109,7 @@ class AgentConnections:
         line = self._lines[index] = _Line(stream, hello)
         self._backend.on_hello(index, hello)
         if stream.crosses_hosts:
-            self._core.learn_own_host(stream.local_host)
+            self._core.launches.learn_own_host(stream.local_host)
         stream.send(Welcome(index, *self._welcome))
         if old:
             old.stream.close()

@@ -36,7 +36,11 @@ class Resize:
         late, gangs = self._pending(now), self._core.gangs
         if gangs.kept and gangs.kept.framework:  # It may have shown since the request.
             gangs.kept.changed_to(self._size)
-        elif late and self._before and self._before.workers < self._size == self._core.kept_size:
+        elif (
+            late
+            and self._before
+            and self._before.workers < self._size == self._core.gangs.kept_size
+        ):
             gangs.kept = self._before
         refused = next((worker for worker in self._changed if worker.refusal), None)
         if late and self._core.exit_policy.outcome:

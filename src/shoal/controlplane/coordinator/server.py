@@ -93,7 +93,7 @@ class Coordinator:
             core, backend, self._status_writer, welcome, self._clock, self._news.set
         )
         if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
-            core.learn_own_host(term.hosts[0])  # A guess, until another host calls.
+            core.launches.learn_own_host(term.hosts[0])  # A guess, until another host calls.
         core.inherit(term, self._clock())
         self._kept = term.kept
         self._output = self._unshared_output()
@@ -253,7 +253,7 @@ class Coordinator:
         )
         size = len(workers.lasting) if workers.has_had_any else wanted
         micro_batches = group.members[0].status.micro_batches if group else 0
-        self._core.gangs.wanted, kept = wanted, self._core.kept_size
+        self._core.gangs.wanted, kept = wanted, self._core.gangs.kept_size
         is_fixed = bool(kept) or self._lease_holder.term.is_sized_by_hand
         self._backend.on_demand(Demand(wanted, kept or size, micro_batches, is_fixed))
 
@@ -283,12 +283,12 @@ class Coordinator:
         return Path(location) if self._spec.spans_hosts and not output.is_url(location) else None
 
     def _fit_to_capacity(self) -> None:
-        core, least = self._core, self._core.kept_size or self._spec.min_workers
+        core, least = self._core, self._core.gangs.kept_size or self._spec.min_workers
         wanted, capacity = self._lease_holder.term.wanted, self._backend.capacity()
         if core.exit_policy.is_winding_up or wanted < least:  # Workers were cancelled from outside.
             core.exit_policy.suspending |= not core.workers
-        elif core.kept_size:
-            core.scale(core.kept_size)
+        elif core.gangs.kept_size:
+            core.scale(core.gangs.kept_size)
         elif capacity is not None:
             core.scale(max(min(wanted, capacity), least))
         elif wanted > len(core.workers.lasting):
@@ -388,5 +388,5 @@ class Coordinator:
             remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
             resize.conclude(self._now, request.timeout, remarks)
         except ShoalError:
-            self._lease_holder.record(wanted=self._core.kept_size or len(workers.lasting))
+            self._lease_holder.record(wanted=self._core.gangs.kept_size or len(workers.lasting))
             raise

@@ -5,19 +5,16 @@ from msgspec.structs import replace
 from shoal.common.control.messages import (
     Hello,
     Mode,
-    Orders,
     Phase,
     Placement,
-    ReplicaOrder,
     ReplicaReport,
     Shutdown,
     WorkerReport,
 )
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.term import Cause, Departure, Term
-from shoal.common.network import LOOPBACK
 from shoal.common.units import plural
-from shoal.controlplane.membership.actions import Action, KillWorker, SendOrders, StartWorker
+from shoal.controlplane.membership.actions import Action, KillWorker
 from shoal.controlplane.membership.admissions import Admissions, Standstill
 from shoal.controlplane.membership.checkpoint_search import CheckpointSearch
 from shoal.controlplane.membership.enrolment import find_opening
@@ -26,6 +23,8 @@ from shoal.controlplane.membership.exit_policy import ExitPolicy
 from shoal.controlplane.membership.failures import Death
 from shoal.controlplane.membership.gangs import Gangs
 from shoal.controlplane.membership.generations import Generations
+from shoal.controlplane.membership.launches import Launches
+from shoal.controlplane.membership.orders import OrderIssuer
 from shoal.controlplane.membership.roster import (
     LOST,
     REMOVED,
@@ -36,17 +35,12 @@ from shoal.controlplane.membership.roster import (
     Roster,
     Worker,
 )
+from shoal.controlplane.membership.serials import NUMBERS_PER_TERM, Serials
+from shoal.controlplane.membership.silence import Silence
 from shoal.controlplane.membership.stall import Stall
 from shoal.controlplane.membership.unsaved import Unsaved
-from shoal.errors import EXIT_DEPARTED
 
 MAX_STALLS = 20
-NUMBERS_PER_TERM = 1 << 32
-"""Generations and orders of a later coordinator outrank all those of an earlier one."""
-
-WRITE_OFF_AFTER = 10
-"""Liveness timeouts. A host that has died and one that is cut off look the same."""
-
 _DOUBT_AFTER = 3.0
 
 
@@ -64,16 +58,15 @@ class Membership:
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Patience()
         self.checkpoints = CheckpointSearch(spec, self.workers, self.exit_policy, self.event_log)
-        self._own_host = LOOPBACK
-        self._serial = term * NUMBERS_PER_TERM
+        self._serials = Serials(term)
+        parts = spec, self.workers, self.gangs, self.exit_policy, self.event_log
+        self._silence = Silence(*parts)
+        self.launches = Launches(*parts, self._serials)
+        self._orders = OrderIssuer(
+            self.workers, self.generations, self._admissions, self._serials, self._is_unwanted
+        )
         self._actions: list[Action] = []
-        self._inherited: set[Worker] = set()
-        self._roll_call_ends = 0.0
-
-    @property
-    def kept_size(self) -> int:
-        """The workers that a plain program has at every start, or 0 if Shoal may choose."""
-        return self.gangs.kept.workers if self.gangs.kept else 0
+        self._reports_due_at = 0.0
 
     def find(self, index: int, attempt: int) -> Worker | None:
         """None for an agent that has been given up for dead, whose last words may come late."""
@@ -91,9 +84,8 @@ class Membership:
             worker = Worker(old.index, old.attempt, Contact.EXPECTED, heard_at=now)
             worker.leaving, worker.is_expiring = term.leaving.get(old.attempt), old.is_expiring
             self.workers.add(worker)
-            if old.process:
-                self._inherited.add(worker)
-            self._roll_call_ends = now + self.spec.liveness_timeout
+            worker.is_inherited = old.process is not None
+            self._reports_due_at = now + self.spec.liveness_timeout
         size = min(max(len(self.workers.lasting), term.size), term.wanted)
         may_scale = self.workers and not (self.spec.rendezvous or term.suspending)
         if may_scale and size >= self.spec.min_workers:
@@ -124,16 +116,6 @@ class Membership:
         for worker in newcomers:
             worker.leave(Departure("was withdrawn before it joined"))
 
-    def learn_own_host(self, host: str) -> None:
-        """Where other hosts find the coordinator's, and so the workers on it."""
-        if not self._is_own_host_final():
-            self._own_host = host
-            for worker in self.workers.values():
-                worker.host = worker.reach.host or host
-
-    def _is_own_host_final(self) -> bool:
-        return any(worker.admitted and worker.reach.host for worker in self.workers.values())
-
     def on_hello(self, hello: Hello, now: float) -> Worker | Shutdown | str:
         """The worker that the agent is; or why it must go; or what it has to wait for."""
         worker = self.find(hello.index, hello.attempt)
@@ -155,14 +137,14 @@ class Membership:
         news = not worker.is_connected or worker.orders is None or report.wants_to_leave
         news |= (report.findings, report.is_warming) != (worker.findings, worker.is_warming)
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
-        worker.reach, worker.host = report.reach, report.reach.host or self._own_host
+        worker.reach, worker.host = report.reach, report.reach.host or self.launches.own_host
         worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
         worker.shares_output = report.shares_output
         self.checkpoints.observe(worker)
         worker.slots, worker.findings = len(report.replicas), report.findings
         if report.wants_to_leave and not self.exit_policy.suspending:
             worker.leave(SIGNALLED)
-        if worker in self._inherited:
+        if worker.is_inherited:
             self._take_over(worker, report, now)
         for slot, said in enumerate(report.replicas):
             replica = worker.replicas.get(slot)
@@ -190,9 +172,8 @@ class Membership:
         if worker is None:
             return
         self._actions.append(KillWorker(index, attempt))
-        is_inherited = worker in self._inherited
+        is_inherited, worker.is_inherited = worker.is_inherited, False
         self.gangs.may_lack_a_member |= is_inherited
-        self._inherited.discard(worker)
         running = [replica for replica in worker.replicas.values() if not replica.ended]
         worker.contact, worker.orders, worker.serial = Contact.UNSTARTED, None, -1
         worker.admitted = False
@@ -216,20 +197,23 @@ class Membership:
 
     def decide(self, now: float) -> list[Action]:
         exit_policy = self.exit_policy
-        if exit_policy.outcome is None and not (self._inherited and now < self._roll_call_ends):
-            self._notice_silence(now)
+        # A new coordinator decides nothing until the workers have reported, or had the time to.
+        awaits_reports = now < self._reports_due_at and self.workers.has_inherited
+        if exit_policy.outcome is None and not awaits_reports:
+            self._silence.notice(now)
             self._admit(now)
             self._refuse_those_without_a_gpu()
             self._drop_the_absent(now)
-            self._relieve()
-            self._check_prospects(now)
-            self._mind_the_checkpoints(now)
+            self._release_the_expiring()
+            self._fail_if_hopeless(now)
+            self._watch_the_checkpoints(now)
             exit_policy.check_for_the_end(gang_has_finished=self.gangs.has_finished)
             if exit_policy.outcome is None:
-                self._provide(now)
+                self._forget_the_departed(now)
+                self._actions += self.launches.advance(now)
                 self.checkpoints.advance(now)
                 self._regroup(now)
-                self._give_orders()
+                self._actions += self._orders.changes()
                 self._watch_the_steps(now)
         actions: list[Action] = [*self.event_log.take(), *self._actions]
         self._actions = []
@@ -241,7 +225,7 @@ class Membership:
         if hello.sizes != (sizes := (self.spec.min_workers, self.spec.max_workers)):
             theirs, ours = (f"{least}:{most}" for least, most in (hello.sizes, sizes))
             return Shutdown(f"was refused: it has --nnodes {theirs}, and the job {ours}", 2)
-        most = self.kept_size or self.spec.max_workers
+        most = self.gangs.kept_size or self.spec.max_workers
         # The index that it had elsewhere is no claim to one here.
         opening = find_opening(self.workers, -1 if hello.job else hello.index, most)
         if isinstance(opening, str):
@@ -253,17 +237,17 @@ class Membership:
         worker = self.workers.add(
             Worker(opening.index, hello.attempt, Contact.EXPECTED, heard_at=now)
         )
-        if hello.job:  # It has outlived a coordinator, and all record of that one.
-            self._inherited.add(worker)
+        # One that names a job has outlived a coordinator, and all record of that one.
+        worker.is_inherited = bool(hello.job)
         return worker
 
     def _take_over(self, worker: Worker, report: WorkerReport, now: float) -> None:
-        self._inherited.discard(worker)
+        worker.is_inherited = False
         for slot, said in enumerate(report.replicas):
             if said.launch:
                 worker.replicas[slot] = Replica(worker, slot, said.launch, Placement(), now, 0)
                 worker.admitted |= said.exit is None
-                self._serial = max(self._serial, said.launch)
+                self._serials.follow_on_from(said.launch)
                 self.generations.follow_on_from(said.status.generation if said.status else 0)
         self.gangs.enrol(worker)
 
@@ -293,7 +277,7 @@ class Membership:
         return (said.launch, said.status, said.exit) != (before.launch, before.status, None)
 
     def _fix_the_size(self, framework: str, cure: str) -> None:
-        lasting, size = self.workers.lasting, self.kept_size
+        lasting, size = self.workers.lasting, self.gangs.kept_size
         if self.spec.allows_any_size or len(lasting) != size:
             where = plural(size, "worker")
             self.event_log.say(f"a {framework} script cannot be resized, so it stays on {where}")
@@ -305,15 +289,6 @@ class Membership:
     def _is_unwanted(self, replica: Replica) -> bool:
         restarting = self.gangs.is_stopping and replica in self.gangs.replicas
         return bool(replica.worker.leaving) or self.exit_policy.is_winding_up or restarting
-
-    def _notice_silence(self, now: float) -> None:
-        for worker in self.workers.values():
-            is_due = worker.is_connected or worker in self._inherited or self.spec.rendezvous
-            is_late = now - worker.heard_at >= self.spec.liveness_timeout
-            if is_due and is_late and worker.contact in (Contact.CONNECTED, Contact.EXPECTED):
-                worker.contact = Contact.SILENT
-                self.gangs.may_lack_a_member |= worker in self._inherited
-                self.event_log.say(f"{worker.name} has been silent for too long")
 
     def _admit(self, now: float) -> None:
         doubted = None
@@ -345,40 +320,22 @@ class Membership:
                 )
 
     def _drop_the_absent(self, now: float) -> None:
-        absent = [w for w in self.workers.values() if w.contact is Contact.SILENT or w.refusal]
-        # If nobody else has the state, a frozen copy of it is worth waiting for.
-        if absent and any(
-            r.worker.is_present and (r.holds_state or not self.exit_policy.uses_shoal)
-            for r in self.workers.replicas
-        ):
-            for worker in absent:
-                for replica in worker.replicas.values():
-                    replica.ended = True
-        for worker in absent:
-            if worker.contact is Contact.SILENT and self._is_lost(worker, now - worker.heard_at):
-                explanation = f"was not heard from for {now - worker.heard_at:.0f} s"
-                self.on_agent_gone(worker.index, worker.attempt, now, explanation)
+        for worker in self._silence.write_off(now):
+            explanation = f"was not heard from for {now - worker.heard_at:.0f} s"
+            self.on_agent_gone(worker.index, worker.attempt, now, explanation)
 
-    def _is_lost(self, worker: Worker, silent_for: float) -> bool:
-        if not worker.holds_state and (worker.leaving or self.exit_policy.is_winding_up):
-            return True
-        patience = WRITE_OFF_AFTER * self.spec.liveness_timeout
-        if worker.holds_state:
-            patience = max(patience, self.spec.step_timeout)
-        is_missed = bool(self.kept_size) and not worker.is_running  # Its gang waits for it.
-        return (self.spec.backend != "local" or is_missed) and silent_for > patience
-
-    def _relieve(self) -> None:
+    def _release_the_expiring(self) -> None:
+        """A worker near its time limit leaves once its successor works."""
         staying, uses_shoal = self.workers.staying, self.exit_policy.uses_shoal
         working = [w for w in staying if (w.holds_state if uses_shoal else w.is_present)]
         # A successor that was recalled has left a gap in the size, but has relieved nobody.
         surplus = len(working) - max(
-            len(self.workers.lasting), self.spec.min_workers, self.kept_size
+            len(self.workers.lasting), self.spec.min_workers, self.gangs.kept_size
         )
         for worker in [w for w in working if w.is_expiring][: max(surplus, 0)]:
             worker.leaving = Departure("handed over ahead of its time limit")
 
-    def _check_prospects(self, now: float) -> None:
+    def _fail_if_hopeless(self, now: float) -> None:
         spec, staying = self.spec, self.workers.staying
         if self.generations.stalls > MAX_STALLS and not self._admissions.is_busy:
             troubles = (replica.status.trouble for replica in self.workers.replicas)
@@ -399,7 +356,7 @@ class Membership:
                 f"{spec.rendezvous.join_timeout:g} s (join_timeout)"
             )
 
-    def _mind_the_checkpoints(self, now: float) -> None:
+    def _watch_the_checkpoints(self, now: float) -> None:
         exit_policy = self.exit_policy
         self.unsaved.observe(self.workers.replicas, exit_policy.progress.step, now)
         if self.unsaved.is_blocked and exit_policy.suspending and exit_policy.may_train_on:
@@ -419,29 +376,16 @@ class Membership:
                 f"{limit:g} s (--elastic-timeout)"
             )
 
-    def _provide(self, now: float) -> None:
-        """Start what is missing, and forget the workers that have left."""
+    def _forget_the_departed(self, now: float) -> None:
         for worker in list(self.workers.values()):
-            is_awaited = worker.contact is Contact.EXPECTED and worker not in self._inherited
+            is_awaited = worker.contact is Contact.EXPECTED and not worker.is_inherited
             if worker.leaving and is_awaited:  # It may be in a queue, and never come.
                 self.on_agent_gone(worker.index, worker.attempt, now)
             if worker.leaving and worker.contact is Contact.UNSTARTED:
                 del self.workers[worker.index]
                 self.event_log.on_departure(worker)
                 if worker.leaves_for(Cause.SIGNAL) and self._replaces_the_signalled():
-                    self.scale(self.kept_size)
-        if self.exit_policy.is_winding_up:
-            return
-        for worker in self.workers.staying:
-            if worker.contact is Contact.UNSTARTED and now >= worker.start_after:
-                worker.attempt, worker.contact = self._next_serial(), Contact.EXPECTED
-                worker.heard_at = now
-                self._actions.append(StartWorker(worker.index, worker.attempt))
-        if self.exit_policy.uses_shoal:
-            self._start_newcomers(now)
-        else:
-            self._start_gang(now)
-        self.exit_policy.needed = self.gangs.needed
+                    self.scale(self.gangs.kept_size)
 
     def _replaces_the_signalled(self) -> bool:
         """A scheduler has rules of its own. A signal to every worker suspends the job."""
@@ -453,51 +397,7 @@ class Membership:
             or self.exit_policy.is_winding_up
         ):
             return False
-        return 0 < len(self.workers.lasting) < self.kept_size
-
-    def _start_newcomers(self, now: float) -> None:
-        places = [(worker, slot) for worker in self.workers.staying for slot in range(worker.slots)]
-        for place, (worker, slot) in enumerate(places):
-            old = worker.replicas.get(slot)
-            is_vacant = old is None or (old.ended and not old.finished)
-            if is_vacant and worker.is_present and now >= worker.start_after:
-                # Only a job's first replicas may take themselves for its leader before they join.
-                rank = max(place, int(self.exit_policy.has_trained))
-                self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
-
-    def _start_gang(self, now: float) -> None:
-        gangs, restarts = self.gangs, self.exit_policy.failures.wave
-        if not (starting := gangs.advance(list(self.workers.values()), now)):
-            return
-        members, rank = [*gangs.members, *starting], sum(w.slots for w in gangs.members)
-        absent = (gangs.size - len(members)) * self.spec.replicas_per_worker
-        size = sum(worker.slots for worker in members) + absent
-        if gangs.kept and gangs.kept.ranks not in (0, size):
-            self.exit_policy.fail(
-                f"its {gangs.kept.framework} script began on {gangs.kept.ranks} processes, and "
-                f"would miscount on {size}; give each node the --nproc-per-node that it had"
-            )
-            return
-        master = members[0].host, members[0].reach.master_port
-        for node, worker in enumerate(starting, start=len(gangs.members)):
-            for slot in range(worker.slots):
-                placement = Placement(rank, size, master, restarts, node, gangs.size)
-                self._launch(worker, slot, placement, now)
-                rank += 1
-            gangs.enrol(worker)
-        if members == starting and gangs.started > 1:
-            where = plural(gangs.size, "worker")
-            self.event_log.say(f"restarting the program on {where}", change="join")
-
-    def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
-        launch, wave = self._next_serial(), self.exit_policy.failures.wave
-        is_final = bool(worker.reach.host) or self._is_own_host_final()
-        placement = replace(placement, host=worker.host, is_host_final=is_final)
-        worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
-
-    def _next_serial(self) -> int:
-        self._serial += 1
-        return self._serial
+        return 0 < len(self.workers.lasting) < self.gangs.kept_size
 
     def _regroup(self, now: float) -> None:
         generations = self.generations
@@ -510,7 +410,7 @@ class Membership:
             now,
             stopping=self.exit_policy.suspending,
             save_at=suspect.step if suspect else None,
-            all_known=not self._inherited,
+            all_known=not self.workers.has_inherited,
             saved=saved.position if saved else None,
         )
         group = generations.current
@@ -525,30 +425,3 @@ class Membership:
         if not (exit_policy.has_checkpoints or any(member.progress.waits for member in members)):
             members = []
         self.event_log.say(self.stall.observe(exit_policy.progress.step, members, now))
-
-    def _give_orders(self) -> None:
-        for worker in self.workers.values():
-            if worker.is_connected and (orders := self._orders(worker)) != worker.orders:
-                worker.orders = orders
-                if isinstance(orders, Orders):
-                    orders = replace(orders, serial=self._next_serial())
-                self._actions.append(SendOrders(worker.index, orders))
-
-    def _orders(self, worker: Worker) -> Orders | Shutdown:
-        if worker.leaving and not worker.is_running:
-            return Shutdown(worker.leaving.words, 1 if worker.refusal else EXIT_DEPARTED)
-        replicas = (self._order(worker.replicas.get(slot)) for slot in range(worker.slots))
-        return Orders(0, tuple(replicas), self._admissions.probe_for(worker), worker.host)
-
-    def _order(self, replica: Replica | None) -> ReplicaOrder:
-        if replica is None:
-            return ReplicaOrder()
-        group = self.generations.current
-        # One that has the state, or may be receiving it, goes between steps and needs no signal.
-        involved = replica.has_trained or (group is not None and replica in group.ranks)
-        return ReplicaOrder(
-            launch=replica.launch,
-            stop=replica.ended or (self._is_unwanted(replica) and not involved),
-            placement=replica.placement,
-            assignment=self.generations.assignment(replica),
-        )

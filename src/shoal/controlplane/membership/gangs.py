@@ -39,6 +39,11 @@ class Gangs:
         self.started = 0
 
     @property
+    def kept_size(self) -> int:
+        """The workers that a plain program has at every start, or 0 if Shoal may choose."""
+        return self.kept.workers if self.kept else 0
+
+    @property
     def quorum(self) -> int:
         kept = self.kept
         if kept and (self._waits_for_peers or kept.framework):
@@ -81,7 +86,7 @@ class Gangs:
         """The workers to start now: those of a new gang, or those that a short one lacked."""
         staying = [worker for worker in workers if not worker.leaving]
         present = [worker for worker in staying if worker.is_present and not worker.is_warming]
-        replicas, kept = self.replicas, self.kept.workers if self.kept else 0
+        replicas, kept = self.replicas, self.kept_size
         if kept:
             members = set(self.members)
             present = sorted(present, key=lambda w: (w not in members, w.is_expiring))[:kept]

@@ -123,6 +123,8 @@ class Worker:
     admitted: bool = False
     """It and the others have been seen to reach each other."""
     refusal: str = ""
+    is_inherited: bool = False
+    """An earlier coordinator had it, and it has yet to report to this one."""
     crashes: int = 0
     """In a row, with no long healthy stretch between them."""
     last_death: str = ""
@@ -178,6 +180,10 @@ class Roster(dict[int, Worker]):
     @property
     def staying(self) -> list[Worker]:
         return [worker for worker in self.values() if not worker.leaving]
+
+    @property
+    def has_inherited(self) -> bool:
+        return any(worker.is_inherited for worker in self.values())
 
     @property
     def lasting(self) -> list[Worker]:

@@ -31,13 +31,13 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
             filter(None, ("suspending after this step", core.unsaved.message, stall))
         )
     present = [worker for worker in core.workers.staying if worker.is_present]
-    if not working and len(present) < core.kept_size:
+    if not working and len(present) < core.gangs.kept_size:
         absent = [worker for worker in core.workers.staying if not worker.is_present]
         how = f"with `shoal scaleout --name {core.spec.name}`"
         cure = f"add more {'by the same command' if core.spec.rendezvous else how}"
         return State.PENDING, (
             f"waiting for workers: has {len(present)}, and the program keeps its size of "
-            f"{core.kept_size}; {f'expecting {name_some(absent)}' if absent else cure}"
+            f"{core.gangs.kept_size}; {f'expecting {name_some(absent)}' if absent else cure}"
         )
     if not working or (group and group.mode is Mode.HOLD):
         how = f"with `shoal scaleout --name {core.spec.name}`"
