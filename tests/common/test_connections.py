@@ -70,6 +70,14 @@ def test_nothing_is_readable_while_both_ends_send_and_receive_at_once(threads, e
     assert not any(SECRET in end.socket.sent or TOKEN.encode() in end.socket.sent for end in ends)
 
 
+def test_a_python_without_memfd_create_can_encrypt(threads, ends, monkeypatch):
+    monkeypatch.delattr("os.memfd_create")
+    tls._context.cache_clear()
+    meet(threads, *ends)
+    ends[0].send(SECRET)
+    assert ends[1].receive(bytes) == SECRET
+
+
 def test_a_message_that_has_left_the_socket_is_not_overlooked(threads, ends):
     meet(threads, *ends)
     client, server = ends

@@ -82,12 +82,12 @@ class Segment:
 
     def __init__(self, size: int) -> None:
         label = f"shoal-{secrets.token_hex(8)}"
-        self.name = SegmentName(os.getpid(), close_with(self, _create_memfd(label)), label)
+        self.name = SegmentName(os.getpid(), close_with(self, create_memfd(label)), label)
         os.ftruncate(self.name.fd, size)
         self.memory = mmap.mmap(self.name.fd, size)
 
 
-def _create_memfd(label: str) -> int:
+def create_memfd(label: str) -> int:
     """Through libc: a Python that was built for old systems, as conda's is, has no such call."""
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _MFD_CLOEXEC)
     if fd < 0:

@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from shoal.common.control.wire import ProtocolError, Side
+from shoal.common.linux import create_memfd
 
 _RECORD_SIZE = 1 << 14
 _AUTHORITY = "Shoal job"
@@ -97,7 +98,7 @@ def _context(token: str, side: Side) -> ssl.SSLContext:
     authority, own = _certify(token)
     context.load_verify_locations(cadata=authority.decode())
     # The ssl module takes a key only from a file, and this one is on no disk.
-    with os.fdopen(os.memfd_create("shoal-key"), "wb", buffering=0) as file:
+    with os.fdopen(create_memfd("shoal-key"), "wb", buffering=0) as file:
         file.write(own)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

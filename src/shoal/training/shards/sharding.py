@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+from shoal.common.linux import create_memfd
 from shoal.distributed.shard_group import ShardGroup
 from shoal.errors import UsageError
 from shoal.training.data import seeding
@@ -48,7 +49,7 @@ class Sharding:
         if dist.is_initialized():
             raise UsageError("run.shard makes the process group; leave init_process_group out")
         # A file in memory, so that none is left when the replica is killed.
-        path = f"/proc/{os.getpid()}/fd/{os.memfd_create('shoal-store')}"
+        path = f"/proc/{os.getpid()}/fd/{create_memfd('shoal-store')}"
         store = FileStore(shards.first("sharding the model", path, str))
         backend = dist.get_default_backend_for_device(kind)
         chosen, os.environ[_INTERFACE] = os.environ.get(_INTERFACE), "lo"
