@@ -13,6 +13,7 @@ import msgspec
 
 from shoal.backends.hosts import HostsBackend, explain_failure, remote_command
 from shoal.common import network
+from shoal.common.checkpoint_format import layout
 from shoal.common.control.messages import ARRIVED, AgentConfig, Dispatch
 from shoal.common.job import output
 from shoal.common.job.spec import JobSpec
@@ -21,7 +22,7 @@ from shoal.common.job.store import JobFolder, JobRecord
 from shoal.errors import ShoalError, UsageError
 
 _SSH_FAILED = 255
-_STATE = ("checkpoints/", "horovod-commit-")
+_STATE = (f"{layout.FOLDER}/", layout.HOROVOD_COMMIT)
 
 _Filter = Callable[[tarfile.TarInfo, str], tarfile.TarInfo | None]
 

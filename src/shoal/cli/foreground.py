@@ -17,6 +17,7 @@ from shoal.client.progress import describe_progress, say
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import JobFolder
+from shoal.common.linux import STOP_SIGNALS
 from shoal.compat.etjob import FOLDER_VARIABLE, LOG_VARIABLE, programs
 from shoal.compat.program import Program
 from shoal.errors import ShoalError
@@ -95,7 +96,7 @@ def _from_now_on(job: Handle) -> Lines:
 
 def _collect_signals() -> list[int]:
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda received, _: signals.append(received))
     return signals
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shoal.client.progress import format_rate, format_step
+from shoal.client.progress import format_step
 from shoal.common.job.status import JobStatus
-from shoal.common.units import format_duration
+from shoal.common.units import format_duration, format_rate
 
 if TYPE_CHECKING:
     from shoal.client.checkpoints import CheckpointInfo

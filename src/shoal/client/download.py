@@ -62,13 +62,7 @@ def _lift_newest_weights(folder: Path, taken: list[str], warn: Callable[[str], N
         except DamageError as error:
             warn(f"checkpoint {entry.folder} is damaged, and its weights are passed over: {error}")
             continue
-        for name, parts in files.whole_files().items():
-            if name in (layout.STATE_FILE, *taken):
-                continue
-            sources = []
-            for part in parts:
-                sources.append(root / entry.folder / Path(part).name)
-                if frozen := files.frozen.get(part):
-                    sources.append(root / layout.frozen_file(frozen.checksum))
-            safetensors_file.merge(sources, folder / Path(name).name)
+        for name, paths in files.sources(entry.folder).items():
+            if name not in (layout.STATE_FILE, *taken):
+                safetensors_file.merge([root / path for path in paths], folder / Path(name).name)
         return

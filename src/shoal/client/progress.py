@@ -3,7 +3,7 @@
 import sys
 
 from shoal.common.job.status import JobStatus
-from shoal.common.units import plural
+from shoal.common.units import format_rate, plural
 
 
 def say(text: str) -> None:
@@ -23,7 +23,3 @@ def describe_progress(status: JobStatus) -> str:
 
 def format_step(status: JobStatus) -> str:
     return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
-
-
-def format_rate(rate: float | None) -> str:
-    return "-" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"

@@ -12,6 +12,9 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+"""With these, people and schedulers ask a job or a worker to stop between steps."""
+
 LARGEST_KEPT_BLOCK = 32 << 20
 
 _PR_SET_PDEATHSIG = 1

@@ -1,6 +1,7 @@
 """Durations, sizes and counts, as people write and read them."""
 
 import re
+from collections.abc import Sequence
 
 from shoal.errors import UsageError
 
@@ -25,6 +26,16 @@ def format_duration(seconds: float) -> str:
         if seconds >= 2 * _SECONDS[unit]:
             return f"{int(seconds // _SECONDS[unit])}{unit}"
     return f"{max(int(seconds), 0)}s"
+
+
+def format_rate(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def list_some(items: Sequence[object], limit: int) -> str:
+    """As in "a, b and 3 more"."""
+    listed = ", ".join(map(str, items[:limit]))
+    return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"
 
 
 def format_pause(seconds: float) -> str:

@@ -13,6 +13,7 @@ import torch
 from shoal.api import functions
 from shoal.client.download import zipped
 from shoal.client.handle import Handle
+from shoal.common.units import list_some
 from shoal.errors import ShoalError, UsageError
 
 NAME_PREFIX = "fabric"
@@ -53,11 +54,10 @@ def check_complete(filesystem: Any, root: str, job: str) -> None:
         return
     missing = [n for n, cause in requested.items() if cause or not _is_whole(filesystem, root, n)]
     if missing:
-        names = ", ".join(Path(name).name for name in missing[:_MOST_NAMED])
-        more = f" and {rest} more" if (rest := len(missing) - _MOST_NAMED) > 0 else ""
+        names = list_some([Path(name).name for name in missing], _MOST_NAMED)
         cause = next(filter(None, map(requested.get, missing)), _UNKNOWN_CAUSE)
         raise ShoalError(
-            f"the model is trained and has its weights, but job {job} lacks {names}{more}: "
+            f"the model is trained and has its weights, but job {job} lacks {names}: "
             f"{cause}.\ndownload() gives the rest; for those files, mend that and train again"
         )
 

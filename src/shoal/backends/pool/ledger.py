@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from shoal.backends.pool.policy import Claim
+from shoal.common.job.files import write_whole
 from shoal.common.job.liveness import is_staffed
 from shoal.common.job.store import JobFolder
 from shoal.common.linux import try_lock
@@ -48,8 +49,7 @@ class SharedLedger(Ledger):
         return {job: claim for job, claim in claims.items() if is_staffed(JobFolder(jobs / job))}
 
     def write(self, claims: dict[str, Claim]) -> None:
-        (draft := self._folder / "draft").write_bytes(msgspec.json.encode(claims))
-        draft.replace(self._folder / "claims.json")
+        write_whole(self._folder / "claims.json", msgspec.json.encode(claims))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from shoal.common.documents.document import Document
 from shoal.common.documents.reading import read_nodes
 from shoal.common.documents.schema import TEXT, record
 from shoal.common.documents.text import MAX_SIZE, read_text
+from shoal.common.job.files import write_whole
 from shoal.common.job.spec import MAX_PROCS, MAX_WORKERS
 from shoal.common.job.store import home
 from shoal.errors import UsageError
@@ -78,8 +79,7 @@ def save(name: str, hardware: Hardware) -> Saved:
     old = next((saved for saved in all_saved() if saved.name.lower() == name.lower()), None)
     saved = Saved(name, old.id if old else str(uuid.uuid4()), hardware)
     _path(saved).parent.mkdir(parents=True, exist_ok=True)
-    (draft := _path(saved).with_suffix(".draft")).write_bytes(msgspec.json.encode(saved))
-    draft.replace(_path(saved))
+    write_whole(_path(saved), msgspec.json.encode(saved))
     return saved
 
 

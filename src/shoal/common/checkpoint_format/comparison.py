@@ -47,15 +47,11 @@ class Fingerprint:
         catalog.verify(entry)
         contents = manifest.unseal(catalog.read_manifest(entry), _Contents, entry.folder)
         tensors: dict[str, str] = {}
-        whole = contents.whole_files()
-        for name in sorted(whole, key=lambda name: (name == layout.STATE_FILE, name)):
+        sources = contents.sources(entry.folder)
+        for name in sorted(sources, key=lambda name: (name == layout.STATE_FILE, name)):
             owner = "" if name == layout.STATE_FILE else name.removesuffix("safetensors")
-            paths = []
-            for part in whole[name]:
-                paths.append(f"{entry.folder}/{part}")
-                if frozen := contents.frozen.get(part):
-                    paths.append(layout.frozen_file(frozen.checksum))
-            tensors |= {owner + key: digest for key, digest in _digests(catalog, paths).items()}
+            digests = _digests(catalog, sources[name])
+            tensors |= {owner + key: digest for key, digest in digests.items()}
         values = {
             path: text
             for owner, form in contents.outline.values.items()

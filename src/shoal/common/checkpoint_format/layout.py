@@ -28,6 +28,8 @@ MANIFEST = "manifest.json"
 DRAFT = "manifest.json.new"
 PROBE = ".probe"
 STATE_FILE = "shoal-state.safetensors"
+HOROVOD_COMMIT = "horovod-commit-"
+"""Of the files in which an elastic Horovod program keeps its state, beside that folder."""
 START_VARIABLE = "SHOAL_START_FROM"
 STOP_VARIABLE = "SHOAL_STOP_AT"
 
@@ -65,6 +67,12 @@ def check_name(name: str) -> None:
             f"{name!r} cannot name a checkpoint; use up to 64 letters, digits, '_', '.' and '-', "
             "with a letter first"
         )
+
+
+def commit_number(path: str) -> int | None:
+    """None unless it is a Horovod program's commit."""
+    found = re.fullmatch(rf"(?:.*/)?{HOROVOD_COMMIT}(\d+)\.pt", path)
+    return int(found[1]) if found else None
 
 
 def frozen_file(checksum: str) -> str:

@@ -1,5 +1,6 @@
 """The envelope of a checkpoint's manifest: a format version, and contents with their checksum."""
 
+from pathlib import PurePath
 from typing import TypeVar
 
 import msgspec
@@ -41,6 +42,17 @@ class Files(Struct):
             return {name: [name] for name in self.checksums}
         names = {f"{name.partition('.')[0]}.safetensors" for name in self.checksums}
         return {name: [part_of(name, k) for k in (None, *range(self.shards))] for name in names}
+
+    def sources(self, folder: str) -> dict[str, list[str]]:
+        """The same as paths, with each part followed by the file of its frozen weights."""
+        sources: dict[str, list[str]] = {}
+        for name, parts in self.whole_files().items():
+            paths = sources[name] = []
+            for part in parts:
+                paths.append(f"{folder}/{PurePath(part).name}")
+                if frozen := self.frozen.get(part):
+                    paths.append(frozen_file(frozen.checksum))
+        return sources
 
     def by_path(self, folder: str) -> dict[str, str]:
         """All checksums, by paths that are relative to the folder of all checkpoints."""

@@ -5,6 +5,7 @@ to it. So a message may be repeated, overtaken or lost with its connection, and 
 learns all that it needs from one report per worker.
 """
 
+import signal
 from enum import Enum
 
 from msgspec import Struct
@@ -19,8 +20,8 @@ from shoal.errors import ShoalError, UsageError
 
 PROTOCOL = 2
 HEARTBEAT = 0.25
-RETIRE_SIGNAL = 1
-"""SIGHUP makes a coordinator leave its lease to the next agent that wants it."""
+RETIRE_SIGNAL = signal.SIGHUP
+"""Makes a coordinator leave its lease to the next agent that wants it."""
 STACK_SIGNAL = 39
 """Makes a replica print its Python stack. A real-time signal, which nobody else sends."""
 QUIET_STACK_SIGNAL = 40

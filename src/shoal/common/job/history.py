@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from shoal.common.job.files import write_whole
 from shoal.common.job.lines import Follower
 from shoal.common.job.status import Event
 
@@ -62,9 +63,7 @@ class Recorder:
         if len(samples) > MOST_SAMPLES:
             samples[:] = samples[::2]
         del events[:-MOST_EVENTS]
-        draft = self._path.with_suffix(".draft")
-        draft.write_bytes(msgspec.json.Encoder().encode_lines([*samples, *events]))
-        draft.replace(self._path)
+        write_whole(self._path, msgspec.json.Encoder().encode_lines([*samples, *events]))
 
 
 def _is_due(samples: list[Sample], new: Sample) -> bool:

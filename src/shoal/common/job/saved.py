@@ -1,13 +1,13 @@
 """How far the checkpoints in one host's copy of a job's output folder go."""
 
 import contextlib
-import re
 import socket
 from pathlib import Path
 
 import msgspec
 
 from shoal.common.checkpoint_format import layout
+from shoal.common.job.files import write_whole
 from shoal.common.job.term import Saved
 
 ELSEWHERE = "checkpoints/elsewhere.json"
@@ -21,10 +21,8 @@ def furthest_in(folder: Path) -> tuple[int, int] | None:
             entry for path in manifests if (entry := layout.Entry.parse(path.parent.name))
         ]:
             return max(entries).position
-        commits = (
-            re.fullmatch(r"horovod-commit-(\d+)\.pt", path.name) for path in folder.iterdir()
-        )
-        return max(((int(found[1]), 0) for found in commits if found), default=None)
+        commits = (layout.commit_number(path.name) for path in folder.iterdir())
+        return max(((number, 0) for number in commits if number is not None), default=None)
     return None
 
 
@@ -36,8 +34,7 @@ def remember(folder: Path, saved: Saved | None) -> None:
             path.unlink(missing_ok=True)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".new").write_bytes(msgspec.json.encode(saved))
-        path.with_suffix(".new").replace(path)
+        write_whole(path, msgspec.json.encode(saved))
 
 
 def recall(folder: Path) -> Saved | None:

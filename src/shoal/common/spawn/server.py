@@ -33,7 +33,7 @@ from shoal.common.spawn.protocol import (
     receive_outputs,
 )
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_STOP_SIGNALS = (*linux.STOP_SIGNALS, signal.SIGHUP)
 _CREDENTIALS = struct.Struct("iII")
 
 

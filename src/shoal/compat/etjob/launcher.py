@@ -47,7 +47,7 @@ class Launcher:
         if (interim := lease.read()) is None or interim.number != previous:
             return
         term = replace(interim, number=previous + 1, holder=None, ended=True, launcher=self._me)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in linux.STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         if not lease.claim(term):
             return

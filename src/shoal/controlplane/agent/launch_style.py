@@ -1,13 +1,12 @@
 """How a worker's replicas are started and shown. A stand-in for another launcher has its own."""
 
-import signal
-
 from shoal.common.control.messages import Output, Placement
 from shoal.common.job.spec import JobSpec
+from shoal.common.linux import STOP_SIGNALS
 
 
 class LaunchStyle:
-    stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    stop_signals: tuple[int, ...] = STOP_SIGNALS
     grace = 10.0
     """Between asking a replica to end and killing it."""
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from shoal.common.control.messages import ProgressReport
 from shoal.common.job.term import Rate, SizeSearch
-from shoal.common.units import plural
+from shoal.common.units import format_rate, plural
 from shoal.controlplane.autoscaling.meter import Meter
 from shoal.controlplane.autoscaling.sizes import Sizes
 
@@ -157,7 +157,7 @@ class Autoscaler:
         if abs(math.log(rate.value / before.value)) < _CHANGE + _SURE * error:
             return False
         now = _describe(self.search.size, rate)
-        self._events.append(f"conditions have changed: {now}, from {_figure(before)}")
+        self._events.append(f"conditions have changed: {now}, from {format_rate(before.value)}")
         self._forget()
         self._update(rate=None, retries=self.search.retries + 1)
         self._meter, self._latest, self._searched_at = Meter(), None, self._now
@@ -204,8 +204,4 @@ def _limit(sizes: Sizes, size: int) -> str:
 
 
 def _describe(size: int, rate: Rate) -> str:
-    return f"{_figure(rate)} samples/s on {plural(size, 'worker')}"
-
-
-def _figure(rate: Rate) -> str:
-    return f"{rate.value:.0f}" if rate.value >= 100 else f"{rate.value:.3g}"
+    return f"{format_rate(rate.value)} samples/s on {plural(size, 'worker')}"

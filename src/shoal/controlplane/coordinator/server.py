@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import socket
 import time
 from pathlib import Path
@@ -41,6 +40,7 @@ from shoal.common.job import output, saved
 from shoal.common.job.status import State
 from shoal.common.job.store import JobFolder, JobRecord
 from shoal.common.job.term import Cause, Result
+from shoal.common.linux import STOP_SIGNALS
 from shoal.common.network import is_loopback
 from shoal.controlplane.coordinator.agent_connections import AgentConnections
 from shoal.controlplane.coordinator.autoscaling import Autoscaling
@@ -112,7 +112,7 @@ class Coordinator:
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         on_signal = self._news.set if self._backend.outlives_its_host else self._suspend
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        for number in STOP_SIGNALS:
             loop.add_signal_handler(number, on_signal)
         loop.add_signal_handler(RETIRE_SIGNAL, self._retiring.set)
         listener = self._lease_holder.listener

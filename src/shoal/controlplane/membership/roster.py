@@ -16,6 +16,7 @@ from shoal.common.control.messages import (
     Shutdown,
 )
 from shoal.common.job.term import Cause, Departure
+from shoal.common.units import list_some
 
 START_GRACE = 10.0
 """How long a job that has its minimum waits for the rest of its first workers."""
@@ -194,6 +195,5 @@ def count_workers(replicas: list[Replica]) -> int:
     return len({replica.worker for replica in replicas})
 
 
-def name_some(workers: list[Worker], limit: int = 4) -> str:
-    names = ", ".join(worker.name for worker in workers[:limit])
-    return names if len(workers) <= limit else f"{names} and {len(workers) - limit} more"
+def name_some(workers: list[Worker]) -> str:
+    return list_some([worker.name for worker in workers], 4)

@@ -24,29 +24,33 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     group = core.generations.formed
     working = count_workers([r for r in core.workers.replicas if _is_at_work(core, r, now)])
     missing = [worker for worker in core.workers.staying if not is_at_work(core, worker, now)]
-    awaited = f"waiting for {name_some(missing)}" if missing else ""
-    stall = core.stall.message
+    stall, unsaved, kept = core.stall.message, core.unsaved.message, core.gangs.kept_size
     if core.exit_policy.suspending:
-        return State.RUNNING, "; ".join(
-            filter(None, ("suspending after this step", core.unsaved.message, stall))
-        )
-    present = [worker for worker in core.workers.staying if worker.is_present]
-    if not working and len(present) < core.gangs.kept_size:
-        absent = [worker for worker in core.workers.staying if not worker.is_present]
-        how = f"with `shoal scaleout --name {core.spec.name}`"
-        cure = f"add more {'by the same command' if core.spec.rendezvous else how}"
-        return State.PENDING, (
-            f"waiting for workers: has {len(present)}, and the program keeps its size of "
-            f"{core.gangs.kept_size}; {f'expecting {name_some(absent)}' if absent else cure}"
-        )
+        return State.RUNNING, _joined("suspending after this step", unsaved, stall)
+    absent = [worker for worker in core.workers.staying if not worker.is_present]
+    present = len(core.workers.staying) - len(absent)
+    if not working and present < kept:
+        shortage = f"has {present}, and the program keeps its size of {kept}"
+        return State.PENDING, _waiting_for_workers(core, shortage, absent)
     if not working or (group and group.mode is Mode.HOLD):
-        how = f"with `shoal scaleout --name {core.spec.name}`"
-        cure = awaited or f"add more {'by the same command' if core.spec.rendezvous else how}"
-        minimum = core.gangs.quorum
-        return State.PENDING, f"waiting for workers: has {working}, needs {minimum}; " + (
-            cure.replace("waiting for", "expecting")
-        )
-    return State.RUNNING, "; ".join(filter(None, (core.unsaved.message, stall or awaited)))
+        shortage = f"has {working}, needs {core.gangs.quorum}"
+        return State.PENDING, _waiting_for_workers(core, shortage, missing)
+    awaited = f"waiting for {name_some(missing)}" if missing else ""
+    return State.RUNNING, _joined(unsaved, stall or awaited)
+
+
+def _waiting_for_workers(core: Membership, shortage: str, expected: list[Worker]) -> str:
+    if expected:
+        cure = f"expecting {name_some(expected)}"
+    elif core.spec.rendezvous:
+        cure = "add more by the same command"
+    else:
+        cure = f"add more with `shoal scaleout --name {core.spec.name}`"
+    return f"waiting for workers: {shortage}; {cure}"
+
+
+def _joined(*messages: str) -> str:
+    return "; ".join(filter(None, messages))
 
 
 def worker_states(core: Membership, now: float) -> dict[Worker, tuple[str, str]]:

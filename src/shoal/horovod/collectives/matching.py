@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from shoal.common.units import list_some
 from shoal.horovod.collectives.protocol import (
     Blocked,
     Closing,
@@ -202,6 +203,4 @@ def _allows_joined_ranks(request: Request) -> bool:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    named = ", ".join(map(str, ranks[:_RANKS_NAMED]))
-    more = f" and {len(ranks) - _RANKS_NAMED} more" if len(ranks) > _RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {named}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {list_some(ranks, _RANKS_NAMED)}"

@@ -17,6 +17,7 @@ import torch
 
 from shoal.common.control.messages import Assignment, Mode, Phase
 from shoal.common.control.progress_page import Activity
+from shoal.common.linux import STOP_SIGNALS
 from shoal.errors import EXIT_DEPARTED, ShoalError
 from shoal.horovod.collectives.engine import GroupEngine
 from shoal.horovod.common import basics, calls
@@ -73,7 +74,7 @@ class ElasticSession:
         sys.excepthook = self._on_exception
         atexit.register(self._on_exit)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            for number in STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
 
     @classmethod

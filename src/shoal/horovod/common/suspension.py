@@ -5,13 +5,13 @@ import hmac
 import io
 import os
 import pickle
-import re
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from shoal.common.checkpoint_format import layout
 from shoal.common.job import output
 from shoal.errors import ShoalError
 
@@ -45,7 +45,7 @@ class CommitFile:
     def save(self, commit: Commit) -> None:
         """Raises OSError if it cannot be written."""
         torch.save(tuple(commit), buffer := io.BytesIO(), cloudpickle)
-        path = f"{self._root}/horovod-commit-{commit.number}.pt"
+        path = f"{self._root}/{layout.HOROVOD_COMMIT}{commit.number}.pt"
         is_local = isinstance(self._files, LocalFileSystem)  # An object appears whole by itself.
         try:
             if is_local:
@@ -88,8 +88,8 @@ class CommitFile:
             paths = self._files.ls(self._root, detail=False)
         except FileNotFoundError:
             return []
-        found = (re.fullmatch(r"(?:.*/)?horovod-commit-(\d+)\.pt", path) for path in paths)
-        return [match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+        numbered = ((layout.commit_number(path), path) for path in paths)
+        return [path for _, path in sorted((n, path) for n, path in numbered if n is not None)]
 
     def _sign(self, body: bytes | memoryview) -> bytes:
         return hmac.digest(self._key, body, "sha256")
