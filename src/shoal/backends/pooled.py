@@ -34,7 +34,8 @@ class PooledBackend(Backend):
         raise NotImplementedError
 
     def _shares_its_room(self) -> bool:
-        return True
+        """Whether the user's other jobs may want the same slots."""
+        raise NotImplementedError
 
     def _knows_its_room(self) -> bool:
         return True

@@ -9,6 +9,7 @@ import click
 from shoal.api import submitting
 from shoal.cli.options import duration, with_options
 from shoal.cli.placement import PLACEMENT_OPTIONS, POD_OPTIONS
+from shoal.client import submission
 from shoal.client.progress import say
 from shoal.client.request.options import Options, parse_pairs
 from shoal.common.job.spec import DEFAULT_MAX_WORKERS, JobSpec
@@ -78,9 +79,7 @@ def _job_command(*, in_foreground: bool) -> Callable[[Callable[[JobSpec], int]],
     def decorate(start: Callable[[JobSpec], int]) -> click.Command:
         @functools.wraps(start)
         def command(dry_run: bool, tensorboard: bool, logdir: str | None, **given: Any) -> int:
-            from shoal.api.submitting import resolve
-
-            spec, notes = resolve(_as_options(**given), in_foreground=in_foreground)
+            spec, notes = submitting.resolve(_as_options(**given), in_foreground=in_foreground)
             if tensorboard or logdir:
                 notes.append("--tensorboard, --logdir: ignored; point TensorBoard at the output")
             for note in notes:
@@ -127,8 +126,6 @@ def submit(spec: JobSpec) -> int:
 
     Example: shoal submit --name mnist --workers 2 --max-workers 8 -- python train.py
     """
-    from shoal.client import submission
-
     submitting.submit(spec)
     for note in submission.notes(spec):
         say(note)

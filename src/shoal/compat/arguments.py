@@ -8,13 +8,12 @@ from shoal.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, tool: str, operands: str, description: str, **options: Any) -> None:
+    def __init__(self, tool: str, operands: str, description: str) -> None:
         super().__init__(
             prog=f"shoal {tool}",
             usage=f"%(prog)s [options] {operands}",
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            **options,
         )
 
     def error(self, message: str) -> NoReturn:

@@ -65,7 +65,7 @@ def as_a_job(program: Program) -> JobSpec:
         is_pooled=False,  # Its ranks pick their GPUs themselves.
         has_range=program.bounds is not None,
         **sizes,
-        **_restarts(program),
+        max_gang_restarts=_restarts(program),
         conventions=replace(
             program.conventions,
             gpu_view="host",
@@ -122,15 +122,15 @@ def on_the_workers_of(job: JobSpec, program: Program, workers: int) -> JobSpec:
             workers_to_start=min(needed, most),
             ssh_options=(),
         ),
-        max_gang_restarts=_restarts(program)["max_gang_restarts"],
+        max_gang_restarts=_restarts(program),
     )
     return _checked(program, spec)
 
 
-def _restarts(program: Program) -> dict[str, Any]:
+def _restarts(program: Program) -> int:
     """Those tools give up at the first failure, unless the job is elastic."""
     default = _ELASTIC_RESTARTS if program.bounds else 0
-    return {"max_gang_restarts": default if program.max_restarts is None else program.max_restarts}
+    return default if program.max_restarts is None else program.max_restarts
 
 
 def _checked(program: Program, spec: JobSpec) -> JobSpec:

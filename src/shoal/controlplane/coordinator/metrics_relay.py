@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shoal.common.control.messages import Metrics, Rewind
 from shoal.common.job import output
-from shoal.common.job.output import SCHEME
 from shoal.common.job.store import JobFolder
 from shoal.common.metrics.writer import FILES, MetricsWriter
 
@@ -18,7 +17,9 @@ class MetricsRelay:
 
     def __init__(self, folder: JobFolder, output_dir: str) -> None:
         self._folder = folder.local_side_of(output_dir)
-        is_elsewhere = output.is_url(output_dir) and not output_dir.startswith(f"{SCHEME}://")
+        is_elsewhere = output.is_url(output_dir) and not output_dir.startswith(
+            f"{output.SCHEME}://"
+        )
         self._url = output_dir if is_elsewhere else None
         self._writer, self._thread = MetricsWriter(self._folder, self._url), ThreadPoolExecutor(1)
         self._backlog: deque[Metrics | Rewind] = deque()

@@ -30,7 +30,7 @@ class Reporter:
         status.workers, status.world_size = len(core.workers.lasting), summary.world_size(core, now)
         status.checkpoint_trouble = core.unsaved.message
         status.refused_suspensions = self._refused_before + core.exit_policy.refused_suspensions
-        self._note_progress(now)
+        self.note_progress(now)
         throughput = core.event_log.throughput
         status.samples_per_second = throughput.current if status.world_size else None
         status.samples_per_second_by_size = status.samples_per_second_by_size | throughput.by_size
@@ -52,10 +52,7 @@ class Reporter:
             ),
         ]
 
-    def conclude(self, now: float) -> None:
-        self._note_progress(now)
-
-    def _note_progress(self, now: float) -> None:
+    def note_progress(self, now: float) -> None:
         status, progress, goodput = self._status, self._core.exit_policy.progress, self._goodput
         if self._core.exit_policy.has_trained and (
             progress.samples or progress.step != status.step

@@ -174,7 +174,7 @@ class Coordinator:
         """A worker that the job started is gone before the job counts as ended. One that a user
         started ends after that, so that the user's next command finds the job over."""
         status = self._status_writer.status
-        self._reporter.conclude(self._clock())
+        self._reporter.note_progress(self._clock())
         if self._spec.spans_hosts and not self._spec.rendezvous:
             await self._agents.take_leave(Shutdown(), _TIME_TO_LEAVE)
         await self._backend.close()

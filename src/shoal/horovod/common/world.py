@@ -5,6 +5,7 @@ import math
 import os
 import socket
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,10 +53,7 @@ class Ranks:
             if location.local_rank == own.local_rank
         ]
         local = own.local_rank, nodes.count(own.node)
-        is_even = (
-            len(set(nodes)) * local[1] == len(locations)
-            and len(set(map(nodes.count, set(nodes)))) == 1
-        )
+        is_even = len(set(Counter(nodes).values())) == 1
         return cls(rank, len(locations), *local, across.index(rank), len(across), is_even)
 
 
@@ -81,21 +79,13 @@ class World:
             local_size = config.local_rank + 1
         elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
             meeting = static.meet(place, "", cleanup, _start_timeout())
-            rank, size, self._hub, self.peer_listener = (
-                place.rank,
-                place.size,
-                meeting.hub,
-                meeting.peer_listener,
-            )
+            rank, size = place.rank, place.size
+            self._hub, self.peer_listener = meeting.hub, meeting.peer_listener
             self._location = Location(self._location.node, place.local_rank)
         self.ranks = Ranks(rank, size, self._location.local_rank, local_size)
         """Only a forecast, while this process is a newcomer to an elastic job."""
         self._patience = self._read_patience()
         linux.keep_freed_memory()
-
-    @property
-    def is_newcomer(self) -> bool:
-        return self.config is not None and self.config.master is None
 
     def start(self) -> None:
         """Meet the ranks that were started with this one. A newcomer has none, and until it joins,
