@@ -85,7 +85,7 @@ def checked(status: JobStatus) -> JobStatus:
     """The error is also of the worker's own type, where that is built in, for `except` to catch."""
     if status.status is not State.FAILED:
         return status
-    text = "\n\n".join(filter(None, (status.epitaph(), status.traceback.rstrip())))
+    text = "\n\n".join(filter(None, (status.describe_end(), status.traceback.rstrip())))
     error = JobFailedError(text)
     names = re.findall(r"^(\w+)(?::|$)", status.traceback, re.MULTILINE)
     for kind in (getattr(builtins, name, None) for name in names):

@@ -89,7 +89,7 @@ class _Panel:
         text = describe_progress(status)
         if not status.status.is_active:
             loss = "" if status.loss is None else f"; last step's loss {status.loss:.4g}"
-            text = status.epitaph().removeprefix(f"job {self._job} ").partition("\n")[0] + loss
+            text = status.describe_end().removeprefix(f"job {self._job} ").partition("\n")[0] + loss
         event = status.events[-1].message if status.events and status.status.is_active else ""
         done = f'value="{status.step}" max="{status.total_steps}"' if status.total_steps else ""
         page = (

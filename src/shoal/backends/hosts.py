@@ -47,7 +47,7 @@ class HostsBackend(PooledBackend):
         super().__init__(*arguments)
         self._hosts = self._spec.hosts
         self._has_found_hosts = not self._spec.discovery_script
-        self._setbacks: dict[str, int] = {}
+        self._last_lost: dict[str, int] = {}
         """For each host, the last attempt that was lost on it."""
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_CALLS_PER_HOST)
@@ -98,8 +98,8 @@ class HostsBackend(PooledBackend):
 
     def on_hang_up(self, attempt: int) -> None:
         if worker := self._workers.pop(attempt, None):
-            self._setbacks[worker.node] = attempt
-            self._spoilt.append(worker.slots)
+            self._last_lost[worker.node] = attempt
+            self._failed_groups.append(worker.slots)
 
     def kill(self, index: int, attempt: int) -> None:
         worker = self._workers.get(attempt)
@@ -125,7 +125,7 @@ class HostsBackend(PooledBackend):
 
     def _room(self) -> list[Slot]:
         """A slot's name is its position among the GPUs that the host shows."""
-        hosts = sorted(self._hosts, key=lambda host: self._setbacks.get(host.name, 0))
+        hosts = sorted(self._hosts, key=lambda host: self._last_lost.get(host.name, 0))
         return [(_key(host.name), str(number)) for host in hosts for number in range(host.slots)]
 
     def _room_for_workers(self) -> int:

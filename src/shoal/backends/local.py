@@ -130,7 +130,7 @@ class LocalBackend(PooledBackend):
         processes.wait_until_gone(self._dying, _KILL_TIMEOUT)
 
     def _where_to_look(self) -> str:
-        """An agent that dies before it has called can only leave its last words there."""
+        """An agent that dies before it has called can only say why in that file."""
         with contextlib.suppress(OSError):
             if self._folder.daemon_log.stat().st_size:
                 return f"died: see {self._folder.daemon_log}"

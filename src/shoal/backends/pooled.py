@@ -22,7 +22,8 @@ class PooledBackend(Backend):
         self._arrival = self._folder.read_status().created_at
         self._demand = Demand(self._spec.workers, self._spec.workers, 0)
         self._recalled: set[int] = set()
-        self._spoilt: list[SlotGroup] = []
+        self._failed_groups: list[SlotGroup] = []
+        """Where a worker was just lost. Its replacement goes elsewhere if it can."""
         self._looked_at = 0.0
 
     def _room(self) -> list[Slot]:
@@ -77,7 +78,7 @@ class PooledBackend(Backend):
 
     def start(self, index: int, attempt: int) -> None:
         self._workers[attempt] = WorkerRecord(index, attempt)
-        if self._spoilt:
+        if self._failed_groups:
             self._review()
         self._place_the_waiting()
 
@@ -117,8 +118,8 @@ class PooledBackend(Backend):
         if not self._knows_its_room():
             return
         tenant, before = self._tenant, (self._tenant.is_known, len(self._tenant.share))
-        tenant.update(self._claim(), self._groups_in_use(), avoid=self._spoilt)
-        self._looked_at, self._spoilt = time.monotonic(), []
+        tenant.update(self._claim(), self._groups_in_use(), avoid=self._failed_groups)
+        self._looked_at, self._failed_groups = time.monotonic(), []
         if not (self._follows_its_share and tenant.is_known):
             return
         share, room = set(tenant.share), set(self._room())

@@ -64,9 +64,8 @@ class SshBackend(HostsBackend):
 
     def command_for(self, host: str, command: Sequence[str]) -> list[str]:
         conventions = self._spec.conventions
-        if conventions.tool and network.is_this_host(
-            host
-        ):  # Those tools need no sshd where they run.
+        # horovodrun and ddlrun need no sshd on the host where they run.
+        if conventions.tool and network.is_this_host(host):
             return list(command)
         return over_ssh(host, command, conventions.ssh_options)
 

@@ -56,7 +56,7 @@ def run_in_foreground(spec: JobSpec, rank_folder: str | None = None) -> int:
     relay.pass_on()
     if status.traceback:
         print(status.traceback.rstrip(), file=sys.stderr)
-    say(status.epitaph())
+    say(status.describe_end())
     if signal.SIGINT in signals and status.status is not State.SUCCEEDED:
         return 128 + signal.SIGINT
     return status.exit_code or 0

@@ -90,9 +90,9 @@ def wait(scope: Scope, name: str, timeout: float | None) -> int:
     """
     status = directory.find(name, scope).wait(timeout)
     if status.status is State.SUCCEEDED:
-        print(status.epitaph())
+        print(status.describe_end())
     else:
-        print(f"shoal: {status.epitaph()}", file=sys.stderr)
+        print(f"shoal: {status.describe_end()}", file=sys.stderr)
     return status.exit_code or 0
 
 

@@ -98,8 +98,8 @@ def suspend(scope: Scope, name: str, timeout: float | None) -> None:
     """
     status = directory.find(name, scope).suspend(timeout)
     if status.status is State.FAILED:
-        raise ShoalError(status.epitaph())
-    print(status.epitaph())
+        raise ShoalError(status.describe_end())
+    print(status.describe_end())
 
 
 @click.command

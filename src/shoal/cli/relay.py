@@ -24,15 +24,12 @@ class Relay:
         shows_launcher: bool = True,
     ) -> None:
         self._reader = reader
-        self._is_verbatim, self._streams, self._shows_launcher = (
-            is_verbatim,
-            streams,
-            shows_launcher,
-        )
+        self._is_verbatim, self._streams = is_verbatim, streams
+        self._shows_launcher = shows_launcher
         self._rank_folder = Path(rank_folder) if rank_folder else None
         self._written: set[Path] = set()
-        # The epitaph is said last, after the traceback.
-        self._epitaphs = tuple(f"job {job} {s.lower()}" for s in State if not s.is_active)
+        # The line that tells how the job ended is held back, to be said after the traceback.
+        self._last_lines = tuple(f"job {job} {s.lower()}" for s in State if not s.is_active)
         self._is_over = False
         try:
             if self._rank_folder:
@@ -55,7 +52,7 @@ class Relay:
                     file=sys.stderr,
                 )
             else:
-                self._is_over |= line.text.startswith(self._epitaphs)
+                self._is_over |= line.text.startswith(self._last_lines)
                 if not self._is_over:
                     say(line.text.removeprefix("shoal: "))
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shoal.common.job import processes
 from shoal.common.job.lease import FolderLease
-from shoal.common.job.liveness import is_staffed, processes_of
+from shoal.common.job.liveness import has_live_processes, processes_of
 from shoal.common.job.status import JobStatus, State
 from shoal.common.job.store import JobFolder, UnreadableError
 from shoal.common.job.term import Term
@@ -61,10 +61,10 @@ def end_by_force(folder: JobFolder, state: State, message: str) -> None:
     here, and its place in a queue. Processes elsewhere end when they see the lease."""
     if _has_processes(folder) or _is_stored_as_active(folder):
         lease, last = FolderLease(folder), 0
-        while (term := lease.read()) and not lease.claim(
-            Term((last := term.number) + 1, folder.name, ended=True)
-        ):
-            pass
+        while term := lease.read():
+            last = term.number
+            if lease.claim(Term(last + 1, folder.name, ended=True)):
+                break
         terms = filter(None, map(folder.read_term, range(last + 1)))
         doomed = processes.kill_trees(process for term in terms for process in processes_of(term))
         if not processes.wait_until_gone(doomed, _KILL_TIMEOUT):
@@ -102,7 +102,7 @@ def _has_processes(folder: JobFolder) -> bool:
     launcher = term.launcher if (term := folder.read_term()) else None
     if launcher and (processes.find(launcher) or not processes.is_here(launcher)):
         return True
-    return is_staffed(folder)
+    return has_live_processes(folder)
 
 
 def has_a_live_program(folder: JobFolder) -> bool:
@@ -110,4 +110,4 @@ def has_a_live_program(folder: JobFolder) -> bool:
     term = folder.read_term()
     if term and not term.ended and _is_in_a_schedulers_hands(folder, term):
         return true_status(folder).status.is_active
-    return is_staffed(folder)
+    return has_live_processes(folder)

@@ -151,9 +151,8 @@ def _parser() -> Parser:
 def _notes(options: argparse.Namespace) -> list[str]:
     names = (*_IDLE_SWITCHES, *_IDLE_VALUES)
     idle = [f"--{name}" for name in names if getattr(options, name.replace("-", "_")) is not None]
-    return [f"{', '.join(idle)}: no effect here, where Horovod's own engine does not run"] * bool(
-        idle
-    )
+    note = f"{', '.join(idle)}: no effect here, where Horovod's own engine does not run"
+    return [note] if idle else []
 
 
 def _read_hosts(options: argparse.Namespace) -> tuple[tuple[Host, ...], str | None]:

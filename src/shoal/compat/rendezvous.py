@@ -28,7 +28,7 @@ _QUIET_FOR = 2.0
 
 
 class RendezvousDiscovery:
-    """Finds the job at its rendezvous, or founds it. The name in `config` is only a proposal."""
+    """Finds the job at its rendezvous, or creates it. The name in `config` is only a proposal."""
 
     def __init__(self, config: AgentConfig, *, is_host: bool, say: Callable[[str], None]) -> None:
         assert config.spec.rendezvous is not None
@@ -36,7 +36,7 @@ class RendezvousDiscovery:
         self._is_host, self._say = is_host, say
         self._lease = open_etcd(config.spec)
         self._job: JobFolder | None = None
-        self._successors: Failover | None = None
+        self._failover: Failover | None = None
         self._mirror: Mirror | None = None
         self._last_known: tuple[Address, ...] = ()
         self._has_met = self._has_looked = self._is_waiting = False
@@ -99,7 +99,7 @@ class RendezvousDiscovery:
 
     def _on_welcome(self, welcome: Welcome) -> None:
         is_new = not self._has_met or welcome.term.job != self.config.spec.name
-        self._settle(welcome.term, is_mirror=True)
+        self._adopt(welcome.term, is_mirror=True)
         is_original = self.folder.read_record().copy == welcome.copy
         self._mirror = None if is_original else Mirror(self.folder, welcome, self.config.attempt)
         if is_new:
@@ -108,44 +108,44 @@ class RendezvousDiscovery:
             self._say("the coordinator was lost, and a new one took over")
         self._has_met, self._term = True, welcome.term.number
         self._last_known = welcome.term.addresses
-        if self._successors:
-            self._successors.on_contact()
+        if self._failover:
+            self._failover.on_contact()
 
     def _look(self) -> tuple[Address, ...] | Shutdown:
         if self._job is None and self._lease:
-            self._join_or_found_in(self._lease)
+            self._join_or_create_in(self._lease)
         elif self._job is None:
-            self._join_or_found()
+            self._join_or_create()
         endpoint = () if self._rendezvous.etcd else (self._rendezvous.endpoint,)
-        if not (self._lease and self._successors):
+        if not (self._lease and self._failover):
             return (*endpoint, *self._last_known)
         term = self._lease.read()
         if term is None or term.ended or term.job != self.folder.name:
-            return self._last_words()
-        if self._successors.is_hopeless:
+            return self._final_shutdown()
+        if self._failover.is_hopeless:
             return Shutdown(f"cannot start a coordinator; see {self.folder.daemon_log}")
-        self._successors.consider(term)
+        self._failover.consider(term)
         return (*endpoint, *term.addresses) if self.config.spec.spans_hosts else term.addresses
 
-    def _join_or_found_in(self, etcd: Lease) -> None:
+    def _join_or_create_in(self, etcd: Lease) -> None:
         term = etcd.read()
         if term and not term.ended:
-            self._settle(term, is_mirror=True)
+            self._adopt(term, is_mirror=True)
         else:
             first = first_term(self.config.spec.name, term.number + 1 if term else 0, 0)
             if etcd.claim(first):
-                self._found(first, None)
+                self._create(first, None)
 
-    def _join_or_found(self) -> None:
+    def _join_or_create(self) -> None:
         spec = self.config.spec
         if not self._has_looked and spec.spans_hosts:
             self._has_looked = True
             for folder in filter(self._is_ours, JobFolder.all()):
-                self._settle(Term(0, folder.name), is_mirror=False)
+                self._adopt(Term(0, folder.name), is_mirror=False)
                 return
         if not self._is_host:
             return
-        # Whoever gets the port is the founder. Anyone else on this host joins as others do.
+        # Whoever gets the port creates the job. Anyone else on this host joins as others do.
         port = self._rendezvous.endpoint[1]
         try:
             listener = network.listen(spec.coordinator_host(), port)
@@ -157,7 +157,7 @@ class RendezvousDiscovery:
             self._trouble = f"another program holds port {port} here; choose another port"
             return
         with listener:
-            self._found(
+            self._create(
                 replace(first_term(spec.name, 0, 0), port=listener.getsockname()[1]), listener
             )
 
@@ -175,18 +175,18 @@ class RendezvousDiscovery:
                 )
         return False
 
-    def _found(self, term: Term, listener: socket.socket | None) -> None:
+    def _create(self, term: Term, listener: socket.socket | None) -> None:
         spec = self.config.spec
         lock = output.claim(spec.output_dir, spec.lock_owner) if spec.output_dir else None
         locks = [] if lock is None else [lock]
-        self._settle(term, is_mirror=False)
+        self._adopt(term, is_mirror=False)
         has_started = start_coordinator(self.folder, term, locks=locks, listener=listener)
         for held in locks:
             os.close(held)
         if not has_started and not self._rendezvous.etcd:
             raise UsageError(f"the coordinator did not start; see {self.folder.daemon_log}")
 
-    def _settle(self, term: Term, *, is_mirror: bool) -> None:
+    def _adopt(self, term: Term, *, is_mirror: bool) -> None:
         """Take the job's name, and make it a folder if this host does not see one."""
         if self._job and self._job.name == term.job:
             return
@@ -198,12 +198,12 @@ class RendezvousDiscovery:
         if not self._rendezvous.etcd:
             self._lease = None if folder.read_record().is_mirror else FolderLease(folder)
         timeout = spec.liveness_timeout
-        self._successors = Failover(folder, self._lease, timeout) if self._lease else None
+        self._failover = Failover(folder, self._lease, timeout) if self._lease else None
 
     def _is_own_job(self) -> bool:
         return self._job is not None and not self._job.read_record().is_mirror
 
-    def _last_words(self) -> Shutdown:
+    def _final_shutdown(self) -> Shutdown:
         status = self.folder.read_status()
         if status.status.is_active:
             return Shutdown("was out of reach when its job ended")
@@ -211,7 +211,7 @@ class RendezvousDiscovery:
 
     def _complain(self) -> None:
         text = f"waiting, since {self._trouble}"
-        if self._has_met and not self._successors:
+        if self._has_met and not self._failover:
             text += (
                 ". With no etcd and no shared SHOAL_HOME, only that host can bring it back: run "
                 "the same command there. Meanwhile the replicas keep their state"

@@ -75,12 +75,11 @@ def download(out_dir: str | os.PathLike[str] = "/tmp", job_id: str | None = None
 
     By default the job is the latest that a FabricModel has named.
     """
-    own = (
-        (job for job in functions.jobs() if job.name.startswith(f"{NAME_PREFIX}-"))
-        if job_id is None
-        else None
-    )
-    if (job := next(own, None) if own else functions.get(job_id or "")) is None:
+    if job_id is None:
+        job = next((j for j in functions.jobs() if j.name.startswith(f"{NAME_PREFIX}-")), None)
+    else:
+        job = functions.get(job_id)
+    if job is None:
         raise UsageError("no FabricModel job was found; call train() first, or give a job_id")
     with tempfile.TemporaryDirectory() as scratch:
         return announced(zipped(job.download(scratch), Path(out_dir), job.name))

@@ -28,12 +28,13 @@ def named(metrics: Any) -> dict[str, Any]:
     if isinstance(metrics, Mapping):
         return dict(metrics)
     listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    return {
-        m
-        if isinstance(m, str)
-        else getattr(m, "name", None) or getattr(m, "__name__", type(m).__name__): m
-        for m in listed
-    }
+    return {_name_of(metric): metric for metric in listed}
+
+
+def _name_of(metric: Any) -> Any:
+    if isinstance(metric, str):
+        return metric
+    return getattr(metric, "name", None) or getattr(metric, "__name__", type(metric).__name__)
 
 
 class Trainee:

@@ -139,10 +139,8 @@ class _Training:
                 self._logger.train(own, self._own_batches, epoch, self._run.world_size)
         self._trainee.step()
         totals = dict(step.totals)
-        samples, state["iterations"] = (
-            int(totals.pop("samples")),
-            state["iterations"] + int(totals.pop("batches")),
-        )
+        samples = int(totals.pop("samples"))
+        state["iterations"] += int(totals.pop("batches"))
         means = {name.removeprefix("sum_"): total / samples for name, total in totals.items()}
         self._log(epoch, loss=step.loss, **means, samples=samples, workers=self._run.world_size)
         if step.ends_epoch:

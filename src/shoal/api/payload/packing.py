@@ -15,7 +15,7 @@ import cloudpickle
 import msgspec
 import torch
 
-from shoal.api.payload.label import Label, this_python
+from shoal.api.payload.header import Header, this_python
 from shoal.errors import UsageError
 
 _DEEPEST = 12
@@ -36,7 +36,7 @@ def pack(
             ) from error
     path = [str(Path(entry).absolute()) for entry in sys.path if not _is_installed(Path(entry))]
     cells = {name: linecache.getlines(name) for name in files}
-    return msgspec.json.encode(Label(this_python(), path, cells)) + b"\n" + body
+    return msgspec.json.encode(Header(this_python(), path, cells)) + b"\n" + body
 
 
 def _dumps(value: object, files: set[str] | None = None) -> bytes:

@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.backends.pool.policy import Claim
 from shoal.common.job.files import write_whole
-from shoal.common.job.liveness import is_staffed
+from shoal.common.job.liveness import has_live_processes
 from shoal.common.job.store import JobFolder
 from shoal.common.linux import try_lock
 
@@ -46,7 +46,9 @@ class SharedLedger(Ledger):
         except (FileNotFoundError, msgspec.DecodeError):  # Each job will enter its own again.
             return {}
         jobs = self._home / "jobs"
-        return {job: claim for job, claim in claims.items() if is_staffed(JobFolder(jobs / job))}
+        return {
+            job: claim for job, claim in claims.items() if has_live_processes(JobFolder(jobs / job))
+        }
 
     def write(self, claims: dict[str, Claim]) -> None:
         write_whole(self._folder / "claims.json", msgspec.json.encode(claims))

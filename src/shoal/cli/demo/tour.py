@@ -82,7 +82,9 @@ class _Watcher:
             if condition(status):
                 return status
             if not status.status.is_active:
-                raise ShoalError(f"the demo was cut short: {status.epitaph()}\n{status.traceback}")
+                raise ShoalError(
+                    f"the demo was cut short: {status.describe_end()}\n{status.traceback}"
+                )
             time.sleep(0.05)
 
 

@@ -54,12 +54,11 @@ class Saved(Struct, frozen=True):
 
 def read_spec(given: object) -> Hardware:
     """A dict, its JSON text, or the name or id of a saved one."""
-    if isinstance(given, str) and not (given := given.strip("\ufeff \t\r\n")).startswith(
-        ("{", "[")
-    ):
-        return find(given).hardware
     if isinstance(given, str):
-        given = _from_json("hardware_spec", given)
+        text = given.strip("\ufeff \t\r\n")
+        if not text.startswith(("{", "[")):
+            return find(text).hardware
+        given = _from_json("hardware_spec", text)
     return _read(Document.of("hardware_spec", given))
 
 

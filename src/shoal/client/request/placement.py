@@ -40,10 +40,8 @@ def place(options: Options, default: str | None, *, in_foreground: bool) -> dict
         fields["slurm"] = slurm
         gpus = gres.per_worker(slurm.options, gpus, options.min_workers or 1)
     if options.workers == "auto":
-        workers, fields["is_dynamic"] = (
-            options.max_workers,
-            bool(hosts) or on in (None, "local", "ssh"),
-        )
+        workers = options.max_workers
+        fields["is_dynamic"] = bool(hosts) or on in (None, "local", "ssh")
         if not fields["is_dynamic"] and workers == DEFAULT_MAX_WORKERS:
             raise UsageError(f"--workers auto asks {on} for all of --max-workers; give a lower one")
     if fields["backend"] in ("local", "ssh") and re.fullmatch(r"-?\d{1,9}", options.priority or ""):

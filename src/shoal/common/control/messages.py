@@ -180,8 +180,6 @@ class ReplicaStatus(Message, frozen=True):
 
 
 class MicroBatchId(Struct, frozen=True):
-    """A micro-batch."""
-
     step: int
     index: int
     samples: tuple[int, ...]
@@ -227,7 +225,8 @@ class ProgressReport(Struct, frozen=True):
 class Exit(Struct, frozen=True):
     code: int
     """Negative for a signal."""
-    last_words: str = ""
+    stderr_tail: str = ""
+    """The last lines that it printed there, if it failed."""
     stuck: str = ""
     """Where it was, if its agent killed it for making no progress."""
     is_out_of_memory: bool = False
@@ -293,7 +292,7 @@ class WorkerReport(Message, frozen=True):
     serial: int
     replicas: tuple[ReplicaReport, ...]
     wants_to_leave: bool = False
-    reach: Endpoint = Endpoint()
+    endpoint: Endpoint = Endpoint()
     findings: Findings | None = None
     is_warming: bool = False
     """It is still importing torch, and a gang that took it in now would wait for that."""

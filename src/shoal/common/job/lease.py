@@ -69,6 +69,7 @@ class Vacancy:
         self._since = 0.0
 
     def has_come(self, term: Term) -> bool:
+        """Call with each new reading of the lease. True once somebody else may claim it."""
         if term.is_vacant:
             return True
         if (term.number, term.beat) != self._seen:

@@ -11,7 +11,7 @@ _GIVEN_UP_AFTER = 30.0
 """Without a renewal of the lease, for a job whose processes this host cannot see."""
 
 
-def is_staffed(folder: JobFolder) -> bool:
+def has_live_processes(folder: JobFolder) -> bool:
     """Agents that have lost their coordinator are about to start another."""
     term = folder.read_term()
     if term is None or term.ended:

@@ -124,8 +124,7 @@ class JobStatus(Struct, kw_only=True):
         """In words."""
         return f"{self.world_size}" + f" x {self.shards} shards" * (self.shards > 1)
 
-    def epitaph(self) -> str:
-        """How the job ended."""
+    def describe_end(self) -> str:
         step = f" at step {self.step}" if self.step else ""
         reason = f": {self.message}" if self.message else ""
         return f"job {self.name} {self.status.lower()}{step}{reason}"

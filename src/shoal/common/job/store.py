@@ -10,7 +10,7 @@ slurm/        what each Slurm job printed before its worker started
 pods.json     in a launcher pod, what Kubernetes says of the workers' pods
 drafts/       there too: files that workers are sending
 bin/          an etjob's horovodrun, ddlrun and torchrun
-payload        a function that was submitted from Python
+parcel        the payload: a function that was submitted from Python
 output/       the default output folder
 """
 
@@ -135,9 +135,9 @@ class JobFolder:
         return True
 
     def remove(self) -> None:
-        grave = Path(tempfile.mkdtemp(prefix=".deleted-", dir=self.path.parent))
-        self.path.rename(grave / self.name)
-        shutil.rmtree(grave)
+        hidden = Path(tempfile.mkdtemp(prefix=".deleted-", dir=self.path.parent))
+        self.path.rename(hidden / self.name)
+        shutil.rmtree(hidden)
 
     @property
     def log(self) -> Path:

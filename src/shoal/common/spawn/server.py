@@ -87,7 +87,7 @@ def serve_agent(sock: socket.socket) -> warm.PythonCall:
     sock.close()
     os.close(woken)
     os.close(wake)
-    _move_in(request, outputs)
+    _set_up_child(request, outputs)
     return warm.python_call(request.command, os.environ, request.cwd) or _execute(request)
 
 
@@ -109,7 +109,7 @@ def serve_job(listener: socket.socket) -> warm.PythonCall:
     listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
-    _move_in(request, outputs)
+    _set_up_child(request, outputs)
     for_agent, for_spawner = socket.socketpair()
     if os.fork() == 0:
         for_agent.close()
@@ -140,7 +140,7 @@ def _kill_descendants() -> NoReturn:
     os._exit(0)
 
 
-def _move_in(request: Spawn, outputs: list[int]) -> None:
+def _set_up_child(request: Spawn, outputs: list[int]) -> None:
     for target, fd in enumerate(outputs, start=1):
         os.dup2(fd, target)
         os.close(fd)

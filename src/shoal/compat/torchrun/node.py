@@ -54,7 +54,7 @@ def run_node(arguments: Sequence[str]) -> int:
         _say(f"this node {shutdown.reason}, and joins afresh")
     if shutdown.status is None:
         discovery.reflect(shutdown)
-    _say(shutdown.status.epitaph() if shutdown.status else f"this node {shutdown.reason}")
+    _say(shutdown.status.describe_end() if shutdown.status else f"this node {shutdown.reason}")
     return shutdown.exit_code
 
 

@@ -37,7 +37,7 @@ class Translation:
     node_rank: int
     """-1 for any."""
     is_host: bool
-    """Whether this node may found the job."""
+    """Whether this node may create the job."""
     notes: list[str]
 
 

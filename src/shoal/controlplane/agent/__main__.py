@@ -1,3 +1,5 @@
+"""An agent on the coordinator's own machine, with its configuration in the environment."""
+
 import asyncio
 import os
 

@@ -71,7 +71,12 @@ class Agent:
         for number in self._launch_style.stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
         server = await asyncio.start_unix_server(self._serve_replica, f"\0{self._address}")
-        duties = (self._obey(), self._keep_watch(), self._watch_spawner(), self._watch_output())
+        duties = (
+            self._follow_orders(),
+            self._keep_watch(),
+            self._watch_spawner(),
+            self._watch_output(),
+        )
         try:
             done, _ = await asyncio.wait(
                 map(asyncio.create_task, duties), return_when=asyncio.FIRST_COMPLETED
@@ -110,7 +115,7 @@ class Agent:
             (spec.min_workers, spec.max_workers),
         )
 
-    async def _obey(self) -> Shutdown:
+    async def _follow_orders(self) -> Shutdown:
         while True:
             message = await self._uplink.receive()
             if isinstance(message, Orders):
@@ -163,7 +168,7 @@ class Agent:
             self._reports,
             replicas,
             bool(self._signals),
-            self._prober.reach,
+            self._prober.endpoint,
             self._prober.findings,
             self._is_warming,
             self._saved,
@@ -209,7 +214,7 @@ class Agent:
         self._changed.set()
         if order.stop:  # The order to start it was lost, and the coordinator awaits its end.
             for process in processes:
-                process.forgo()
+                process.end_unstarted()
             return replica
         if placement.is_host_final:
             self._prober.keep(placement.host)
@@ -217,7 +222,7 @@ class Agent:
             config, self._index, self._address, self._discovery.default_output
         )
         for own, process in enumerate(processes, start=slot * shards):
-            pages = process.progress_page.name, process.page.name
+            pages = process.progress_page.name, process.traits_page.name
             env = variables.environment(own, process.launch, placement, *pages)
             process.start(self._launch_style.prepare(config.spec, own, placement, env), env)
         return replica

@@ -40,7 +40,7 @@ class ReplicaEnvironment:
         launch: int,
         placement: Placement,
         progress_page: SegmentName,
-        page: SegmentName,
+        traits_page: SegmentName,
     ) -> dict[str, str]:
         """`slot` counts the worker's processes, and `placement` the job's replicas."""
         config, spec = self.config, self.config.spec
@@ -72,7 +72,7 @@ class ReplicaEnvironment:
             shards=spec.shards,
         )
         host = placement.host or network.LOOPBACK
-        for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": page}
+        for_hooks = {"host": host, "is_local": not spec.spans_hosts, "page": traits_page}
         env = {
             # On an interface that has both kinds, NCCL would take IPv4.
             **({"NCCL_SOCKET_FAMILY": "AF_INET6"} if network.is_ipv6(host) else {}),

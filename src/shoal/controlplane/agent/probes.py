@@ -34,7 +34,7 @@ class Prober:
         self._listening_at = ""
         self._probing: tuple[int, asyncio.Task[None]] | None = None
         self._server: asyncio.Server | None = None
-        self.reach = Endpoint()
+        self.endpoint = Endpoint()
         self.findings: Findings | None = None
 
     async def open(self, host: str) -> None:
@@ -45,12 +45,12 @@ class Prober:
             self._listening_at = host
             with contextlib.suppress(OSError):  # The probes will say that nothing answers there.
                 self._server = await asyncio.start_server(
-                    self._answer, host, self.reach.probe_port, backlog=socket.SOMAXCONN
+                    self._answer, host, self.endpoint.probe_port, backlog=socket.SOMAXCONN
                 )
 
     def keep(self, host: str) -> None:
         """A replica listens there, so the worker keeps that address under any coordinator."""
-        self._chosen, self.reach = host, replace(self.reach, host=host)
+        self._chosen, self.endpoint = host, replace(self.endpoint, host=host)
 
     def close(self) -> None:
         for held in (self._master, self._port, self._server):
@@ -59,8 +59,8 @@ class Prober:
 
     def on_welcome(self, stream: Stream) -> None:
         host = self._chosen or (stream.local_host if stream.crosses_hosts else "")
-        prober = self._port.getsockname()[1] if self._port else 0
-        self.reach = Endpoint(host, prober, self._master.getsockname()[1], self._flaw)
+        probe_port = self._port.getsockname()[1] if self._port else 0
+        self.endpoint = Endpoint(host, probe_port, self._master.getsockname()[1], self._flaw)
         self.carry_out(None)  # Another coordinator numbers its probes anew.
 
     def carry_out(self, probe: Probe | None) -> None:
@@ -73,16 +73,16 @@ class Prober:
     async def _probe(self, probe: Probe) -> None:
         turns = asyncio.Semaphore(_AT_ONCE)
 
-        async def visit(index: int, address: Address) -> Fault | None:
+        async def in_turn(index: int, address: Address) -> Fault | None:
             async with turns:
-                return await self._visit(index, address, (probe.host, self.reach.probe_port))
+                return await self._probe_one(index, address, (probe.host, self.endpoint.probe_port))
 
-        faults = await asyncio.gather(*(visit(*target) for target in probe.targets.items()))
+        faults = await asyncio.gather(*(in_turn(*target) for target in probe.targets.items()))
         self.findings = Findings(probe.number, tuple(filter(None, faults)))
         self._on_findings()
 
-    async def _visit(self, index: int, address: Address, own: Address) -> Fault | None:
-        stream = await self._knock(address)
+    async def _probe_one(self, index: int, address: Address, own: Address) -> Fault | None:
+        stream = await self._connect(address)
         if isinstance(stream, Obstacle):
             return Fault(index, stream)
         if network.is_ipv6(address[0]) != network.is_ipv6(own[0]):
@@ -103,12 +103,12 @@ class Prober:
             await stream.admit(self._token)
             async with asyncio.timeout(wire.HANDSHAKE_TIMEOUT):
                 caller = await stream.receive(Address)
-            back = await self._knock(caller)
+            back = await self._connect(caller)
             stream.send(back if isinstance(back, Obstacle) else None)
             if isinstance(back, Stream):
                 back.close()
 
-    async def _knock(self, address: Address) -> Stream | Obstacle:
+    async def _connect(self, address: Address) -> Stream | Obstacle:
         obstacle = Obstacle.SILENCE
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE):

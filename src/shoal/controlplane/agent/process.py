@@ -55,7 +55,8 @@ class ReplicaProcess:
         self.launch = launch
         self._first_rank = first_rank
         self.progress_page = Segment(progress_page.SIZE)
-        self.page = Segment(hooks.PAGE_SIZE)
+        self._progress = progress_page.ProgressPage(self.progress_page.memory)
+        self.traits_page = Segment(hooks.PAGE_SIZE)
         self._traits = Traits()
         self._spawner = spawner
         self._watchdog = watchdog
@@ -91,15 +92,15 @@ class ReplicaProcess:
             os.close(write)
             self._readers.append(asyncio.create_task(self._ship(stream, read)))
 
-    def forgo(self) -> None:
+    def end_unstarted(self) -> None:
         self.exit = Exit(-signal.SIGTERM)
 
     def report(self) -> ReplicaReport:
-        progress = progress_page.ProgressPage(self.progress_page.memory).read(
-            with_micro_batch=self.exit is not None
-        )
+        progress = self._progress.read(with_micro_batch=self.exit is not None)
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
-            self._traits = msgspec.json.decode(self.page.memory[:].rstrip(b"\0"), type=Traits)
+            self._traits = msgspec.json.decode(
+                self.traits_page.memory[:].rstrip(b"\0"), type=Traits
+            )
         return ReplicaReport(self.launch, self.status, progress, self.exit, self._traits)
 
     def is_frozen(self) -> bool:
@@ -112,10 +113,7 @@ class ReplicaProcess:
     def check_progress(self) -> None:
         if self.status is None or self.exit or self._stuck or self.is_frozen():
             return
-        loop, heartbeat = (
-            asyncio.get_running_loop(),
-            progress_page.ProgressPage(self.progress_page.memory).heartbeat(),
-        )
+        loop, heartbeat = asyncio.get_running_loop(), self._progress.heartbeat()
         if self._watchdog.is_stuck(heartbeat, loop.time()):
             self._stuck = heartbeat[0].words
             self._last_lines.clear()
@@ -181,10 +179,10 @@ class ReplicaProcess:
         # What it said last explains its end, so that goes first. A process that it detached
         # may keep the pipes open for ever.
         await asyncio.wait(self._readers, timeout=_DRAIN_TIMEOUT)
-        last_words = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
+        stderr_tail = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
         was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
         is_out_of_memory = was_killed and count_oom_kills() > self._oom_kills
-        self.exit = Exit(code, last_words, self._stuck, is_out_of_memory)
+        self.exit = Exit(code, stderr_tail, self._stuck, is_out_of_memory)
         self._on_change()
 
     async def _listen(self, link: Stream) -> None:

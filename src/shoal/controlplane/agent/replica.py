@@ -55,7 +55,7 @@ class Replica:
         has_ended = all(process.exit for process in self.processes)
         if not self._troubled:
             return replace(first, status=status, exit=first.exit if has_ended else None)
-        cause = min(self._troubled, key=self._innocence)
+        cause = min(self._troubled, key=self._blame_order)
         own = _status_of(cause)
         if status:
             phase = status.phase
@@ -73,8 +73,9 @@ class Replica:
             exit=cause.exit if has_ended else None,
         )
 
-    def _innocence(self, process: ReplicaProcess) -> int:
-        """One that dies makes the others fail, and they may say so before its own end is seen."""
+    def _blame_order(self, process: ReplicaProcess) -> int:
+        """The lowest is the likeliest cause. One that dies makes the others fail, and they may say
+        so before its own end is seen."""
         status = _status_of(process)
         if status.failure:
             return 2 if status.failure.is_an_effect else 1

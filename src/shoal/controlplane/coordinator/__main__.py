@@ -39,7 +39,7 @@ def main(path: str, previous: str, listener: str | None = None) -> None:
         return
     report_ready()
     debug.log_if_debugging()
-    standby.engage(folder)
+    standby.start_if_needed(folder)
     asyncio.run(coordinate(folder, lease_holder))
 
 

@@ -34,7 +34,7 @@ _MOST_UNSENT = 1 << 16
 
 
 @dataclass
-class _Line:
+class _Connection:
     stream: Stream
     hello: Hello
 
@@ -51,7 +51,7 @@ class AgentConnections:
     ) -> None:
         self._core, self._backend, self._status_writer = core, backend, status_writer
         self._welcome, self._clock, self._on_news = welcome, clock, on_news
-        self._lines: dict[int, _Line] = {}
+        self._connections: dict[int, _Connection] = {}
         self._spares: set[Stream] = set()
         self._stacks: dict[Worker, asyncio.Future[Stacks]] = {}
         self._collecting = asyncio.Lock()
@@ -59,9 +59,9 @@ class AgentConnections:
         self._shutdown: Shutdown | None = None
 
     def send(self, index: int, message: ToAgent) -> None:
-        worker, line = self._core.workers.get(index), self._lines.get(index)
-        if worker and line and line.hello.attempt == worker.attempt:
-            line.stream.send(message)
+        worker, connection = self._core.workers.get(index), self._connections.get(index)
+        if worker and connection and connection.hello.attempt == worker.attempt:
+            connection.stream.send(message)
 
     def broadcast(self, message: Heartbeat | Note) -> None:
         for stream in self._streams():
@@ -88,14 +88,14 @@ class AgentConnections:
 
     def dismiss(self, index: int, attempt: int) -> None:
         """An agent that was given up for dead may yet wake, and must then ask anew."""
-        if (line := self._lines.get(index)) and line.hello.attempt == attempt:
-            self._lines.pop(index).stream.close()
+        if (connection := self._connections.get(index)) and connection.hello.attempt == attempt:
+            self._connections.pop(index).stream.close()
 
-    async def take_leave(self, shutdown: Shutdown, timeout: float) -> None:
+    async def shut_down(self, shutdown: Shutdown, timeout: float) -> None:
         self._shutdown = shutdown
         for stream in self._streams():
             stream.send(shutdown)
-        if self._lines:
+        if self._connections:
             self._all_hung_up.clear()
             await wait_for_event(self._all_hung_up, timeout)
 
@@ -103,10 +103,10 @@ class AgentConnections:
         worker = await self._enrol(stream, hello)
         if worker is None:
             return
-        index, old = worker.index, self._lines.get(worker.index)
+        index, old = worker.index, self._connections.get(worker.index)
         if old and old.hello.attempt == hello.attempt and old.hello.call > hello.call:
             return
-        line = self._lines[index] = _Line(stream, hello)
+        connection = self._connections[index] = _Connection(stream, hello)
         self._backend.on_hello(index, hello)
         if stream.crosses_hosts:
             self._core.launches.learn_own_host(stream.local_host)
@@ -117,12 +117,12 @@ class AgentConnections:
             while True:
                 self._hear(worker, await stream.receive(FromAgent))
         finally:
-            if self._lines.get(index) is line:
-                del self._lines[index]
+            if self._connections.get(index) is connection:
+                del self._connections[index]
                 self._backend.on_hang_up(hello.attempt)
                 self._core.on_agent_gone(index, hello.attempt, self._clock())
                 self._on_news()
-            if not self._lines:
+            if not self._connections:
                 self._all_hung_up.set()
 
     async def _enrol(self, stream: Stream, hello: Hello) -> Worker | None:
@@ -161,4 +161,4 @@ class AgentConnections:
             self._on_news()
 
     def _streams(self) -> list[Stream]:
-        return [*(line.stream for line in self._lines.values()), *self._spares]
+        return [*(connection.stream for connection in self._connections.values()), *self._spares]

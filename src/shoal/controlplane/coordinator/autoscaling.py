@@ -9,7 +9,8 @@ from shoal.controlplane.autoscaling.policy import Autoscaler, View
 from shoal.controlplane.autoscaling.sizes import Sizes
 from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.membership.core import Membership
-from shoal.controlplane.membership.roster import Patience, count_workers
+from shoal.controlplane.membership.roster import count_workers
+from shoal.controlplane.membership.timer import Timer
 
 _ASK_AGAIN_AFTER = 300.0
 """For workers that left, and that nothing else replaces."""
@@ -21,7 +22,7 @@ class Autoscaling:
         self._core, self._backend, self._lease_holder = core, backend, lease_holder
         self._autoscaler: Autoscaler | None = None
         self._sizes = Sizes(0, 0, 0)
-        self._shortage, self._blindness = Patience(), Patience()
+        self._shortage, self._unmeasured = Timer(), Timer()
         self._expects_steps = True
         core.event_log.throughput.gives_advice = not self.is_on
 
@@ -58,7 +59,7 @@ class Autoscaling:
         core, spec, group = self._core, self._core.spec, self._core.generations.formed
         if not (group and group.members[0].status.micro_batches):
             is_running = any(replica.is_running for replica in core.workers.replicas)
-            is_late = is_running and self._blindness.has_lasted(_EXPECT_STEPS_WITHIN, now)
+            is_late = is_running and self._unmeasured.has_lasted(_EXPECT_STEPS_WITHIN, now)
             if is_late and self._expects_steps:
                 self._expects_steps = False
                 self._say("waiting for a step of Shoal's loop or an adapter, to measure the speed")

@@ -176,7 +176,7 @@ class Coordinator:
         status = self._status_writer.status
         self._reporter.note_progress(self._clock())
         if self._spec.spans_hosts and not self._spec.rendezvous:
-            await self._agents.take_leave(Shutdown(), _TIME_TO_LEAVE)
+            await self._agents.shut_down(Shutdown(), _TIME_TO_LEAVE)
         await self._backend.close()
         trouble = await asyncio.to_thread(self._status_writer.metrics_relay.close)
         if trouble and finish.state is State.SUCCEEDED:
@@ -196,7 +196,7 @@ class Coordinator:
         await asyncio.gather(*filter(None, self._resizes), return_exceptions=True)
         if self._spec.rendezvous:
             shutdown = Shutdown(exit_code=finish.exit_code, status=status)
-            await self._agents.take_leave(shutdown, _TIME_TO_LEAVE)
+            await self._agents.shut_down(shutdown, _TIME_TO_LEAVE)
 
     async def _wait_for_the_lease(self) -> None:
         has_complained = False

@@ -19,7 +19,7 @@ from shoal.errors import ShoalError
 _POLL = 0.1
 
 
-def engage(folder: JobFolder) -> None:
+def start_if_needed(folder: JobFolder) -> None:
     spec = folder.read_record().spec
     if spec.hosts or spec.discovery_script:
         ended, _held_for_life = os.pipe()

@@ -50,7 +50,7 @@ class StatusWriter:
         status.traceback = finish.traceback
         is_marked = any(event.change == "failure" for event in status.events[-1:])
         is_failure = finish.state is State.FAILED and not is_marked
-        self.announce(status.epitaph(), change="failure" if is_failure else "")
+        self.announce(status.describe_end(), change="failure" if is_failure else "")
         self.save()
 
     def hand_back(self, finish: Finish, spec: JobSpec, launcher: Process) -> None:

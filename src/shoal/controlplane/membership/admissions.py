@@ -1,7 +1,7 @@
 """No worker joins before it and the others have shown that they reach each other.
 
-One inquiry runs at a time. Each candidate in it probes one agent on every other host, in both
-directions. The same inquiry settles who must go when the members of a group lose each other.
+One set of candidates is tested at a time. Each probes one agent on every other host, in both
+directions. The same test settles who must go when the members of a group lose each other.
 """
 
 from collections import Counter
@@ -43,7 +43,7 @@ _LOOPBACK = (
 
 
 @dataclass(frozen=True)
-class _Inquiry:
+class _Candidate:
     attempt: int
     probe: Probe
     targets: dict[int, tuple[Worker, int]]
@@ -51,7 +51,7 @@ class _Inquiry:
 
 
 @dataclass(frozen=True)
-class _Breach:
+class _BrokenLink:
     prober: Worker
     target: Worker
     fault: Fault
@@ -63,21 +63,21 @@ class _Breach:
         is_private = is_loopback(callee.host) and not is_loopback(caller.host)
         return (
             f"{_whole_name(caller)} cannot reach {_whole_name(callee)} at "
-            f"{format_address((callee.host, callee.reach.probe_port))}: "
+            f"{format_address((callee.host, callee.endpoint.probe_port))}: "
             + (_LOOPBACK if is_private else _DIAGNOSES[self.fault.obstacle])
         )
 
 
 class Admissions:
     def __init__(self) -> None:
-        self._inquiry: dict[Worker, _Inquiry] = {}
+        self._candidates: dict[Worker, _Candidate] = {}
         self._number = 0
         self._retries: dict[Worker, tuple[float, float]] = {}
         """When a refused worker is tried next, and after how long a wait."""
 
     def probe_for(self, worker: Worker) -> Probe | None:
-        inquiry = self._inquiry.get(worker)
-        return inquiry.probe if inquiry and inquiry.attempt == worker.attempt else None
+        candidate = self._candidates.get(worker)
+        return candidate.probe if candidate and candidate.attempt == worker.attempt else None
 
     def advance(
         self, workers: list[Worker], now: float, doubted: list[Worker] | None = None
@@ -87,14 +87,14 @@ class Admissions:
         `doubted` are members, most senior first, that seem to have lost each other.
         """
         refusals = self._conclude()
-        if not self._inquiry:
+        if not self._candidates:
             waiting = [
                 worker
                 for worker in workers
                 if worker.is_connected and not (worker.admitted or worker.leaving)
                 if worker not in refusals and now >= self._retries.get(worker, (0, 0))[0]
             ]
-            refusals |= {w: f"on {w.node}, {w.reach.flaw}" for w in waiting if w.reach.flaw}
+            refusals |= {w: f"on {w.node}, {w.endpoint.flaw}" for w in waiting if w.endpoint.flaw}
             self._open(doubted or [w for w in waiting if w not in refusals], workers)
             refusals |= self._conclude()
         self._retries = {w: at for w, at in self._retries.items() if w.refusal and not w.leaving}
@@ -106,7 +106,7 @@ class Admissions:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._inquiry)
+        return bool(self._candidates)
 
     def _open(self, candidates: list[Worker], workers: list[Worker]) -> None:
         if not candidates:
@@ -116,33 +116,33 @@ class Admissions:
         hosts = {w.host: w for w in workers if w.is_present and w not in examined}
         for worker in candidates:
             others = [other for host, other in hosts.items() if host != worker.host]
-            addresses = {other.index: (other.host, other.reach.probe_port) for other in others}
+            addresses = {other.index: (other.host, other.endpoint.probe_port) for other in others}
             targets = {other.index: (other, other.attempt) for other in others}
             probe = Probe(self._number, worker.host, addresses)
-            self._inquiry[worker] = _Inquiry(worker.attempt, probe, targets)
+            self._candidates[worker] = _Candidate(worker.attempt, probe, targets)
             hosts.setdefault(worker.host, worker)
 
     def _conclude(self) -> dict[Worker, str]:
         """Those that fell silent meanwhile prove nothing, about themselves or about others."""
-        inquiries = {w: e for w, e in self._inquiry.items() if _is_still_there(w, e.attempt)}
-        breaches = []
-        for worker, inquiry in inquiries.items():
-            if not inquiry.targets:
+        candidates = {w: e for w, e in self._candidates.items() if _is_still_there(w, e.attempt)}
+        broken = []
+        for worker, candidate in candidates.items():
+            if not candidate.targets:
                 continue
-            if worker.findings is None or worker.findings.probe != inquiry.probe.number:
+            if worker.findings is None or worker.findings.probe != candidate.probe.number:
                 return {}
             for fault in worker.findings.faults:
-                if (found := inquiry.targets.get(fault.target)) and _is_still_there(*found):
-                    breaches.append(_Breach(worker, found[0], fault))
-        self._inquiry = {}
+                if (found := candidate.targets.get(fault.target)) and _is_still_there(*found):
+                    broken.append(_BrokenLink(worker, found[0], fault))
+        self._candidates = {}
         refusals: dict[Worker, str] = {}
-        while breaches:  # The fewest go, and among equals the latest to come.
-            counts = Counter(w for b in breaches for w in (b.prober, b.target))
-            culprit = max(reversed(inquiries), key=counts.__getitem__)
-            reason = next(b for b in breaches if culprit in (b.prober, b.target)).explain()
-            refusals |= {worker: reason for worker in inquiries if worker.host == culprit.host}
-            breaches = [b for b in breaches if refusals.keys().isdisjoint((b.prober, b.target))]
-        for worker in inquiries.keys() - refusals.keys():
+        while broken:  # The fewest go, and among equals the latest to come.
+            counts = Counter(w for b in broken for w in (b.prober, b.target))
+            culprit = max(reversed(candidates), key=counts.__getitem__)
+            reason = next(b for b in broken if culprit in (b.prober, b.target)).explain()
+            refusals |= {worker: reason for worker in candidates if worker.host == culprit.host}
+            broken = [b for b in broken if refusals.keys().isdisjoint((b.prober, b.target))]
+        for worker in candidates.keys() - refusals.keys():
             worker.admitted, worker.refusal = True, ""
         return refusals
 

@@ -4,7 +4,8 @@ from shoal.common.job.spec import JobSpec
 from shoal.common.job.term import Saved
 from shoal.controlplane.membership.event_log import EventLog
 from shoal.controlplane.membership.exit_policy import ExitPolicy
-from shoal.controlplane.membership.roster import START_GRACE, Patience, Roster, Worker
+from shoal.controlplane.membership.roster import START_GRACE, Roster, Worker
+from shoal.controlplane.membership.timer import Timer
 
 
 class CheckpointSearch:
@@ -14,7 +15,7 @@ class CheckpointSearch:
         self.furthest: Saved | None = None
         self._spec, self._workers = spec, workers
         self._exit_policy, self._event_log = exit_policy, event_log
-        self._patience = Patience()
+        self._timer = Timer()
         self._announced: Saved | None = None
 
     def observe(self, worker: Worker) -> None:
@@ -29,9 +30,9 @@ class CheckpointSearch:
             self._exit_policy.suspending or any(r.holds_state for r in replicas)
         )
         if not (saved and is_starting) or any(worker.saved >= saved.position for worker in ready):
-            self._patience.reset()
+            self._timer.reset()
             return
-        has_waited = self._patience.has_lasted(START_GRACE, now)
+        has_waited = self._timer.has_lasted(START_GRACE, now)
         if any(w.node == saved.node or (saved.is_shared and w.shares_output) for w in ready):
             if has_waited:  # It was removed, and is not merely slow to show.
                 self.furthest = None
@@ -43,7 +44,7 @@ class CheckpointSearch:
             self._announced = saved
             self._event_log.say(f"waiting, since {where}")
         is_hopeless = has_waited and are_all_ready and not self._spec.rendezvous
-        if is_hopeless or self._patience.has_lasted(self._spec.step_timeout, now):
+        if is_hopeless or self._timer.has_lasted(self._spec.step_timeout, now):
             self._exit_policy.fail(
                 f"{where}, which has no worker and does not share the output folder; run the job "
                 "with that host, or copy the folder from there. To give that work up, remove "

@@ -30,7 +30,6 @@ from shoal.controlplane.membership.roster import (
     REMOVED,
     SIGNALLED,
     Contact,
-    Patience,
     Replica,
     Roster,
     Worker,
@@ -38,10 +37,13 @@ from shoal.controlplane.membership.roster import (
 from shoal.controlplane.membership.serials import NUMBERS_PER_TERM, Serials
 from shoal.controlplane.membership.silence import Silence
 from shoal.controlplane.membership.stall import Stall
+from shoal.controlplane.membership.timer import Timer
 from shoal.controlplane.membership.unsaved import Unsaved
 
 MAX_STALLS = 20
+"""Generations in a row that may break with all their members alive, before the job fails."""
 _DOUBT_AFTER = 3.0
+"""Seconds for which all members may wait for each other, before their connections are probed."""
 
 
 class Membership:
@@ -56,7 +58,7 @@ class Membership:
         self.unsaved = Unsaved()
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
-        self._shortage = Patience()
+        self._shortage = Timer()
         self.checkpoints = CheckpointSearch(spec, self.workers, self.exit_policy, self.event_log)
         self._serials = Serials(term)
         parts = spec, self.workers, self.gangs, self.exit_policy, self.event_log
@@ -69,7 +71,7 @@ class Membership:
         self._reports_due_at = 0.0
 
     def find(self, index: int, attempt: int) -> Worker | None:
-        """None for an agent that has been given up for dead, whose last words may come late."""
+        """None for an agent that has been given up for dead, whose last reports may come late."""
         worker = self.workers.get(index)
         is_current = worker and worker.attempt == attempt and worker.contact != Contact.UNSTARTED
         return worker if is_current else None
@@ -137,7 +139,10 @@ class Membership:
         news = not worker.is_connected or worker.orders is None or report.wants_to_leave
         news |= (report.findings, report.is_warming) != (worker.findings, worker.is_warming)
         worker.serial, worker.heard_at, worker.contact = report.serial, now, Contact.CONNECTED
-        worker.reach, worker.host = report.reach, report.reach.host or self.launches.own_host
+        worker.endpoint, worker.host = (
+            report.endpoint,
+            report.endpoint.host or self.launches.own_host,
+        )
         worker.is_warming, worker.saved = report.is_warming, report.saved or (-1, -1)
         worker.shares_output = report.shares_output
         self.checkpoints.observe(worker)
@@ -252,6 +257,7 @@ class Membership:
         self.gangs.enrol(worker)
 
     def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
+        """Returns whether more than its progress has changed."""
         before, replica.report = replica.report, said
         status = replica.status
         self.exit_policy.uses_shoal |= said.status is not None
@@ -267,7 +273,7 @@ class Membership:
             replica.worker.leave(SIGNALLED)
         if replica.has_trained:
             if said.status != before.status and status.phase is Phase.TRAINING:
-                replica.wave = self.exit_policy.failures.wave
+                replica.recoveries = self.exit_policy.failures.recoveries
                 replica.joined_at = replica.joined_at or now
             if self.exit_policy.on_progress(replica):
                 self.generations.stalls = 0

@@ -40,7 +40,7 @@ class EventLog:
         if replaced_in is not None:
             message += f"; replacing it in {replaced_in:g} s" if replaced_in else "; replacing it"
         if death.exit and death.exit.stuck:
-            message += f"\n{death.exit.last_words}"
+            message += f"\n{death.exit.stderr_tail}"
         # Where others train on, the failure is marked with the pause that follows.
         members = self._group.members if self._group else ()
         others_train_on = len(members) > 1 and any(member.holds_state for member in members)

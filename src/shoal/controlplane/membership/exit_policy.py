@@ -39,6 +39,7 @@ class ExitPolicy:
 
     @property
     def is_winding_up(self) -> bool:
+        """The job is suspending or has finished its script, so nothing more is started."""
         return self.suspending or self._concluded
 
     def fail(self, message: str, traceback: str = "") -> None:
@@ -100,13 +101,12 @@ class ExitPolicy:
         delay = back_off(worker.crashes, self._spec.conventions.cool_down)
         worker.start_after = now + delay
         if not self._concluded and self._is_a_setback(worker, victims):
-            wave = max((victim.wave for victim in victims), default=self.failures.wave)
-            self.failures.record(death, wave)
+            after = max((r.recoveries for r in victims), default=self.failures.recoveries)
+            self.failures.record(death, after)
+            is_horovodrun = self._spec.conventions.tool == "horovodrun"
             self.outcome = self.outcome or self.failures.verdict(
                 self._spec.restarts_allowed(uses_shoal=self.uses_shoal),
-                "--reset-limit"
-                if self._spec.conventions.tool == "horovodrun"
-                else "--max-restarts",
+                "--reset-limit" if is_horovodrun else "--max-restarts",
                 state_survives=any(r.has_trained and not r.ended for r in self._workers.replicas),
             )
         replaced = not (self.outcome or worker.leaving or self.is_winding_up)
@@ -180,5 +180,6 @@ class ExitPolicy:
 
 
 def _misjudged_loop(loop: LoopAtExit | None, code: int) -> str | None:
+    """The fault, if the exit status contradicts what the replica made of its loop's end."""
     is_fault = code == 0 if loop is LoopAtExit.OPEN else code > 0
     return loop.value if loop and is_fault else None

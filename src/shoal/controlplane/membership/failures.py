@@ -43,7 +43,7 @@ class Death:
             return "ran out of memory (OOMKilled)"
         if self.exit.code < 0:
             return f"was killed by {_signal_name(-self.exit.code)}"
-        said = " ... ".join(gist(self.exit.last_words))
+        said = " ... ".join(gist(self.exit.stderr_tail))
         return f"exited with status {self.exit.code}" + (f" ({said})" if said else "")
 
 
@@ -52,19 +52,21 @@ class Failures:
 
     def __init__(self) -> None:
         self._deaths: list[Death] = []
-        self._recoveries = 0
-        self.wave = 0
+        self._since_progress = 0
+        """Recoveries since the job last got further."""
+        self.recoveries = 0
         """Recoveries in all. Replicas that die before the job has regrouped share one."""
 
     def forget(self) -> None:
         self._deaths.clear()
-        self._recoveries = 0
+        self._since_progress = 0
 
-    def record(self, death: Death, wave: int) -> None:
+    def record(self, death: Death, after: int) -> None:
+        """The victim had started or joined `after` that many recoveries."""
         self._deaths.append(death)
-        if wave == self.wave or self._recoveries == 0:
-            self.wave += 1
-            self._recoveries += 1
+        if after == self.recoveries or self._since_progress == 0:
+            self.recoveries += 1
+            self._since_progress += 1
 
     @property
     def suspect(self) -> MicroBatchId | None:
@@ -73,7 +75,7 @@ class Failures:
         return next((micro_batch for micro_batch, deaths in sites.items() if deaths >= 2), None)
 
     def verdict(self, max_restarts: int, flag: str, *, state_survives: bool) -> Finish | None:
-        if self._recoveries > max_restarts:
+        if self._since_progress > max_restarts:
             restarts = plural(max_restarts, "restart")
             reason = f"gave up after {restarts} without progress ({flag})"
             return self.finish(reason if max_restarts else "no restart is allowed")
@@ -96,12 +98,12 @@ class Failures:
                 + (f" and {more} more" if more else "")
             )
         code = first.exit.code if first.exit else 1
-        last_words = first.exit.last_words if first.exit else ""
+        stderr_tail = first.exit.stderr_tail if first.exit else ""
         return Finish(
             State.FAILED,
             job_exit_code(code),
             message,
-            first.failure.traceback if first.failure else last_words,
+            first.failure.traceback if first.failure else stderr_tail,
         )
 
 

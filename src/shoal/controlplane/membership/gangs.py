@@ -11,7 +11,8 @@ start as they come.
 from shoal.common.control.messages import Traits
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.term import KeptSize
-from shoal.controlplane.membership.roster import START_GRACE, Contact, Patience, Replica, Worker
+from shoal.controlplane.membership.roster import START_GRACE, Contact, Replica, Worker
+from shoal.controlplane.membership.timer import Timer
 
 _OVERDUE = 60.0
 
@@ -32,7 +33,7 @@ class Gangs:
         self._waits_for_peers = False
         self.replicas: set[Replica] = set()
         """Those of the latest gang."""
-        self._patience = Patience()
+        self._timer = Timer()
         self.is_stopping = False
         self.may_lack_a_member = False
         """A worker of an earlier coordinator's has not reported to this one."""
@@ -45,6 +46,7 @@ class Gangs:
 
     @property
     def quorum(self) -> int:
+        """The workers that must be present for a gang to start."""
         kept = self.kept
         if kept and (self._waits_for_peers or kept.framework):
             return kept.workers
@@ -52,6 +54,7 @@ class Gangs:
 
     @property
     def is_short(self) -> bool:
+        """It was started before all its workers were there, and still lacks some."""
         return len(self.members) < self.size
 
     @property
@@ -113,7 +116,7 @@ class Gangs:
             return []
         is_changing = len(present) < kept and len(staying) < len(workers)
         if is_changing or len(present) < self.quorum or any(now < w.start_after for w in present):
-            self._patience.reset()
+            self._timer.reset()
             return []
         if not self._all_are_here(staying, now):
             return []
@@ -124,16 +127,16 @@ class Gangs:
         present.sort(key=lambda worker: worker.index)
         self.members, self.replicas, self.is_stopping = [], set(), False
         self.size, self._master = kept or len(present), present[0].host
-        self._patience.reset()
+        self._timer.reset()
         self.may_lack_a_member = False
         self.started += 1
         return present
 
     def _all_are_here(self, staying: list[Worker], now: float) -> bool:
         has_room = not self.started and len(staying) < self._max_workers
-        if has_room and not self._patience.has_lasted(self._last_call, now):
+        if has_room and not self._timer.has_lasted(self._last_call, now):
             return False
-        return not any(_is_coming(w, now) for w in staying) or self._patience.has_lasted(
+        return not any(_is_coming(w, now) for w in staying) or self._timer.has_lasted(
             START_GRACE, now
         )
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shoal.common.control.messages import Assignment, Mode, Phase
-from shoal.controlplane.membership.roster import START_GRACE, Patience, Replica, count_workers
+from shoal.controlplane.membership.roster import START_GRACE, Replica, count_workers
+from shoal.controlplane.membership.timer import Timer
 
 REPORT_GRACE = 0.25
 """Agents report apart, so what one says of a broken group may come before what explains it."""
@@ -60,7 +61,7 @@ class Generations:
         """Those that a replica may still be waiting in."""
         self._void: tuple[int, ...] = ()
         self._has_unknown_past = False
-        self._patience = Patience()
+        self._timer = Timer()
         self._first_ready_at: float | None = None
         """Of the newcomers that wait for others."""
         self.stalls = 0
@@ -102,9 +103,7 @@ class Generations:
         if current and current is not self.formed:
             if not lost and not given_up:
                 return  # One change at a time, or a stream of them would starve a state transfer.
-            if current.may_have_unknown_holders() and not self._patience.has_lasted(
-                REPORT_GRACE, now
-            ):
+            if current.may_have_unknown_holders() and not self._timer.has_lasted(REPORT_GRACE, now):
                 return  # A holder that sat out the recovery would fall behind, and be restarted.
 
         reachable = [replica for replica in replicas if replica.worker.is_present]
@@ -113,12 +112,13 @@ class Generations:
             admit = not lost and not given_up and not self._expects_more(reachable, now)
             members, mode = self._carry_on(reachable, stopping, admit=admit)
         else:
-            members, mode = ([] if stopping else self._found(replicas, now, saved)), Mode.TRAIN
+            members = [] if stopping else self._start_afresh(replicas, now, saved)
+            mode = Mode.TRAIN
         if not members:
             self.current = None
             return
         if current and (list(current.members), current.mode) == (members, mode):
-            if given_up and not self._patience.has_lasted(REPORT_GRACE, now):
+            if given_up and not self._timer.has_lasted(REPORT_GRACE, now):
                 return
             if not given_up and current.save_at == save_at:
                 return
@@ -126,7 +126,7 @@ class Generations:
         self._number += 1
         self.current = Generation(self._number, tuple(members), mode, save_at)
         self._occupied.append(self.current)
-        self._patience.reset()
+        self._timer.reset()
 
     def assignment(self, replica: Replica) -> Assignment | None:
         if self.current is None:
@@ -157,7 +157,7 @@ class Generations:
         start_up = self._first_ready_at - min(r.launched_at for r in ready)
         return (
             now - self._first_ready_at < min(start_up, START_GRACE)
-            and any(r.replica_status.phase is Phase.STARTING for r in staying)
+            and any(r.status.phase is Phase.STARTING for r in staying)
             and self.current is not None
             and self.current.mode is Mode.TRAIN
             and not any(member.worker.leaving for member in self.current.members)
@@ -177,7 +177,7 @@ class Generations:
         members = stayers + newcomers
         return members, Mode.TRAIN if count_workers(members) >= self._min_workers else Mode.HOLD
 
-    def _found(
+    def _start_afresh(
         self, replicas: list[Replica], now: float, saved: tuple[int, int] | None
     ) -> list[Replica]:
         """A group with no state, which starts afresh or from its leader's furthest checkpoint."""
@@ -186,9 +186,9 @@ class Generations:
         staying = [r for r in replicas if not r.worker.leaving]
         ready = [r for r in staying if r.is_ready and r.worker.is_present]
         if count_workers(ready) < self._min_workers:
-            self._patience.reset()
+            self._timer.reset()
             return []
-        if len(ready) < len(staying) and not self._patience.has_lasted(START_GRACE, now):
+        if len(ready) < len(staying) and not self._timer.has_lasted(START_GRACE, now):
             return []
         if saved is None:
             return ready

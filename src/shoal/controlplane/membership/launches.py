@@ -34,10 +34,10 @@ class Launches:
         if not self._is_own_host_final():
             self.own_host = host
             for worker in self._workers.values():
-                worker.host = worker.reach.host or host
+                worker.host = worker.endpoint.host or host
 
     def _is_own_host_final(self) -> bool:
-        return any(worker.admitted and worker.reach.host for worker in self._workers.values())
+        return any(worker.admitted and worker.endpoint.host for worker in self._workers.values())
 
     def advance(self, now: float) -> list[StartWorker]:
         """A replica's launch is only recorded here. Its agent learns of it with its orders."""
@@ -69,7 +69,7 @@ class Launches:
                 self._launch(worker, slot, Placement(rank, max(len(places), rank + 1)), now)
 
     def _start_gang(self, now: float) -> None:
-        gangs, restarts = self._gangs, self._exit_policy.failures.wave
+        gangs, restarts = self._gangs, self._exit_policy.failures.recoveries
         if not (starting := gangs.advance(list(self._workers.values()), now)):
             return
         members, rank = [*gangs.members, *starting], sum(w.slots for w in gangs.members)
@@ -81,7 +81,7 @@ class Launches:
                 f"would miscount on {size}; give each node the --nproc-per-node that it had"
             )
             return
-        master = members[0].host, members[0].reach.master_port
+        master = members[0].host, members[0].endpoint.master_port
         for node, worker in enumerate(starting, start=len(gangs.members)):
             for slot in range(worker.slots):
                 placement = Placement(rank, size, master, restarts, node, gangs.size)
@@ -93,7 +93,7 @@ class Launches:
             self._event_log.say(f"restarting the program on {where}", change="join")
 
     def _launch(self, worker: Worker, slot: int, placement: Placement, now: float) -> None:
-        launch, wave = self._serials.take(), self._exit_policy.failures.wave
-        is_final = bool(worker.reach.host) or self._is_own_host_final()
+        launch, recoveries = self._serials.take(), self._exit_policy.failures.recoveries
+        is_final = bool(worker.endpoint.host) or self._is_own_host_final()
         placement = replace(placement, host=worker.host, is_host_final=is_final)
-        worker.replicas[slot] = Replica(worker, slot, launch, placement, now, wave)
+        worker.replicas[slot] = Replica(worker, slot, launch, placement, now, recoveries)

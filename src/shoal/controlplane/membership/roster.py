@@ -37,21 +37,6 @@ def back_off(crashes: int, cool_down: tuple[float, float] | None = None) -> floa
     return min(first * 2.0 ** min(waits - 1, 16), longest) if waits > 0 else 0.0
 
 
-class Patience:
-    """A wait that starts when it is first asked about."""
-
-    def __init__(self) -> None:
-        self._since: float | None = None
-
-    def has_lasted(self, seconds: float, now: float) -> bool:
-        if self._since is None:
-            self._since = now
-        return now - self._since >= seconds
-
-    def reset(self) -> None:
-        self._since = None
-
-
 @dataclass(eq=False)
 class Replica:
     """One process. A restart makes a new object, so that identity is enough to tell them apart."""
@@ -61,7 +46,7 @@ class Replica:
     launch: int
     placement: Placement
     launched_at: float
-    wave: int
+    recoveries: int
     """How many recoveries the job had counted when this replica last started or joined."""
     report: ReplicaReport = field(default_factory=ReplicaReport)
     joined_at: float | None = None
@@ -96,8 +81,11 @@ class Replica:
 
 
 class Contact(Enum):
+    """How the coordinator stands with a worker's agent."""
+
     UNSTARTED = auto()
     EXPECTED = auto()
+    """The backend has been asked for it, and it has yet to report."""
     CONNECTED = auto()
     SILENT = auto()
 
@@ -106,14 +94,18 @@ class Contact(Enum):
 class Worker:
     index: int
     attempt: int = 0
+    """Tells its present agent from earlier ones of the same index."""
     contact: Contact = Contact.UNSTARTED
     replicas: dict[int, Replica] = field(default_factory=dict)
     heard_at: float = 0.0
     serial: int = -1
+    """Of its latest report."""
     orders: Orders | Shutdown | None = None
+    """What it was sent last."""
     node: str = ""
     slots: int = 1
-    reach: Endpoint = field(default_factory=Endpoint)
+    """The number of its replicas."""
+    endpoint: Endpoint = field(default_factory=Endpoint)
     host: str = ""
     """The address that its peers are given."""
     findings: Findings | None = None
@@ -124,6 +116,7 @@ class Worker:
     admitted: bool = False
     """It and the others have been seen to reach each other."""
     refusal: str = ""
+    """Why it may not join."""
     is_inherited: bool = False
     """An earlier coordinator had it, and it has yet to report to this one."""
     crashes: int = 0
@@ -154,6 +147,7 @@ class Worker:
 
     @property
     def is_present(self) -> bool:
+        """It can take part in training now."""
         return self.is_connected and self.admitted
 
     @property
@@ -180,6 +174,7 @@ class Roster(dict[int, Worker]):
 
     @property
     def staying(self) -> list[Worker]:
+        """Those that are not on their way out."""
         return [worker for worker in self.values() if not worker.leaving]
 
     @property
@@ -188,6 +183,7 @@ class Roster(dict[int, Worker]):
 
     @property
     def lasting(self) -> list[Worker]:
+        """Those that stay, and are not near a time limit. Their number is the job's size."""
         return [worker for worker in self.staying if not worker.is_expiring]
 
 

@@ -1,4 +1,4 @@
-"""Moving the tensors of one collective between the ranks that receive part in it."""
+"""Moving the tensors of one collective between the ranks that take part in it."""
 
 from collections.abc import Callable, Sequence
 
@@ -30,7 +30,7 @@ Transfers = list[tuple[int, Tensor]]
 
 
 class Algorithms:
-    """A sum over all ranks receives the path of Shoal's own gradients: shared memory, gloo or NCCL.
+    """A sum over all ranks takes the path of Shoal's own gradients: shared memory, gloo or NCCL.
     Everything else goes from rank to rank over gloo. Ranks are always combined in one order."""
 
     def __init__(self, group: Group, host: str) -> None:
@@ -42,12 +42,10 @@ class Algorithms:
 
     def close(self) -> None:
         self._group.close()
-        for transport in (
-            self._wire,
-            *(communicator for communicator, _ in list(self._communicators.values())),
-        ):
-            if transport:
-                transport.close()
+        if self._wire:
+            self._wire.close()
+        for communicator, _ in list(self._communicators.values()):
+            communicator.close()
 
     def move(self, requests: Sequence[Request], tensors: list[Tensor]) -> list[Tensor]:
         """`tensors` are only read. The results may be views, which hold until the next call."""

@@ -100,7 +100,7 @@ class GroupEngine(Engine):
     is_alone = False
 
     def __init__(
-        self, group: Group, links: list[Connection], host: str, patience: hub.Patience
+        self, group: Group, links: list[Connection], host: str, limits: hub.StallLimits
     ) -> None:
         """Collective. `links` are a second star among the members of `group`."""
         self.has_lost_a_call = False
@@ -122,7 +122,7 @@ class GroupEngine(Engine):
             link.wait = self._alarm.wait
         if group.rank == 0:
             served, self._hub = (Connection(end, self._alarm.wait) for end in socket.socketpair())
-            AbortableWork(lambda: hub.serve([served, *links], patience))
+            AbortableWork(lambda: hub.serve([served, *links], limits))
         else:
             (self._hub,) = links
         self._worker = AbortableWork(self._work)

@@ -18,7 +18,7 @@ from shoal.horovod.collectives.protocol import (
     ToHub,
 )
 
-Mail = list[tuple[int, FromHub]]
+Outbox = list[tuple[int, FromHub]]
 """Messages, each with the rank that is to get it."""
 
 _ALIKE_ON_ALL_RANKS = (Kind.ALLREDUCE, Kind.BROADCAST, Kind.REDUCESCATTER, Kind.BARRIER)
@@ -55,7 +55,7 @@ class Matcher:
         self._gone: set[int] = set()
         self.is_closed = False
 
-    def on_message(self, rank: int, message: ToHub, now: float) -> Mail:
+    def on_message(self, rank: int, message: ToHub, now: float) -> Outbox:
         if self.is_closed:
             return []
         match message:
@@ -76,7 +76,7 @@ class Matcher:
         self._unmatched[rank, message.serial] = message
         return self._match(key, now)
 
-    def on_loss(self, rank: int) -> Mail:
+    def on_loss(self, rank: int) -> Outbox:
         return [] if self.is_closed else self._close(f"rank {rank} was lost")
 
     def overdue(self, now: float, patience: float) -> list[str]:
@@ -87,7 +87,7 @@ class Matcher:
             queue.was_reported = True
         return [self._describe_wait(queue, f" for {patience:g} s") for queue in fresh]
 
-    def give_up(self, now: float, timeout: float) -> Mail:
+    def give_up(self, now: float, timeout: float) -> Outbox:
         late = [queue for queue in self._queues.values() if now - queue.since >= timeout > 0]
         if self.is_closed or not late:
             return []
@@ -98,33 +98,33 @@ class Matcher:
     def _missing(self, queue: _Queue) -> list[int]:
         return [r for r in queue.members if r not in queue.by_rank and r not in self._joined]
 
-    def _match_all(self, now: float) -> Mail:
-        mail = [letter for key in list(self._queues) for letter in self._match(key, now)]
+    def _match_all(self, now: float) -> Outbox:
+        outbox = [message for key in list(self._queues) for message in self._match(key, now)]
         if self._joined and len(self._joined) + len(self._gone) == len(self._everyone):
             joined, self._joined = self._joined, {}
             last = next(reversed(joined))
-            mail += [(rank, Order(own.serial, (own,), last)) for rank, own in joined.items()]
-        return mail
+            outbox += [(rank, Order(own.serial, (own,), last)) for rank, own in joined.items()]
+        return outbox
 
-    def _match(self, key: tuple[tuple[int, ...], str], now: float) -> Mail:
+    def _match(self, key: tuple[tuple[int, ...], str], now: float) -> Outbox:
         queue = self._queues[key]
-        mail: Mail = []
+        outbox: Outbox = []
         while queue.by_rank:
             missing = self._missing(queue)
             gone = [rank for rank in missing if rank in self._gone]
             if missing and not gone:
-                return mail
+                return outbox
             requests = queue.pop()
             queue.since, queue.was_reported = now, False
             for rank, request in requests.items():
                 del self._unmatched[rank, request.serial]
-            mail += self._answer(queue.members, requests, gone)
+            outbox += self._answer(queue.members, requests, gone)
         del self._queues[key]
-        return mail
+        return outbox
 
     def _answer(
         self, members: tuple[int, ...], requests: dict[int, Request], gone: list[int]
-    ) -> Mail:
+    ) -> Outbox:
         first = next(iter(requests.values()))
         joined = [rank for rank in members if rank not in requests]
         fault = f"{name_ranks(gone)} ended without calling it" if gone else disagreement(requests)
@@ -136,7 +136,7 @@ class Matcher:
         told = (first,) if first.kind in _ALIKE_ON_ALL_RANKS else tuple(requests.values())
         return [(r, Order(requests[r].serial if r in requests else None, told)) for r in members]
 
-    def _break_a_deadlock(self) -> Mail:
+    def _break_a_deadlock(self) -> Outbox:
         stuck = {
             r: self._unmatched[r, s] for r, s in self._blocked.items() if (r, s) in self._unmatched
         }
@@ -145,13 +145,13 @@ class Matcher:
         queues = {key: self._queues[key] for key in ((r.ranks, r.name) for r in stuck.values())}
         waits = [self._describe_wait(queue) for queue in queues.values()]
         reason = f"the ranks wait for each other: {'; '.join(waits[:_RANKS_NAMED])}"
-        mail: Mail = []
+        outbox: Outbox = []
         for key in queues:
             for rank, requests in self._queues.pop(key).by_rank.items():
                 for request in requests:
                     del self._unmatched[rank, request.serial]
-                    mail.append((rank, Refusal(request.serial, reason)))
-        return mail
+                    outbox.append((rank, Refusal(request.serial, reason)))
+        return outbox
 
     def _describe_wait(self, queue: _Queue, how_long: str = "") -> str:
         missing = name_ranks(self._missing(queue))
@@ -159,7 +159,7 @@ class Matcher:
 
     def _close(
         self, reason: str, *, is_orderly: bool = False, to_blame: set[int] | None = None
-    ) -> Mail:
+    ) -> Outbox:
         self.is_closed = True
         return [(r, Closing(reason, is_orderly, r in (to_blame or ()))) for r in self._everyone]
 

@@ -62,9 +62,8 @@ class ElasticSession:
         self._holds_state = self._is_in_step = self._is_member = False
         self._pid, self._excepthook = os.getpid(), sys.excepthook
         self._link.on_assignment = self._check
-        self._link.progress_page.show_rounds(
-            1
-        )  # Ranks may finish after different numbers of commits.
+        # Ranks may finish after different numbers of commits, so all show the same count of rounds.
+        self._link.progress_page.show_rounds(1)
         self._link.publish(
             pid=self._pid,
             port=world.peer_listener.port,
@@ -141,10 +140,8 @@ class ElasticSession:
             else:
                 state.save()
             self._holds_state = self._is_in_step = True
-            self._commits, self._resets = (
-                claims[0].commits,
-                claims[0].resets + bool(claims[0].generation),
-            )
+            self._commits = claims[0].commits
+            self._resets = claims[0].resets + bool(claims[0].generation)
             self._link.publish(
                 phase=Phase.TRAINING,
                 generation=self._generation,
@@ -176,7 +173,8 @@ class ElasticSession:
                 with self._link.progress_page.doing(Activity.UNTIMED):
                     self._file.save(Commit(self._commits, self._world.ranks.size, state._export()))
             except OSError as error:
-                if complaint != (complaint := str(error)):
+                if str(error) != complaint:
+                    complaint = str(error)
                     self._link.note(
                         f"the job cannot stop until its last commit is written: {error}; mend "
                         "that, or give the state up with `shoal delete`"
@@ -208,7 +206,7 @@ class ElasticSession:
                 self._give_up(str(error))
                 continue
             if isinstance(engine := self._world.engine, GroupEngine):
-                engine.on_blame = self._make_way
+                engine.on_blame = self._exit_as_stuck
                 engine.while_blocked = functools.partial(link.progress_page.doing, Activity.WAITING)
             self._check(link.assignment or assignment)
             return assignment, earlier
@@ -232,7 +230,7 @@ class ElasticSession:
         if limit.isdecimal() and self._resets > int(limit):
             raise ShoalError(f"the workers have changed more than --reset-limit {limit} times")
 
-    def _make_way(self, reason: str) -> None:
+    def _exit_as_stuck(self, reason: str) -> None:
         """This rank is stuck, and the others can only go on once it is replaced."""
         faulthandler.dump_traceback()
         print(f"shoal: {reason}", file=sys.stderr, flush=True)

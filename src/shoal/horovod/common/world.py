@@ -21,7 +21,7 @@ from shoal.distributed.group import Group, PeerListener
 from shoal.distributed.rendezvous import static
 from shoal.errors import ShoalError, UsageError
 from shoal.horovod.collectives.engine import Engine, GroupEngine
-from shoal.horovod.collectives.hub import Patience
+from shoal.horovod.collectives.hub import StallLimits
 
 _REDIAL = 0.02
 _STALL_WARNING = 60.0
@@ -84,7 +84,7 @@ class World:
             self._location = Location(self._location.node, place.local_rank)
         self.ranks = Ranks(rank, size, self._location.local_rank, local_size)
         """Only a forecast, while this process is a newcomer to an elastic job."""
-        self._patience = self._read_patience()
+        self._stall_limits = self._read_stall_limits()
         linux.keep_freed_memory()
 
     def start(self) -> None:
@@ -125,15 +125,15 @@ class World:
             self.engine = Engine()
             if group.size > 1:
                 host = assignment.host or group.local_host
-                self.engine = GroupEngine(group, stars[1], host, self._patience)
+                self.engine = GroupEngine(group, stars[1], host, self._stall_limits)
             self.ranks = Ranks.among(locations, group.rank)
             on_failure.pop_all()
 
-    def _read_patience(self) -> Patience:
+    def _read_stall_limits(self) -> StallLimits:
         if os.environ.get("HOROVOD_STALL_CHECK_DISABLE") == "1":
-            return Patience(0, 0)
+            return StallLimits(0, 0)
         limit = self.config.step_timeout if self.config else _STALL_LIMIT
-        return Patience(
+        return StallLimits(
             seconds_in("HOROVOD_STALL_CHECK_TIME_SECONDS", _STALL_WARNING),
             seconds_in("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", limit),
         )

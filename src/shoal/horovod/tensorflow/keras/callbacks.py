@@ -18,9 +18,8 @@ Logs = dict[str, Any] | None
 class _Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        model.jit_compile = (
-            False  # XLA cannot call into Python, and on a GPU it is Keras's default.
-        )
+        # XLA cannot call into Python, and on a GPU it is Keras's default.
+        model.jit_compile = False
 
 
 class BroadcastGlobalVariablesCallback(_Callback):

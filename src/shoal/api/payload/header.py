@@ -5,7 +5,7 @@ import sys
 from msgspec import Struct
 
 
-class Label(Struct, frozen=True):
+class Header(Struct, frozen=True):
     """What can be read before any code is."""
 
     python: str
