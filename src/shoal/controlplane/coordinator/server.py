@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from shoal.backends.base import (
     Backend,
     Cancelled,
-    Demand,
     Ended,
     Expiring,
     News,
@@ -43,10 +42,9 @@ from shoal.common.job.term import Cause, Result
 from shoal.common.linux import STOP_SIGNALS
 from shoal.common.network import is_loopback
 from shoal.controlplane.coordinator.agent_connections import AgentConnections
-from shoal.controlplane.coordinator.autoscaling import Autoscaling
 from shoal.controlplane.coordinator.lease_holder import LeaseHolder
 from shoal.controlplane.coordinator.reporter import Reporter
-from shoal.controlplane.coordinator.resizing import Resize
+from shoal.controlplane.coordinator.sizing import Sizing
 from shoal.controlplane.coordinator.status_writer import StatusWriter
 from shoal.controlplane.membership.actions import (
     Action,
@@ -87,7 +85,7 @@ class Coordinator:
         term = lease_holder.term
         core = self._core = Membership(record.spec, term.number)
         self._reporter = Reporter(core, backend, self._status_writer.status)
-        self._autoscaling = Autoscaling(core, backend, lease_holder)
+        self._sizing = Sizing(core, backend, lease_holder)
         welcome = replace(term, workers=()), record.copy
         self._agents = AgentConnections(
             core, backend, self._status_writer, welcome, self._clock, self._news.set
@@ -95,7 +93,6 @@ class Coordinator:
         if not (self._spec.rendezvous and is_loopback(self._spec.rendezvous.endpoint[0])):
             core.launches.learn_own_host(term.hosts[0])  # A guess, until another host calls.
         core.inherit(term, self._clock())
-        self._kept = term.kept
         self._output = self._unshared_output()
         if self._output and not core.checkpoints.furthest:
             core.checkpoints.furthest = saved.recall(self._output)
@@ -105,9 +102,7 @@ class Coordinator:
             )
         elif backend.outlives_its_host:
             self._status_writer.announce(f"the coordinator runs on {socket.gethostname()}")
-        self._state_the_demand()
-        if not core.workers and not self._spec.rendezvous:
-            self._fit_to_capacity()
+        self._sizing.begin()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -142,9 +137,7 @@ class Coordinator:
             for worker in core.workers.values():
                 if worker.leaves_for(Cause.SIGNAL):
                     self._backend.on_signal(worker.attempt)
-            self._follow_the_kept_size()
-            self._autoscale(now)
-            self._state_the_demand()
+            self._sizing.advance(now)
             core.exit_policy.may_get_workers = self._backend.is_busy
             actions = core.decide(now)
             for action in actions:
@@ -234,65 +227,18 @@ class Coordinator:
                 core.on_expiry(record.index, record.attempt)
             case Cancelled(record):
                 core.on_cancel(record.index, record.attempt, now)
-                self._lease_holder.record(wanted=len(core.workers.lasting))
+                self._sizing.on_cancelled()
             case Reinstated():
-                self._lease_holder.record(
-                    wanted=min(self._lease_holder.term.wanted + 1, self._spec.max_workers)
-                )
-                self._fit_to_capacity()
+                self._sizing.on_reinstated()
             case Refill():
-                self._fit_to_capacity()
+                self._sizing.fit_to_capacity()
             case str():
                 core.event_log.say(news)
-
-    def _state_the_demand(self) -> None:
-        workers, wanted, group = (
-            self._core.workers,
-            self._lease_holder.term.wanted,
-            self._core.generations.formed,
-        )
-        size = len(workers.lasting) if workers.has_had_any else wanted
-        micro_batches = group.members[0].status.micro_batches if group else 0
-        self._core.gangs.wanted, kept = wanted, self._core.gangs.kept_size
-        is_fixed = bool(kept) or self._lease_holder.term.is_sized_by_hand
-        self._backend.on_demand(Demand(wanted, kept or size, micro_batches, is_fixed))
-
-    def _autoscale(self, now: float) -> None:
-        if self._autoscaling.advance(now):
-            if (wanted := self._lease_holder.term.wanted) < len(self._core.workers.lasting):
-                self._core.scale(wanted)
-            self._state_the_demand()
-            self._fit_to_capacity()
-
-    def _follow_the_kept_size(self) -> None:
-        """What the backend offered meanwhile counts once a program has joined."""
-        before, kept = self._kept, self._core.gangs.kept
-        self._kept = kept
-        if kept == before or self._spec.rendezvous:
-            return
-        if kept and kept.framework and not (before and before.framework):
-            self._lease_holder.record(wanted=kept.workers)
-        elif kept:
-            return
-        self._state_the_demand()
-        self._fit_to_capacity()
 
     def _unshared_output(self) -> Path | None:
         """The output folder, if hosts may each have their own."""
         location = self._status_writer.status.output_dir
         return Path(location) if self._spec.spans_hosts and not output.is_url(location) else None
-
-    def _fit_to_capacity(self) -> None:
-        core, least = self._core, self._core.gangs.kept_size or self._spec.min_workers
-        wanted, capacity = self._lease_holder.term.wanted, self._backend.capacity()
-        if core.exit_policy.is_winding_up or wanted < least:  # Workers were cancelled from outside.
-            core.exit_policy.suspending |= not core.workers
-        elif core.gangs.kept_size:
-            core.scale(core.gangs.kept_size)
-        elif capacity is not None:
-            core.scale(max(min(wanted, capacity), least))
-        elif wanted > len(core.workers.lasting):
-            core.scale(wanted)
 
     def _guard_the_output(self) -> None:
         try:
@@ -366,17 +312,7 @@ class Coordinator:
         self._news.set()
 
     async def _scale(self, request: Scale) -> None:
-        workers = self._core.workers
-        size = request.count + (len(workers.lasting) if request.relative else 0)
-        if kept := self._core.gangs.kept:
-            kept.changed_to(size)
-        self._spec.check_size(size)
-        self._backend.check_capacity(size)
-        resize = Resize(self._core, size)
-        self._autoscaling.switch_off()
-        self._lease_holder.adopt(
-            self._core.recorded_in(replace(self._lease_holder.term, wanted=size))
-        )
+        resize = self._sizing.accept(request)
         self._news.set()
         await self._lease_holder.renew()  # A size that was accepted outlives this process.
         if not request.timeout:
@@ -388,5 +324,5 @@ class Coordinator:
             remarks = {w.attempt: self._backend.remark(w) for w in self._backend.workers()}
             resize.conclude(self._now, request.timeout, remarks)
         except ShoalError:
-            self._lease_holder.record(wanted=self._core.gangs.kept_size or len(workers.lasting))
+            self._sizing.on_failed_resize()
             raise
