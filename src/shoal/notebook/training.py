@@ -15,16 +15,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shoal.common.control.messages import REPLICA_VARIABLE, ReplicaConfig
-from shoal.common.job.output import is_url, open_filesystem
 from shoal.errors import UsageError
 from shoal.notebook import results
 from shoal.notebook.batched import as_samples
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
+from shoal.notebook.result_writer import ResultWriter
 from shoal.notebook.trainee import Trainee, accuracy
 from shoal.training import Run, Step, join
-from shoal.training.checkpoint.retries import retrying
 from shoal.training.data.batches import to_device
-from shoal.training.state import codec
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,7 @@ class _Training:
         self._train_set, self._test_set = _datasets(recipe.datasets_function())
         self._state: dict[str, Any] = {"epoch": -1, "iterations": 0, "tests": []}
         self._own_batches = 0
-        self._failures: dict[str, str] = {}
-        """Why this replica could not write a file, by its name."""
+        self._writer = ResultWriter(run, recipe.trainee)
 
     def run(self) -> None:
         run, trainee, schedule = self._run, self._trainee, self._schedule
@@ -116,12 +113,7 @@ class _Training:
             self._take(step)
         self._logger.tell("on_train_end")
         if run.is_leader:
-            self._save("final")
-            self._save_callbacks()
-            (run.output_dir / "val_dict_list.json").write_text(json.dumps(self._state["tests"]))
-            if self._recipe.saves_onnx:
-                self._export()
-            self._list_the_requested()
+            self._save_the_results()
 
     def _take(self, step: Step) -> None:
         state, epoch = self._state, step.epoch
@@ -178,11 +170,7 @@ class _Training:
         if is_saved and self._recipe.callbacks:
             self._follow_the_leaders_callbacks()
         if is_saved and self._run.is_leader:
-            try:
-                self._save(str(epoch + 1))
-            except Exception as error:
-                names = results.weight_files(str(epoch + 1))
-                self._fail_later(names, f"the weights of epoch {epoch + 1} were not saved", error)
+            self._writer.save_epoch(epoch + 1)
 
     def _test(self) -> dict[str, float]:
         recipe, trainee, size = self._recipe, self._trainee, self._schedule.batch_size
@@ -224,57 +212,18 @@ class _Training:
         for callback, state in () if leads else zip(own, states, strict=True):
             callback.load_state_dict(state)
 
-    def _save(self, label: str) -> None:
-        parts = self._trainee.module, self._trainee.optimizer_state
-        for part, name in zip(parts, results.weight_files(label), strict=True):
-            self._write(part.state_dict(), name)
-
-    def _write(self, value: object, name: str) -> None:
-        self._patiently(lambda: self._run._save(value, name))
-
-    def _patiently(self, write: Callable[[], object]) -> None:
-        retrying(write, is_local=not is_url(self._run._outputs.location))
-
-    def _fail_later(self, names: Iterable[str], what: str, error: Exception) -> None:
-        """The final weights are worth more, so train() raises only once the model has them."""
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        self._failures |= dict.fromkeys(names, f"{what} ({reason})")
-        self._run._note(f"warning: {what}, so train() will raise at its end: {reason}")
-
-    def _list_the_requested(self) -> None:
-        schedule = self._schedule
+    def _save_the_results(self) -> None:
+        recipe, schedule, writer = self._recipe, self._schedule, self._writer
+        writer.save_weights("final")
+        writer.save_callbacks(recipe.callbacks)
+        (self._run.output_dir / "val_dict_list.json").write_text(json.dumps(self._state["tests"]))
+        if recipe.saves_onnx:
+            collate = recipe.collate or torch.utils.data.default_collate
+            features = _pair(collate([self._train_set[0]] * 2))[0]
+            writer.export(to_device(features, self._run.device))
         due = (e + 1 for e in range(schedule.epochs) if _is_due(e, schedule.checkpoint_freq))
         names = [name for epoch in due for name in results.weight_files(str(epoch))]
-        names += [results.ONNX_FILE] * self._recipe.saves_onnx
-        text = json.dumps({name: self._failures.get(name, "") for name in names})
-        filesystem, root = open_filesystem(self._run._outputs.location)
-        path = f"{root}/{results.REQUESTED_FILE}"
-        self._patiently(lambda: filesystem.pipe_file(path, text.encode()))
-
-    def _save_callbacks(self) -> None:
-        """As plain values and tensors, so that the notebook loads no pickled code."""
-        tensors: list[Tensor] = []
-
-        def keep(_path: object, tensor: Tensor) -> int:
-            tensors.append(tensor)
-            return len(tensors) - 1
-
-        states = [CallbackState(callback).state_dict() for callback in self._recipe.callbacks]
-        self._write((codec.encode(states, (), keep), tensors), results.CALLBACKS_FILE)
-
-    def _export(self) -> None:
-        collate = self._recipe.collate or torch.utils.data.default_collate
-        features = to_device(_pair(collate([self._train_set[0]] * 2))[0], self._run.device)
-        path = self._run.output_dir / results.ONNX_FILE
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            any_size = ({0: torch.export.Dim.AUTO},)
-            module = self._trainee.module.eval()
-            torch.onnx.export(module, (features,), path, dynamic_shapes=any_size, verbose=False)
-            if not self._run._outputs.upload():
-                raise OSError(f"it could not be uploaded to {self._run._outputs.location}")
-        except Exception as error:
-            self._fail_later([results.ONNX_FILE], "the model could not be saved as ONNX", error)
+        writer.list_the_requested(names + [results.ONNX_FILE] * recipe.saves_onnx)
 
 
 class _Model:
