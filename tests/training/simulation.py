@@ -401,8 +401,6 @@ def simulating():
             (seeding, "reseed", nothing),
             (seeding, "digests", dict),
             (seeding, "preserved", contextlib.nullcontext),
-            (passes, "record_function", contextlib.nullcontext),
-            (attempt, "record_function", contextlib.nullcontext),
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
         calm = defaultdict(dict)

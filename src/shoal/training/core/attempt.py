@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from shoal.distributed import spill, tree
 from shoal.distributed.layout import BufferPool, Layout
@@ -21,6 +20,7 @@ from shoal.training.core.commit import CommitRecord, Report, Verdict
 from shoal.training.core.feed import Feed
 from shoal.training.core.forecast import Forecast
 from shoal.training.core.overlap import Observer, Overlap
+from shoal.training.core.profiling import profiled
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.buffers import NewBuffers
@@ -179,7 +179,7 @@ class Attempt:
         """Afterwards the reducer holds the total, which the script cannot see yet."""
         manager, reducer, record = self._manager, self._reducer, verdict.record
         self._has_moved = True
-        with record_function("shoal.exchange"):
+        with profiled("shoal.exchange"):
             late, scale, pads = record.present, self._correction(record), verdict.needs_padding
             if manager.size == 1:
                 reducer.scale(late, scale)

@@ -27,13 +27,17 @@ class Draws:
         self._own.search(named, reach.NEARBY, avoiding=_DATA, leaving=saved)
         self._initial = self._own.states()
         self._seeded: dict[str, int] = {}
+        self._pass_key: seeding.Key | None = None
+        """With which the last pass of this step has left the global generators."""
 
     def begin_step(self, index: int) -> None:
         seeding.reseed(self._seed, "before", index)
         self._own.reseed(self._seed, "before", index)
+        self._pass_key = None
 
     def end_pass(self, index: int, number: int) -> None:
-        seeding.reseed(self._seed, "after", index, number)
+        self._pass_key = self._seed, "after", index, number
+        seeding.reseed(*self._pass_key)
 
     @contextlib.contextmanager
     def keyed(self, *key: int | str) -> Iterator[None]:
@@ -44,17 +48,22 @@ class Draws:
             yield
 
     def mark(self) -> None:
-        self._seeded = self._digests()
+        """Most steps have no second pass, so what only that would compare is left to it."""
+        self._seeded = ({} if self._pass_key else seeding.digests()) | self._own_digests()
 
     def since_mark(self) -> dict[str, int]:
         """The state of each generator that has been drawn from."""
-        return {name: now for name, now in self._digests().items() if now != self._seeded.get(name)}
+        if self._pass_key:
+            with seeding.preserved():
+                seeding.reseed(*self._pass_key)
+                self._seeded = seeding.digests() | self._seeded
+        digests = seeding.digests() | self._own_digests()
+        return {name: now for name, now in digests.items() if now != self._seeded.get(name)}
 
     def close(self) -> None:
         """The script goes on as one would that has skipped the loop to catch up."""
         self._own.restore(self._initial)
         self._initial = {}
 
-    def _digests(self) -> dict[str, int]:
-        own = {path.removeprefix("$"): digest for path, digest in self._own.digests().items()}
-        return seeding.digests() | own
+    def _own_digests(self) -> dict[str, int]:
+        return {path.removeprefix("$"): digest for path, digest in self._own.digests().items()}

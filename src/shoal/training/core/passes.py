@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.profiler import record_function
-
 from shoal.common.control.progress_page import Activity
 from shoal.distributed.topic import Gathering, Passing
 from shoal.errors import UsageError
@@ -25,6 +23,7 @@ from shoal.training.core.commit import CommitRecord, Report, Schedule, Verdict
 from shoal.training.core.draws import Draws
 from shoal.training.core.feed import Feed
 from shoal.training.core.forecast import Forecast, Kind
+from shoal.training.core.profiling import profiled
 from shoal.training.core.tally import Tally
 from shoal.training.core.waves import WaveAttempt
 from shoal.training.replica.manager import RedoError
@@ -175,7 +174,7 @@ class Pass:
             self._page.clear_micro_batch()
             self._page.show_activity(Activity.OUTSIDE_THE_INNER_LOOP)
             self._check_unchanged()
-            with record_function("shoal.commit"):
+            with profiled("shoal.commit"):
                 kinds, exchange = (Report, Verdict), attempt.exchange
                 verdict = manager.run_round(
                     self._topic, report, self._decide, kinds, exchange, attempt.began_at
@@ -215,7 +214,7 @@ class Pass:
     def _take(self, turn: int) -> MicroBatch | None:
         """None if its stream has ended."""
         self._page.show_activity(Activity.LOADING_DATA)
-        with record_function("shoal.load"):
+        with profiled("shoal.load"):
             step, self._turn = self._topic.step, turn
             request = self._feed.request(turn, self.repeat) if turn in self.attempt.share else None
             index = self.attempt.take_turn(turn, has_data=bool(request and request.part))
@@ -229,7 +228,7 @@ class Pass:
         self._page.count_micro_batch()
         self._page.show_activity(Activity.COMPUTING_A_BATCH)
         self._computing.enter_context(self._draws.keyed("compute", step, self._topic.number, index))
-        self._computing.enter_context(record_function("shoal.compute"))
+        self._computing.enter_context(profiled("shoal.compute"))
         self.micro_batch = MicroBatch(index, len(request.part), data)
         return self.micro_batch
 

@@ -66,9 +66,12 @@ class Generators:
         for path in self._found if only is None else only:
             _seed(self._found[path], seeding.derive(*key, self._keys[path]))
 
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
+    def preserved(self) -> contextlib.AbstractContextManager[None]:
         """Adds to `advancing` on the way out."""
+        return self._preserved() if self._found else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _preserved(self) -> Iterator[None]:
         before = self.states()
         try:
             yield

@@ -20,7 +20,7 @@ class Part:
     @property
     def numbers(self) -> Sequence[int]:
         """What names its samples to a user. A sampler's keys may be of any type."""
-        return self.keys if all(type(key) is int for key in self.keys) else range(len(self))
+        return self.keys if set(map(type, self.keys)) <= {int} else range(len(self))
 
 
 @dataclass(frozen=True)
