@@ -26,8 +26,11 @@ class DdpOnHosts(PeerJob):
 class ShoalOnHosts(ElasticPeerJob):
     """One `shoal torchrun` on each host but the `spare` ones. A scale-out takes the last host."""
 
-    def __init__(self, plan: Plan, hosts: Hosts, per_host: int = 1, spare: int = 0) -> None:
+    def __init__(
+        self, plan: Plan, hosts: Hosts, per_host: int = 1, spare: int = 0, *, overlaps: bool = True
+    ) -> None:
         super().__init__(plan, (hosts.count - spare) * per_host)
+        self._overlap = "auto" if overlaps else "0"
         self._hosts, self._per_host, self._first_size = hosts, per_host, hosts.count - spare
 
     def _start(self) -> None:
@@ -45,4 +48,5 @@ class ShoalOnHosts(ElasticPeerJob):
             *program("with_shoal", self.folder)[1:],
         ]
         env = {"SHOAL_HOME": str(self.folder / "home"), "GLOO_SOCKET_IFNAME": INTERFACE}
+        env["SHOAL_OVERLAP"] = self._overlap
         self._spawn(self._hosts.on(min(worker, self._hosts.count - 1), command), env)

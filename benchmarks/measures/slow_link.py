@@ -28,7 +28,7 @@ def throughput(repeats: int) -> Iterator[Row]:
     for count, micro_batches in SHAPES:
         steps = 4 if micro_batches == count else 2
         plan = Plan("waiting", 2, micro_batches, Turns(warm_up=2, steps=steps, count=repeats))
-        with _hosts(count, _rate_of_a_ring(count)) as hosts:
+        with make_hosts(count, rate_of_a_ring(count)) as hosts:
             shoal, ddp = take_turns([ShoalOnHosts(plan, hosts), DdpOnHosts(plan, hosts)], repeats)
         label = f"Slow link, {count} hosts, V = {micro_batches}"
         yield Row(label, "samples/s", shoal, "DDP", ddp, at_least(0.97))
@@ -39,7 +39,7 @@ def traffic(repeats: int) -> Iterator[Row]:
     for per_host in (2, 3):
         turns = Turns(warm_up=2, steps=2, count=repeats)
         plan = Plan("waiting", 2, 4 * per_host, turns)
-        with _hosts(2, _rate_of_a_ring(2 * per_host)) as hosts:
+        with make_hosts(2, rate_of_a_ring(2 * per_host)) as hosts:
 
             def megabytes(job: Job, hosts: Hosts = hosts, steps: int = turns.steps) -> float:
                 before = hosts.bytes_sent()
@@ -57,7 +57,7 @@ def changes(repeats: int) -> Iterator[Row]:
     plan = Plan("waiting", 2, 2, constant_state=CONSTANT)
     joins, kills = [], []
     with (
-        _hosts(2, WAITING.gradient_bytes / SECONDS_PER_GRADIENT) as hosts,
+        make_hosts(2, WAITING.gradient_bytes / SECONDS_PER_GRADIENT) as hosts,
         ShoalOnHosts(plan, hosts, spare=1) as job,
     ):
         alone = steplog.ordinary_step_ms(job.wait_for_steps(4))
@@ -86,11 +86,11 @@ def _longest_gap(job: Job, since: float) -> float:
     return max(steplog.gaps_ms(steps[sum(step.finished <= since for step in steps) - 1 :]))
 
 
-def _rate_of_a_ring(size: int) -> float:
+def rate_of_a_ring(size: int) -> float:
     return 2 * (size - 1) / size * WAITING.gradient_bytes / (WAITING.layers * WAITING.backward)
 
 
-def _hosts(count: int, bytes_per_second: float) -> Hosts:
+def make_hosts(count: int, bytes_per_second: float) -> Hosts:
     if not are_possible():
         raise BenchmarkError("it needs root, iproute2 and unshare, to make network namespaces")
     return Hosts(count, bytes_per_second)
