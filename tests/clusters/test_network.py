@@ -20,6 +20,15 @@ def join(join=rig.join, **options):
 rig.join = join
 classifier.main()"""
 
+THROUGH_THE_RELAY = """from shoal.training.replica import precopy, relay
+def write(link, stripe, write=relay._write):
+    if b"secret weights" in bytes(stripe):
+        print("relayed")
+    write(link, stripe)
+relay.WORTH_RELAYING, relay._STRIPE, relay._write = 1, 1000, write
+precopy.Copies.fetch = lambda *_: None
+"""
+
 STRANGER = """import sys
 from shoal.common.control.connection import Connection, wait_at_most
 Connection.dial((sys.argv[1], int(sys.argv[2])), "another job's", wait_at_most(30))"""
@@ -69,6 +78,20 @@ def test_a_job_grows_and_loses_its_leader_with_nothing_overheard(site, bed, calm
     assert "[worker-1] secret output" in trial.log()
     frames = overheard()
     assert (b"use TLS" in frames, set(re.findall(rb"secret \w+", frames))) == (True, set())
+
+
+@pytest.mark.long
+def test_a_state_from_several_donors_is_not_overheard(site, bed, calm, overheard):
+    bed.use_only_ipv6()
+    site.plan(gate("grow", step=3, rank=0), expect_size(4, 3))
+    script = site.write("train.py", THROUGH_THE_RELAY + WITH_SECRETS)
+    trial = site.submit("--hosts=node1,node2,node3", "--workers=2", "--", "python", script)
+    trial.wait_for_act("gate")
+    site.shoal("scaleout", "--name=job", "--timeout=0")
+    trial.open_gate("grow")
+    assert trial.result() == calm(python("classifier.py"))["hash"]
+    assert set(re.findall(r"worker-(.)] relayed", trial.log())) == {"0", "1"}
+    assert b"secret" not in overheard()
 
 
 @pytest.mark.long
