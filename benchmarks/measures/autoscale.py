@@ -13,9 +13,9 @@ from benchmarks.plan import Plan
 from benchmarks.processes import BenchmarkError
 from benchmarks.report import Row, at_least
 
-PLAN = Plan("mlp-1m", 2, 12, wait=0.1)
+PLAN = Plan("mlp-1m", 2, 12, wait=0.25)
 HOSTS, NEAR = 6, 3
-FAST, SLOW = 200e6, 8e6
+FAST, SLOW = 200e6, 4e6
 """Bytes per second."""
 _STEPS = 5
 
@@ -67,6 +67,7 @@ class _AutoscaledJob(ShoalJob):
     def check_the_bits(self) -> None:
         """Against one undisturbed worker, which need not wait. It raises if they differ."""
         self._shoal("suspend", NAME)
+        print(*(event["message"] for event in self._get()["events"]), sep="\n", file=sys.stderr)
         replace(self.plan, wait=0).save(self.folder)
         print(self._shoal("verify", NAME, "--from", "0"), end="", file=sys.stderr)
 

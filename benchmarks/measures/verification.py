@@ -32,3 +32,5 @@ def measure(repeats: int) -> Iterator[Row]:
         whole.append(mean(gap for _, gap in gaps))
         unchecked.append(mean(gap for step, gap in gaps if step.number % EVERY))
     yield Row(f"{label}, mean step", "ms", whole, "Its unchecked steps", unchecked, at_most(1.01))
+    costs = [100 * (ours / theirs - 1) for ours, theirs in zip(whole, unchecked, strict=True)]
+    yield Row(f"{label}, cost", "%", costs)

@@ -496,3 +496,27 @@ def test_the_chart_renders_the_plain_manifests(space, scheduler):
         return sorted(json.dumps(item, sort_keys=True) for item in found)
 
     assert objects(rendered) == objects(plain)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_job_sizes_itself_under_two_launchers_and_is_verified_from_outside(space):
+    """Two workers pay, and a third does not."""
+    script = COUNTER.replace("global_batch_size=2", "global_batch_size=6")
+    script = script.replace("    time.sleep(0.05)", "        time.sleep(0.3 * IN_A_POD)")
+    script = script.replace("run = ", "IN_A_POD = 'SHOAL_POD_ADDRESS' in os.environ\nrun = ")
+    (space.folder / "paced.py").write_text(script + "    time.sleep(1.5 * (run.world_size > 2))\n")
+    space.submit("--sync=paced.py", "--autoscale", "--max-workers=3", "--", "python", "paced.py")
+    space.wait_for(lambda status: "autoscale: trying 2 workers" in events(status))
+    space.wait_for(lambda status: "autoscale: trying 3 workers" in events(status))
+    space.kubectl("delete", "pod", "job-launcher")
+    space.wait_for(lambda status: "a new one took over" in events(status))
+    space.wait_for(lambda status: "autoscale: settled on 2 workers" in events(status))
+    space.wait_for_workers(2)
+    assert events(space.status()).count("trying 2 workers") == 1
+    assert space.objects("elasticjobs")["job"]["spec"]["workers"] == 1
+    space.kubectl("scale", "elasticjob/job", "--replicas=3")
+    space.wait_for_workers(3)
+    assert "autoscale: off" in events(space.status())
+    space.shoal("suspend", "job")
+    assert "is reproduced bit for bit" in space.shoal("verify", "job").stdout

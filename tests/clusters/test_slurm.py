@@ -251,3 +251,18 @@ def test_a_home_that_the_nodes_do_not_share_is_named(site):
     assert (
         "a folder that nodes share" in site.submit("--on=slurm", "true").wait(State.FAILED).message
     )
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_job_that_sizes_itself_gives_an_allocation_back_and_is_verified(site, calm):
+    options = "--partition=gpu", "--autoscale", "--max-workers=3", "--liveness-timeout=30s"
+    trial = site.submit(*options, "--", *python("paced.py"))
+    for event in ("trying 2 workers", "trying 3 workers", "settled on 2 workers"):
+        trial.wait_for_event(f"autoscale: {event}")
+    wait_until(lambda: len(queue(site)) == 2, "the third allocation to end")
+    site.write("stop", "")
+    result, steps = trial.result(), trial.trace("finish")[0]["steps"]
+    assert trial.sizes()[:3] == [1, 2, 3]
+    assert result == calm(python("paced.py", steps))["hash"]
+    assert "is reproduced bit for bit" in site.shoal("verify", "job").stdout

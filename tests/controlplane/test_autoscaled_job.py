@@ -42,7 +42,7 @@ def test_it_settles_through_a_change_of_coordinator_and_yields_to_its_user(lab, 
     assert "autoscale: off until the job is resumed" in trial.events()
     steps = len(trial.trace("step", worker=0))
     trial.wait_for(lambda: len(trial.trace("step", worker=0)) > steps + 1, "two more steps")
-    (lab.folder / "stop").touch()
+    (trial.scratch / "stop").touch()
     result, steps = trial.result(), trial.trace("finish")[0]["steps"]
     assert (trial.sizes()[-1], len(trial.pids(0))) == (3, 1)
     assert result == calm(python("paced.py", steps))["hash"]

@@ -98,6 +98,12 @@ def test_it_finds_the_peak_from_any_start_and_says_why(start):
         assert job.events[:2] == ["trying 4 workers", said]
 
 
+def test_it_says_so_if_a_gain_is_lost_in_the_noise():
+    job = Job(lambda workers: 1 if workers == 1 else 0.8, Sizes(1, 2, 2), noise=0.6)
+    job.run(HOUR)
+    assert any(event.endswith("on 1 worker: noise could explain that") for event in job.events)
+
+
 def test_it_skips_sizes_that_cannot_help():
     job = Job(on_a_link(8, 0), Sizes(1, 7, 8))
     job.run(HOUR)

@@ -30,6 +30,16 @@ def test_a_leader_that_flips_a_bit_is_evicted_and_the_weights_are_the_calm_ones(
     assert "worker-0 was refused: it is evicted" in trial.events()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("env", [{}, {"SHOAL_TRANSPORT": "gloo", "SHOAL_OVERLAP": "1"}])
+def test_one_faulty_device_takes_its_whole_worker_out(lab, calm, env):
+    command = python("faulty.py", "--workers", 0, "--local-rank", 1, "--since", 4)
+    trial = lab.start(command, [expect_size(5, 2)], env, workers=2, procs=2)
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert (trial.sizes()[0], trial.sizes()[-1], len(trial.pids(0))) == (4, 2, 2)
+    assert "computes wrongly: the bits of micro-batch" in trial.events()
+
+
 def test_a_fault_is_found_at_the_first_check_and_only_checks_cost_a_micro_batch(lab):
     trial = lab.start(python("faulty.py", "--every", 5, "--workers", 2, "--since", 3), workers=3)
     trial.wait()

@@ -112,7 +112,7 @@ class Autoscaler:
         self._latest = None
         if margin <= _SURE * error:
             why = "more do not pay" if trial > size else "fewer are too slow"
-            self._events.append(f"{result}: {why}")
+            self._events.append(f"{result}: {'noise could explain that' if margin > 0 else why}")
             self._update(tried=search.tried | {trial}, rate=before)
             self._go_on(sizes)
             return
