@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import random
+import resource
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -163,3 +165,19 @@ print({"ssl", "cryptography"} & set(sys.modules))"""
 
 def test_one_host_pays_nothing_for_it():
     assert subprocess.check_output([sys.executable, "-c", ON_ONE_HOST], text=True) == "set()\n"
+
+
+def test_a_listener_outlasts_a_lack_of_descriptors(monkeypatch):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    free_some = mock.Mock(
+        side_effect=lambda _: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    )
+    monkeypatch.setattr(network, "time", mock.Mock(sleep=free_some))
+    with network.listen(network.LOOPBACK, 0) as listener:
+        callers = network.callers(listener)
+        with socket.create_connection(listener.getsockname()) as dialler:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, hard))
+            with next(callers) as caller:
+                assert (caller.getpeername(), free_some.call_count) == (dialler.getsockname(), 1)
+        listener.shutdown(socket.SHUT_RDWR)
+        assert list(callers) == []

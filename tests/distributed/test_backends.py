@@ -78,6 +78,15 @@ def test_each_device_has_its_own_library(libraries, kind, name):
     assert torch.accelerator.set_device_index.call_count == 2  # Once in each thread.
 
 
+def test_torchs_cache_is_emptied_before_nccl_allocates(libraries, monkeypatch):
+    made_by_then = []
+    monkeypatch.setattr(
+        torch.cuda, "empty_cache", lambda: made_by_then.append(libraries["nccl"].called)
+    )
+    connect("cuda")
+    assert (made_by_then, libraries["nccl"].called) == ([False], True)
+
+
 def test_a_device_without_a_library_is_named():
     with pytest.raises(ShoalError, match="cannot exchange tensors on mps"):
         connect("mps")

@@ -3,7 +3,6 @@
 import types
 
 import rig
-import torch
 import torch.distributed as dist
 
 from shoal.distributed import devices, process_group
@@ -43,6 +42,7 @@ class Backend:
     def __init__(self, store, rank, size, options):
         assert options.config.blocking == 0
         self._group, self._connected, self._is_set_up = None, set(), False
+        self._others = set(range(size)) - {rank}
         gloo = dist.ProcessGroupGloo._Options()
         gloo._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._gloo = dist.ProcessGroupGloo(store, rank, size, gloo)
@@ -63,6 +63,7 @@ class Backend:
         self._group[1].extend(tensors)
 
     def _end_coalescing(self):
+        assert self._connected == self._others, "a pair would connect in a step"
         group, self._group, self._is_set_up = self._group, None, True
         return Work(self, *group)
 
@@ -73,4 +74,3 @@ class Backend:
 
 
 devices.BACKENDS["cpu"], dist.ProcessGroupNCCL = "nccl", Backend
-torch.accelerator.set_device_index = lambda _: None

@@ -377,9 +377,9 @@ def simulating():
         for owner, name, stand_in in (
             (saver.Saver, "_start", lambda _, work: work()),
             (communicator, "ProcessGroupTransport", lambda *rest: Transport(world, *rest)),
-            (communicator, "AbortableWork", lambda work: Work(world, work)),
-            (early_exchange, "AbortableWork", lambda work: Work(world, work)),
-            (precopy, "AbortableWork", lambda work: Work(world, work)),
+            (communicator, "AbortableWork", lambda work, _: Work(world, work)),
+            (early_exchange, "AbortableWork", lambda work, _: Work(world, work)),
+            (precopy, "AbortableWork", lambda work, _: Work(world, work)),
             (early_exchange, "SimpleQueue", Queue),
             (shared_memory, "_find_hosts", lambda reach: world.find_hosts(reach)),
             (reduce_scatter, "swap", lambda *both: swap_among_shards(world.running.shards, *both)),

@@ -54,6 +54,13 @@ def test_another_rate_is_refused_with_both_values_and_the_cures(train, steps):
     assert CheckpointStore("out").load_newest(print).progress.step == 6
 
 
+def test_a_setting_may_have_the_word_parameter_in_its_name(train):
+    script = "optimizer.param_groups[0]['scale_parameter'] = scales; train(steps)"
+    train(script, scales=True)
+    with pytest.raises(ShoalError, match="scale_parameter is False in this script, but True"):
+        train(script, scales=False, steps=9)
+
+
 def test_an_edit_is_applied_once_and_for_all(train):
     train()
     assert train(lr=0.5, steps=8, on_edit="apply").rates == [0.5, 0.5]

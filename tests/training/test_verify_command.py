@@ -11,6 +11,7 @@ from shoal.client import verification
 from shoal.client.verification import _choose, _fit
 from shoal.common.checkpoint_format.layout import Entry
 from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import State
 from shoal.errors import UsageError
 from tests.harness import PATIENCE, shoal
 
@@ -71,6 +72,19 @@ def test_it_says_whether_the_bits_agree_and_touches_nothing(lab, monkeypatch):
     Path(last["path"], "model.safetensors").write_bytes(b"")
     status, said = verify()
     assert (status, "is damaged" in said) == (3, True), said
+
+
+def test_the_rerun_stops_in_good_order(lab, monkeypatch):
+    monkeypatch.setenv("RATE", "0.01")
+    trial, ends = lab.start(lab.script(SCRIPT)), []
+    trial.wait()
+
+    def watch(rerun):
+        ends.append(rerun.wait(PATIENCE))
+        return ends[0]
+
+    verification.verify(trial.job, "0", print, watch)
+    assert [(end.status, end.step) for end in ends] == [(State.SUSPENDED, 4)]
 
 
 SHARDED = """

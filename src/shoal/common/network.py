@@ -1,9 +1,12 @@
 """This host's addresses and interfaces. Where both IPv4 and IPv6 would do, IPv4 is taken."""
 
 import contextlib
+import errno
 import ipaddress
 import os
 import socket
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -15,6 +18,7 @@ EVERY_INTERFACE = "0.0.0.0"
 """To `bind` and `listen`, that includes the IPv6 addresses."""
 
 _DOCUMENTATION_ADDRESSES = ("192.0.2.1", "2001:db8::1")
+_ACCEPT_AGAIN_AFTER = 0.05
 
 
 def is_ipv6(host: str) -> bool:
@@ -128,6 +132,19 @@ def listen(host: str, port: int) -> socket.socket:
         sock.listen(socket.SOMAXCONN)
         on_failure.pop_all()
     return sock
+
+
+def callers(listener: socket.socket) -> Iterator[socket.socket]:
+    """Until it is shut down. A lack of descriptors or memory passes, and only delays a caller."""
+    while True:
+        try:
+            caller = listener.accept()[0]
+        except OSError as error:
+            if error.errno in (errno.EBADF, errno.EINVAL):
+                return
+            time.sleep(_ACCEPT_AGAIN_AFTER)
+        else:
+            yield caller
 
 
 def format_address(address: Address) -> str:

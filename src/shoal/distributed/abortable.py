@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import torch
+
 from shoal.common import linux
 from shoal.common.control.connection import Wait
 from shoal.distributed.transport import StandstillError
@@ -20,12 +22,13 @@ _threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 class AbortableWork(Generic[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], device: torch.device | None = None) -> None:
+        """Work on tensors must name its `device`, since a new thread begins on device 0."""
         self.done = threading.Event()
         self._wakeup = linux.close_with(self, os.eventfd(0, os.EFD_CLOEXEC))
         self.error: Exception | None = None
         thread = threading.Thread(
-            target=self._run, args=(work,), name="shoal-abortable", daemon=True
+            target=self._run, args=(work, device), name="shoal-abortable", daemon=True
         )
         _threads.add(thread)
         thread.start()
@@ -47,8 +50,10 @@ class AbortableWork(Generic[T]):
                 self.error = None
         return self._value
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _run(self, work: Callable[[], T], device: torch.device | None) -> None:
         try:
+            if device and device.type != "cpu":
+                torch.accelerator.set_device_index(device)
             self._value = work()
         except Exception as error:
             if isinstance(error, ConnectionError):  # Its frames would keep the work's tensors.

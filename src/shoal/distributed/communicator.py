@@ -126,8 +126,6 @@ class Communicator:
             exchange.add_up()
 
         def work() -> None:
-            if stream:
-                torch.accelerator.set_device_index(self.device)
             with stream or contextlib.nullcontext(), contextlib.closing(exchange):
                 add_up()
                 exchange.finish()
@@ -135,7 +133,7 @@ class Communicator:
                 stream.synchronize()
 
         if self._far:
-            AbortableWork(work).result(self._group.wait, lambda: exchange.arrivals)
+            AbortableWork(work, self.device).result(self._group.wait, lambda: exchange.arrivals)
             return
         if was_padded:
             self._group.barrier()

@@ -38,7 +38,7 @@ class EarlyExchange:
         self.nodes = {wave[rank] for wave in self._waves if rank in wave}
         """Those of this replica that are sent as soon as they are whole."""
         self._released: SimpleQueue[list[torch.Event] | None] = SimpleQueue()
-        self._work = AbortableWork(lambda: self._run(purpose))
+        self._work = AbortableWork(lambda: self._run(purpose), device)
 
     def release(self, written: list[torch.Event]) -> None:
         """The next node or bucket is in its buffer, once a device has passed those events."""
@@ -52,10 +52,7 @@ class EarlyExchange:
         self._released.put(None)
 
     def _run(self, purpose: int) -> None:
-        stream = None
-        if self._device.type != "cpu":
-            torch.accelerator.set_device_index(self._device)
-            stream = torch.Stream(self._device)
+        stream = None if self._device.type == "cpu" else torch.Stream(self._device)
         with stream or contextlib.nullcontext(), contextlib.closing(self._exchange):
             self._greet(purpose)
             exchange = self._exchange
@@ -88,7 +85,7 @@ class EarlyExchange:
             [Receive(p, None, piece, None) for p in peers],
         )
         theirs = self._far.swap(sends, receives)()
-        self._far.drain(int)
+        self._far.drain(on_progress=lambda: None)
         if not (torch.cat(theirs) == own).all():
             raise ConnectionAbortedError("the replicas are not in the same pass")
 

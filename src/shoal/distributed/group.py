@@ -4,7 +4,6 @@ Only small things cross this star: reports, verdicts, votes, and the state for a
 takes one connection per replica to form, and any death closes one of them at once.
 """
 
-import contextlib
 import itertools
 import os
 import queue
@@ -89,10 +88,8 @@ class PeerListener:
         return [self._waiting.pop((generation, rank)) for rank in range(1, size)]
 
     def _accept(self) -> None:
-        while True:
-            with contextlib.suppress(ConnectionError):
-                sock = self._listener.accept()[0]
-                threading.Thread(target=self._admit, args=(sock,), daemon=True).start()
+        for sock in network.callers(self._listener):
+            threading.Thread(target=self._admit, args=(sock,), daemon=True).start()
 
     def _admit(self, sock: socket.socket) -> None:
         try:

@@ -64,7 +64,7 @@ class ProcessGroupTransport:
         self._is_closed, self._calling = False, threading.Lock()
         self._queued: deque[Any] = deque()
         """Work that the device has yet to be seen to finish."""
-        connecting = AbortableWork(lambda: self._connect(group.size, host))
+        connecting = AbortableWork(lambda: self._connect(group.size, host), device)
         try:
             self._store.relay(group, connecting, CONNECT_PATIENCE[self.name])
             connecting.result(group.wait)
@@ -103,7 +103,7 @@ class ProcessGroupTransport:
     def close(self) -> None:
         self._is_closed = True
         with contextlib.suppress(RuntimeError):  # Early Python 3.12 starts no thread at exit.
-            AbortableWork(self._hang_up if self.name == "gloo" else self._abort)
+            AbortableWork(self._hang_up if self.name == "gloo" else self._abort, self._device)
 
     def _post(self, messages: list[tuple[int, int, Tensor]], channel: int) -> list[Any]:
         """Each has its sender and its receiver."""
@@ -147,7 +147,6 @@ class ProcessGroupTransport:
         if self.name == "gloo":
             self._backend = self._connect_gloo(size, host)
             return
-        torch.accelerator.set_device_index(self._device)  # A new thread begins on device 0.
         connect = {"nccl": self._open_nccl, "xccl": self._open_xccl, "hccl": self._open_hccl}
         self._backend = connect[self.name](size, host)
         self._check_open()
@@ -156,7 +155,7 @@ class ProcessGroupTransport:
         mark, peers = torch.zeros(1, dtype=torch.uint8, device=self._device), sorted(self.peers)
         receives = [Receive(peer, None, Piece(0, 1, torch.uint8), None) for peer in peers]
         self.swap([Send(peer, mark) for peer in peers], receives)()
-        self.drain(int)
+        self.drain(on_progress=lambda: None)
 
     def _connect_gloo(self, size: int, host: str) -> Any:
         gloo = _torch.ProcessGroupGloo
@@ -198,7 +197,6 @@ class ProcessGroupTransport:
     def _abort(self) -> None:
         """NCCL asks that no other call be under way. One that takes long waits for a lost peer, and
         only the abort ends it."""
-        torch.accelerator.set_device_index(self._device)
         if self._calling.acquire(timeout=_CALL_PATIENCE):
             self._calling.release()
         if backend := self._backend:

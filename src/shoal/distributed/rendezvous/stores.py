@@ -18,7 +18,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from shoal.common.control.wire import TOKEN_VARIABLE
 from shoal.common.job.store import home
-from shoal.common.network import EVERY_INTERFACE, LOOPBACK, listen
+from shoal.common.network import EVERY_INTERFACE, LOOPBACK, callers, listen
 from shoal.common.spawn import hooks
 from shoal.errors import UsageError
 
@@ -128,9 +128,8 @@ class PodStore:
         self._cleanup.callback(listener.shutdown, socket.SHUT_RDWR)
 
         def hand_out() -> None:
-            with contextlib.suppress(OSError), listener:
-                while True:
-                    caller, _ = listener.accept()
+            with listener:
+                for caller in callers(listener):
                     with caller, contextlib.suppress(OSError):
                         caller.sendall(invitation)
 

@@ -11,7 +11,7 @@ from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort, GetSpec, GetStacks, Reply, Resume, Scale
 from shoal.common.job.spec import POD_ADDRESS_VARIABLE, JobSpec
 from shoal.common.job.store import JobFolder
-from shoal.common.network import LOOPBACK, listen, outside_addresses
+from shoal.common.network import LOOPBACK, callers, listen, outside_addresses
 from shoal.errors import ShoalError, UsageError
 from shoal.kubernetes.fileserver.protocol import PAYLOAD, FileRequest
 from shoal.kubernetes.fileserver.server import FileServer
@@ -67,9 +67,8 @@ def serve(job: FolderJob, desired_state: DesiredState, file_server: FileServer) 
                 caller.send(answer(caller.receive(_Request)))
 
     def accept(listener: socket.socket) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                threading.Thread(target=converse, args=listener.accept()[:1], daemon=True).start()
+        for sock in callers(listener):
+            threading.Thread(target=converse, args=(sock,), daemon=True).start()
 
     # The job's Service leads to the pod's address, and a forwarded port to loopback.
     for host in {os.environ.get(POD_ADDRESS_VARIABLE) or outside_addresses()[0], LOOPBACK}:

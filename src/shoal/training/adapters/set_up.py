@@ -6,13 +6,12 @@ import fcntl
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
 from filelock import FileLock
 
 from shoal.training.run import Run
 
-_held: list[IO[str]] = []
+_held: list[contextlib.ExitStack] = []
 
 
 @contextlib.contextmanager
@@ -26,8 +25,8 @@ def once(run: Run, name: str, work: Callable[[], object], *, per_host: bool) -> 
     """Does the work unless a process that is still alive has done it, and may be reading its
     files. So a job that is resumed does it again."""
     path = _folder(run) / (f"{name}-{socket.gethostname()}" if per_host else name)
-    with taking_turns(run):
-        _held.append(file := path.open("a+"))
+    with taking_turns(run), contextlib.ExitStack() as unless_done:
+        file = unless_done.enter_context(path.open("a+"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -35,6 +34,7 @@ def once(run: Run, name: str, work: Callable[[], object], *, per_host: bool) -> 
         else:
             work()
         fcntl.flock(file, fcntl.LOCK_SH)
+        _held.append(unless_done.pop_all())
 
 
 def _folder(run: Run) -> Path:

@@ -38,7 +38,7 @@ class PrecopySource:
 
     def __init__(self, state: TrackedState, listener: PeerListener) -> None:
         self._state, self._steady, self._boundaries = state, SteadyTensors(), 0
-        listener.on_visitor = lambda visitor: AbortableWork(lambda: self._serve(visitor))
+        listener.on_visitor = lambda peer: AbortableWork(lambda: self._serve(peer), state.device)
 
     def begin_call(self) -> None:
         self._boundaries = 0

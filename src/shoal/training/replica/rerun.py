@@ -17,5 +17,5 @@ def stop_if_there(manager: ReplicaManager) -> None:
         progress = manager.job.progress
         if (progress.step, progress.call) >= tuple(map(int, text.split(","))):
             manager.barrier(Stopping(), manager.checkpoints.save_or_fail)
-            manager.link.publish(wants_to_leave=True)
+            manager.link.ask_to_leave()
             manager.depart()

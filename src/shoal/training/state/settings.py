@@ -130,7 +130,7 @@ class Script:
         obj, found = self._state.objects[name], dict[str, Any]()
         if isinstance(obj, Optimizer):
             for label, group in _groups(self._state, obj).items():
-                found |= {f"{k}{label}": v for k, v in group.items() if "param" not in k}
+                found |= {f"{k}{label}": v for k, v in _settings_in(group).items()}
             found["set of parameters"] = _checksum(sorted(map(sorted, self._state.groups_of(obj))))
         elif isinstance(obj, nn.Module):
             found[_TRAINABLE] = _checksum([n for n, p in obj.named_parameters() if p.requires_grad])
@@ -170,7 +170,7 @@ class Original:
         for name, obj in state.objects.items():
             if isinstance(obj, Optimizer):
                 self._values[name] = {
-                    label: copy.deepcopy({k: v for k, v in group.items() if "param" not in k})
+                    label: copy.deepcopy(_settings_in(group))
                     for label, group in _groups(state, obj).items()
                 }
             elif isinstance(obj, nn.Module):
@@ -234,6 +234,11 @@ def _groups(state: TrackedState, optimizer: Optimizer) -> dict[str, dict[str, An
         "" if first == min(firsts) else f" for {first}": group
         for first, group in zip(firsts, optimizer.param_groups, strict=True)
     }
+
+
+def _settings_in(group: dict[str, Any]) -> dict[str, Any]:
+    """Some optimizers keep further lists of tensors there, such as `master_params`."""
+    return {key: v for key, v in group.items() if not key.endswith(("params", "param_names"))}
 
 
 def is_a_scheduler(obj: Any) -> bool:

@@ -46,7 +46,7 @@ class FrameworkState(Protocol):
 
 class TrackedState:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self.objects: dict[str, Any] = {}
         self.parameters: dict[str, Tensor] = {}
         """Of the modules and optimizers, each once, as of the last `survey`."""
@@ -101,7 +101,7 @@ class TrackedState:
         for obj in self.objects.values():
             if isinstance(obj, torch.amp.GradScaler):
                 # It wakes on its first loss, and a replica may have to step without having had one.
-                obj.scale(torch.zeros((), device=self._device))
+                obj.scale(torch.zeros((), device=self.device))
 
     def release(self) -> None:
         """Called when a call has ended."""
@@ -236,7 +236,7 @@ class TrackedState:
         # Modules copy into tensors of their own, so theirs need not be moved first.
         adopted = {entry.tensor for entry in outline.entries if entry.owner not in outline.modules}
         tensors = [
-            outline.specs[number].place(tensor, self._device) if number in adopted else tensor
+            outline.specs[number].place(tensor, self.device) if number in adopted else tensor
             for number, tensor in enumerate(snapshot.tensors)
         ]
         if mesh := shards.mesh_of(self.parameters.values()):
