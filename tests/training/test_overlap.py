@@ -42,6 +42,28 @@ def test_two_hosts_outlast_a_death_in_the_backward_pass(lab, calm):
     assert early_steps(trial) == set(range(1, 16))
 
 
+MOVING_SHARES = """
+import itertools, rig, unforeseen
+from shoal.distributed.shares import Balancer
+from shoal.training.replica import manager
+paces, make_plan = itertools.cycle([(1.0, 4.0, 1.0), (6.0, 1.0, 2.0)]), manager.make_plan
+Balancer.observe = lambda *_: next(paces)
+def recorded(*arguments):
+    plan = make_plan(*arguments)
+    rig.record(event="plan", lengths=[len(share) for share in plan.shares])
+    return plan
+manager.make_plan = recorded
+unforeseen.main()
+"""
+
+
+def test_the_shares_move_at_every_step(lab, calm):
+    trial = lab.start(lab.script(MOVING_SHARES), workers=3, env=GLOO)
+    assert trial.result() == calm(UNFORESEEN)["hash"]
+    assert {(3, 3, 2), (4, 1, 3), (1, 5, 2)} <= {tuple(e["lengths"]) for e in trial.trace("plan")}
+    assert early_steps(trial) == set(range(1, 16))
+
+
 def test_a_freeze_in_the_backward_pass(lab, calm):
     acts = [send(signal.SIGSTOP, 5, 0, "backward", "both")]
     trial = lab.start(UNFORESEEN, acts, workers=3, env=GLOO, liveness_timeout=3.0)
