@@ -1,5 +1,7 @@
 """A site's own rules, and Slurm's many ways to ask for GPUs."""
 
+import re
+
 import pytest
 
 from tests.acts import gate
@@ -13,6 +15,7 @@ SHOW = "echo $(hostname) $CUDA_VISIBLE_DEVICES"
     ("header", "gpus"),
     [
         ("--nodes=1 --ntasks=2 --gpus-per-task=1 --exclusive", [4]),
+        ("--nodes=1 --ntasks=4 --gpus-per-task=1", [4]),
         ("--nodes=2 --gpus=6", [4, 2]),
     ],
 )
@@ -26,11 +29,13 @@ def test_every_gpu_of_an_allocation_is_used(site, header, gpus):
 
 def test_a_job_grows_through_the_login_node_and_gets_the_sites_cores(site):
     options = "--partition=strict", "--submit-host=ctl", "--sbatch=--gpus-per-node=2", "--workers=2"
-    line = f"echo got $WORD $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES; {UNTIL_STOP[2]}"
+    line = f"echo got $WORD $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES $NCCL_HOSTID; {UNTIL_STOP[2]}"
     trial = site.submit(*options, "--env=WORD=it's", "--", "sh", "-c", line)
     trial.wait_for(lambda: "up 3" in trial.log())
     assert queue(site, "%C") == ["12", "12"]
-    assert "[worker-1] got it's 12" in site.shoal("logs", "job").stdout
+    assert "[worker-1] got it's 12" in (log := site.shoal("logs", "job").stdout)
+    # Two jobs cannot see each other's GPUs, so NCCL must take them for two hosts.
+    assert set(re.findall(r"got .*-(\d+)$", log, re.M)) == set(queue(site))
     site.write("stop", "")
     trial.wait()
 

@@ -1,12 +1,15 @@
 """Each program tries many scripts in one process, and prints what each was told."""
 
+import functools
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from shoal.common.job.status import State
 from shoal.errors import UsageError
+from shoal.training.adapters import set_up
 from shoal.training.patching import require
 from tests.harness import python
 
@@ -46,3 +49,12 @@ def test_a_module_runs_with_its_own_flags(lab):
     for trial in [lab.start([*command, *how, *flags]) for how in (["-m", "tool"], ["tool.py"])]:
         trial.wait()
         assert f"got {flags} __main__" in trial.log()
+
+
+def test_set_up_that_raised_is_left_to_the_next(tmp_path):
+    run, done = SimpleNamespace(output_dir=tmp_path), []
+    with pytest.raises(ZeroDivisionError):
+        set_up.once(run, "data", lambda: 1 / 0, per_host=False)
+    for caller in ("second", "third"):
+        set_up.once(run, "data", functools.partial(done.append, caller), per_host=False)
+    assert done == ["second"]
