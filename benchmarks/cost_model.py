@@ -11,7 +11,7 @@ import torch
 
 from shoal.distributed.layout import Bucket, Layout
 from shoal.distributed.plan import make_plan
-from shoal.distributed.reduce_scatter import make_turns
+from shoal.distributed.reduce_scatter import make_chunks
 from shoal.distributed.routes import Routes, make_routes
 
 _CHUNK = 64 << 20
@@ -26,7 +26,7 @@ class Cluster:
     local: float
     """And of a replica's to its neighbours."""
     latency: float
-    """Seconds for each stage of a turn."""
+    """Seconds for each stage of a chunk."""
     message: float
     """Seconds of a replica's CPU for each send and each receive."""
     member: float
@@ -73,15 +73,15 @@ def predict(cluster: Cluster, work: Work, *, overlaps: bool) -> Cost:
     }
     totals = {kind: sum(of_a_host, Counter()) for kind, of_a_host in flows.items()}
     routes, buckets = make_routes(plan, hosts, 0, sends_ahead=overlaps), _buckets(work, overlaps)
-    turns = sum(len(make_turns(routes, b, b"\1" * work.layers, _CHUNK)) for b in buckets)
-    messages = turns * max(flow["messages"] for host in flows.values() for flow in host)
+    chunks = sum(len(make_chunks(routes, b, b"\1" * work.layers, _CHUNK)) for b in buckets)
+    messages = chunks * max(flow["messages"] for host in flows.values() for flow in host)
 
     def on_the_links(out: tuple[str, ...], back: tuple[str, ...]) -> float:
         ways = (sum(total[key] for key in way) for total in totals.values() for way in (out, back))
         return max(ways) * work.gradient_bytes / cluster.network
 
     local = max(total["local"] for total in totals.values()) / per_host * work.gradient_bytes
-    waits = local / cluster.local + 2 * len(routes.stages) * turns * cluster.latency
+    waits = local / cluster.local + 2 * len(routes.stages) * chunks * cluster.latency
     # The CPU issues the next messages while the last ones travel.
     last = max(on_the_links(("out",), ("in",)) + waits, messages * cluster.message)
     micro_batch, exposed = work.forward + work.backward, last
@@ -117,7 +117,7 @@ def _buckets(work: Work, overlaps: bool) -> list[Bucket]:
 
 
 def _flow(routes: Routes, rank: int, per_host: int) -> Counter[str]:
-    """The gradients that a replica moves in each direction, and its messages in one turn."""
+    """The gradients that a replica moves in each direction, and its messages in one chunk."""
     flow: dict[str, float] = Counter()
 
     def note(way: str, peer: int, part: tuple[int, int], count: int) -> None:
@@ -132,8 +132,8 @@ def _flow(routes: Routes, rank: int, per_host: int) -> Counter[str]:
             for peer, part, nodes in links:
                 note(there, peer, part, len(nodes))
                 note(back, peer, part, 1)
-    for wave in routes.waves:
+    for send_set in routes.send_sets:
         for peer, part in routes.first_team.items():
-            note("out ahead", peer, part, rank in wave)
-            note("in ahead", peer, routes.first_team[rank], peer in wave)
+            note("out ahead", peer, part, rank in send_set)
+            note("in ahead", peer, routes.first_team[rank], peer in send_set)
     return flow  # type: ignore[return-value]

@@ -70,13 +70,13 @@ def _leaders_seconds() -> float:
     from shoal.distributed.plan import make_plan
     from shoal.distributed.topic import Passing
     from shoal.training.checks.guards import PassConditions
-    from shoal.training.core import commit
+    from shoal.training.core import commit_record
     from shoal.training.core.tally import Tally
 
     plan, topic, wait = make_plan(_MEMBERS, (1.0,) * _MEMBERS), Passing(0, 0), wait_at_most(10)
     sums = [None], [b"\1" * _PARAMETERS], [Tally().pack()]
-    report = commit.Report(0, *sums, None, 1.0, PassConditions({}, {}, ""), None, [], None)
-    schedule = commit.Schedule(None, False, False, 0.0)
+    report = commit_record.Report(0, *sums, None, 1.0, PassConditions({}, {}, ""), None, [], None)
+    schedule = commit_record.Schedule(None, False, False, 0.0)
     with ExitStack() as sockets:
         links = []
         for _ in range(_MEMBERS - 1):
@@ -88,8 +88,8 @@ def _leaders_seconds() -> float:
         group.agree(
             topic,
             report,
-            lambda reports: commit.decide(plan, reports, schedule, ends_epoch=False),
-            (commit.Report, commit.Verdict),
+            lambda reports: commit_record.decide(plan, reports, schedule, ends_epoch=False),
+            (commit_record.Report, commit_record.Verdict),
         )
         group.barrier()
         return time.thread_time() - began_at

@@ -12,7 +12,7 @@ import torch
 from shoal.distributed import tree
 from shoal.distributed.layout import BufferPool, Layout
 from shoal.distributed.plan import Plan, make_plan
-from shoal.distributed.reduce_scatter import ReduceScatter, make_turns
+from shoal.distributed.reduce_scatter import ReduceScatter, make_chunks
 from shoal.distributed.reducer import Reducer
 from shoal.distributed.routes import find_peers, make_routes
 from tests.distributed.test_tree import CPU, naive, random_shares
@@ -56,13 +56,15 @@ def exchange(plan, hosts, leaves, *, sends_ahead=False, present=None):
             reducer.add_all(leaf, {i: g.clone() for i, g in enumerate(leaves[leaf]) if present[i]})
         routes = make_routes(plan, hosts, rank, sends_ahead=sends_ahead)
         own = ReduceScatter(reducer, rank, routes, (wire, wire))
-        turns = [
-            turn for bucket in layout.buckets for turn in make_turns(routes, bucket, present, 256)
+        chunks = [
+            chunk
+            for bucket in layout.buckets
+            for chunk in make_chunks(routes, bucket, present, 256)
         ]
-        for wave, turn in itertools.product(routes.waves, turns):
-            own.send_ahead(wave, turn)
-        for turn in turns:
-            own.push(turn)
+        for send_set, chunk in itertools.product(routes.send_sets, chunks):
+            own.send_ahead(send_set, chunk)
+        for chunk in chunks:
+            own.push(chunk)
         own.add_up()
         own.spread()
         return list(itertools.compress(reducer.total, present))
@@ -143,5 +145,5 @@ def test_shares_cut_the_tree_where_that_is_cheap():
 
 def test_only_the_last_subtree_of_each_share_waits_for_the_last_backward_pass():
     routes = make_routes(make_plan(8, (1.0,) * 3), [[0], [1], [2]], 0, sends_ahead=True)
-    assert routes.waves == [{1: (3, 4)}, {0: (0, 2)}]
+    assert routes.send_sets == [{1: (3, 4)}, {0: (0, 2)}]
     assert [link.nodes for link in routes.stages[0].inward] == [[(2, 3)], [(4, 6)], [(6, 8)]]

@@ -60,7 +60,7 @@ def join_shards(processes):
 
 
 class Listener:
-    """Stands in for a PeerListener. A hub's port is its process's number."""
+    """Stands in for a PeerListener. A leader's port is its process's number."""
 
     def __init__(self, process, processes):
         self._process, self._processes = process, processes
@@ -71,27 +71,27 @@ class Listener:
         if assignment.rank == 0:
             wait(lambda: all((generation, rank) in self._arrivals for rank in others), 0)
             return [self._arrivals.pop((generation, rank)) for rank in others]
-        ours, hub = self._dial(assignment, wait)
-        hub.listener._arrivals[generation, assignment.rank] = ours.other
+        ours, leader = self._dial(assignment, wait)
+        leader.listener._arrivals[generation, assignment.rank] = ours.other
         return [ours]
 
-    def visit(self, assignment, wait):
-        ours, hub = self._dial(assignment, wait)
+    def dial_out_of_band(self, assignment, wait):
+        ours, leader = self._dial(assignment, wait)
         ours.other.wait = lambda is_ready, _: block_until(is_ready)
-        hub.world.running = hub
-        hub.listener.on_visitor(ours.other)
-        hub.world.running = self._process
+        leader.world.running = leader
+        leader.listener.on_out_of_band(ours.other)
+        leader.world.running = self._process
         return ours
 
     def _dial(self, assignment, wait):
-        hub = self._processes[assignment.hub[1]]
-        if hub.has_ended:
+        leader = self._processes[assignment.leader[1]]
+        if leader.has_ended:
             raise ConnectionRefusedError("nobody listens there")
-        ours, theirs = End(self._process, wait), End(hub, wait)
+        ours, theirs = End(self._process, wait), End(leader, wait)
         ours.other, theirs.other = theirs, ours
         self.ends.append(ours)
-        hub.listener.ends.append(theirs)
-        return ours, hub
+        leader.listener.ends.append(theirs)
+        return ours, leader
 
 
 class SimulatedLink(Link):

@@ -45,7 +45,7 @@ from shoal.training.exit_hooks import ExitHooks
 from shoal.training.replica import audit, manager, precopy, relay
 from shoal.training.replica.checkpoint_manager import CheckpointManager
 from shoal.training.replica.job_state import JobState
-from shoal.training.shards import reduce_scatter, refusals
+from shoal.training.shards import refusals, scatter_rows
 from shoal.training.state import reach
 from shoal.training.state.tensors import raw_bytes
 from shoal.training.state.tracked import TrackedState
@@ -382,7 +382,7 @@ def simulating():
             (precopy, "AbortableWork", lambda work, _: Work(world, work)),
             (early_exchange, "SimpleQueue", Queue),
             (shared_memory, "_find_hosts", lambda reach: world.find_hosts(reach)),
-            (reduce_scatter, "swap", lambda *both: swap_among_shards(world.running.shards, *both)),
+            (scatter_rows, "swap", lambda *both: swap_among_shards(world.running.shards, *both)),
             (refusals, "check_sharded", nothing),
             (refusals, "refusing_stock_clipping", contextlib.nullcontext),
             (checked_pass, "_name_the_worker", lambda: f"worker-{world.running.number}"),

@@ -34,7 +34,7 @@ def test_state_is_handed_over_only_between_steps():
 
 def test_a_newcomer_catches_up_on_its_own_time_once():
     behind = replace(NEWCOMER, call=0)
-    first = decide_quorum([HOLDER, replace(behind, wants_briefing=True)])
+    first = decide_quorum([HOLDER, replace(behind, needs_progress=True)])
     assert (first.outcome, first.progress) == (Outcome.DISBAND, AT_CALL_1)
     assert decide_quorum([HOLDER, behind]).outcome is Outcome.CATCH_UP
 

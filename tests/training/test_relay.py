@@ -12,7 +12,7 @@ from shoal.controlplane.membership.generations import Generations
 from shoal.controlplane.membership.roster import Contact, Replica, Worker
 from shoal.distributed.group import PeerListener
 from shoal.training.replica import relay
-from shoal.training.replica.relay import Cargo, Relay, Route
+from shoal.training.replica.relay import Relay, Route, TensorEntry
 from tests.acts import kill, scale
 from tests.harness import PATIENCE, python
 
@@ -26,12 +26,14 @@ def test_newcomers_get_the_leaders_bytes_from_all_donors(monkeypatch):
     states += [[bytearray(size) for size in sizes] for _ in range(3)]
     listeners = [PeerListener("127.0.0.1", "token") for _ in states]
     route = Route([0, 1, 2], {rank: ("127.0.0.1", listeners[rank].port) for rank in (3, 4, 5)})
-    cargo = [Cargo(number, size, is_the_leaders=number == 4) for number, size in enumerate(sizes)]
+    entries = [
+        TensorEntry(number, size, is_the_leaders=number == 4) for number, size in enumerate(sizes)
+    ]
     sent, write = Counter(), relay._write
     monkeypatch.setattr(relay, "_write", lambda *to: (sent.update({to[0]: len(to[1])}), write(*to)))
 
     def replica(rank):
-        own = Relay(listeners[rank], 1, route, cargo, wait_at_most(PATIENCE))
+        own = Relay(listeners[rank], 1, route, entries, wait_at_most(PATIENCE))
         part = own.donate if rank in route.donors else own.receive
         part(rank, lambda number: memoryview(states[rank][number]))
 

@@ -14,7 +14,7 @@ from shoal.distributed.group import Group
 from shoal.distributed.layout import Bucket
 from shoal.distributed.plan import Plan
 from shoal.distributed.process_group import ProcessGroupTransport
-from shoal.distributed.reduce_scatter import ReduceScatter, make_turns
+from shoal.distributed.reduce_scatter import ReduceScatter, make_chunks
 from shoal.distributed.reducer import BufferNames, Reducer
 from shoal.distributed.routes import Hosts, Routes, find_peers, make_routes
 from shoal.distributed.shared_memory import Mappings, SharedMemory
@@ -50,7 +50,7 @@ class Communicator:
         self.device = device
         self._group, self._mappings = group, mappings
         self._is_cpu = device.type == "cpu"
-        self._chunk = _CPU_CHUNK if self._is_cpu else _ACCELERATOR_CHUNK
+        self._chunk_bytes = _CPU_CHUNK if self._is_cpu else _ACCELERATOR_CHUNK
         self._shared = SharedMemory(group, mappings, enabled=self._is_cpu and wants_shared_memory())
         self._hosts = self._shared.hosts
         self._near: Transport = self._shared
@@ -87,7 +87,7 @@ class Communicator:
         assert self._far is not None
         rank, routes = self._group.rank, self._routes_for(reducer.plan, sends_ahead=True)
         exchange = ReduceScatter(reducer, rank, routes, (self._near, self._far))
-        schedule = routes, buckets, present, self._chunk
+        schedule = routes, buckets, present, self._chunk_bytes
         self._early = EarlyExchange(exchange, self._far, self.device, schedule, rank, purpose)
         return self._early
 
@@ -121,8 +121,8 @@ class Communicator:
 
         def add_up() -> None:
             for bucket in reducer.layout.buckets:
-                for turn in make_turns(routes, bucket, present, self._chunk):
-                    exchange.push(turn)
+                for chunk in make_chunks(routes, bucket, present, self._chunk_bytes):
+                    exchange.push(chunk)
             exchange.add_up()
 
         def work() -> None:

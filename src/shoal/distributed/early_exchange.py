@@ -10,14 +10,14 @@ from shoal.common.control.connection import Wait
 from shoal.distributed.abortable import AbortableWork
 from shoal.distributed.layout import Bucket, Piece
 from shoal.distributed.plan import aligned
-from shoal.distributed.reduce_scatter import ReduceScatter, Turn, make_turns
+from shoal.distributed.reduce_scatter import Chunk, ReduceScatter, make_chunks
 from shoal.distributed.routes import Routes
 from shoal.distributed.transport import Receive, Send, Transport
 
 
 class EarlyExchange:
-    """It goes through the waves and then the buckets, in an order that all replicas share. Before
-    each to which this replica contributes, it waits for a call of `release`.
+    """It goes through the send sets and then the buckets, in an order that all replicas share.
+    Before each to which this replica contributes, it waits for a call of `release`.
 
     Nothing is raised until `finish`, so a failure reaches the replica inside its round.
     """
@@ -33,9 +33,9 @@ class EarlyExchange:
     ) -> None:
         """`schedule` has the routes, the buckets, their parameters and the size of a piece."""
         self._exchange, self._far, self._device, self._rank = exchange, far, device, rank
-        self._routes, self._buckets, self._present, self._chunk = schedule
-        self._waves, self._size = self._routes.waves, len(self._routes.plan.shares)
-        self.nodes = {wave[rank] for wave in self._waves if rank in wave}
+        self._routes, self._buckets, self._present, self._chunk_bytes = schedule
+        self._send_sets, self._size = self._routes.send_sets, len(self._routes.plan.shares)
+        self.nodes = {send_set[rank] for send_set in self._send_sets if rank in send_set}
         """Those of this replica that are sent as soon as they are whole."""
         self._released: SimpleQueue[list[torch.Event] | None] = SimpleQueue()
         self._work = AbortableWork(lambda: self._run(purpose), device)
@@ -57,23 +57,28 @@ class EarlyExchange:
             self._greet(purpose)
             exchange = self._exchange
             buckets = [
-                make_turns(self._routes, b, self._present, self._piece_of(b)) for b in self._buckets
+                make_chunks(self._routes, b, self._present, self._chunk_bytes_in(b))
+                for b in self._buckets
             ]
-            for wave in self._waves:
-                if self._rank in wave:
+            for send_set in self._send_sets:
+                if self._rank in send_set:
                     self._await_release()
-                for turn in (turn for turns in buckets for turn in turns):
-                    exchange.send_ahead(wave, turn)
-            for turns in buckets:
-                self._push(turns)
+                for chunk in (chunk for chunks in buckets for chunk in chunks):
+                    exchange.send_ahead(send_set, chunk)
+            for chunks in buckets:
+                self._push(chunks)
             exchange.finish()
         if stream:
             stream.synchronize()
 
-    def _piece_of(self, bucket: Bucket) -> int:
-        """With several peers, a second turn keeps the link busy while the first awaits the last."""
+    def _chunk_bytes_in(self, bucket: Bucket) -> int:
+        """With several peers, a second chunk keeps the link busy while the first awaits one."""
         half = aligned(-(-bucket.size // (2 * self._size)) or 1)
-        return min(self._chunk, half) if self._size > 2 and self._far.has_channels else self._chunk
+        return (
+            min(self._chunk_bytes, half)
+            if self._size > 2 and self._far.has_channels
+            else self._chunk_bytes
+        )
 
     def _greet(self, purpose: int) -> None:
         """Replicas whose scripts have gone apart must not send each other pieces of unlike sizes,
@@ -89,10 +94,10 @@ class EarlyExchange:
         if not (torch.cat(theirs) == own).all():
             raise ConnectionAbortedError("the replicas are not in the same pass")
 
-    def _push(self, turns: list[Turn]) -> None:
+    def _push(self, chunks: list[Chunk]) -> None:
         self._await_release()
-        for turn in turns:
-            self._exchange.push(turn)
+        for chunk in chunks:
+            self._exchange.push(chunk)
         # If the link is behind, the next bucket keeps it busy while this one is added.
         if self._released.empty() or not self._exchange.may_add_sooner:
             self._exchange.add_up()

@@ -26,7 +26,7 @@ from shoal.distributed.transport import reaching_a_peer
 from shoal.errors import ShoalError
 
 _PEER_LIMIT = 1 << 34
-_VISITOR = -1
+_OUT_OF_BAND = -1
 """In place of a rank."""
 
 R = TypeVar("R")
@@ -48,7 +48,7 @@ class PeerListener:
 
     def __init__(self, host: str, token: str, port: int = 0) -> None:
         self.token = token
-        self.on_visitor: Callable[[Connection], object] = Connection.close
+        self.on_out_of_band: Callable[[Connection], object] = Connection.close
         """Takes over the connection of a replica that is in no group yet, in another thread."""
         self._listener = network.listen(host, port)
         self.port: int = self._listener.getsockname()[1]
@@ -62,14 +62,14 @@ class PeerListener:
         """Rank 0's links to the others, or another rank's to rank 0."""
         if assignment.rank == 0:
             return self._gather(assignment.generation, assignment.size, wait)
-        link = Connection.dial(assignment.hub, self.token, wait)
+        link = Connection.dial(assignment.leader, self.token, wait)
         link.send((assignment.generation, assignment.rank))
         return [link]
 
-    def visit(self, assignment: Assignment, wait: Wait) -> Connection:
-        """A connection to the `on_visitor` of rank 0."""
-        link = Connection.dial(assignment.hub, self.token, wait_at_most(wire.HANDSHAKE_TIMEOUT))
-        link.send((assignment.generation, _VISITOR))
+    def dial_out_of_band(self, assignment: Assignment, wait: Wait) -> Connection:
+        """A connection to the `on_out_of_band` of rank 0."""
+        link = Connection.dial(assignment.leader, self.token, wait_at_most(wire.HANDSHAKE_TIMEOUT))
+        link.send((assignment.generation, _OUT_OF_BAND))
         link.wait = wait
         return link
 
@@ -99,8 +99,8 @@ class PeerListener:
         except OSError:
             sock.close()
             return
-        if rank == _VISITOR:
-            self.on_visitor(connection)
+        if rank == _OUT_OF_BAND:
+            self.on_out_of_band(connection)
             return
         self._arrivals.put((generation, rank, connection))
         os.eventfd_write(self._wakeup, 1)

@@ -17,7 +17,7 @@ from shoal.distributed.allowance import EXCHANGE_BYTES
 from shoal.distributed.layout import Bucket, Piece
 from shoal.distributed.plan import ALIGNMENT, Span, aligned, runs
 from shoal.distributed.reducer import BufferNames, Reducer
-from shoal.distributed.routes import Link, Routes, Slice, Stage, Wave
+from shoal.distributed.routes import Link, Routes, SendSet, Slice, Stage
 from shoal.distributed.transport import Arrival, Receive, Send, Transport
 from shoal.distributed.tree import Node
 
@@ -25,7 +25,7 @@ _IN_FLIGHT = 2
 _COPIES = 4
 """Of a part that has arrived: itself, joined with its neighbours, a term in a fold, and its sum."""
 _TOTALS = 1
-"""Their channel."""
+"""The channel on which the totals travel."""
 
 _Strips = list[tuple[Piece, Tensor]]
 """A node's values in adjacent pieces."""
@@ -33,7 +33,7 @@ _Sums = dict[Node, Callable[[Piece], Tensor]]
 _Inbound = tuple[list[tuple[Node, Piece]], Arrival]
 
 
-class Turn:
+class Chunk:
     """A part of a bucket that goes through the stages together."""
 
     def __init__(self, spans: list[Span], dtype: torch.dtype, whole: int) -> None:
@@ -46,15 +46,15 @@ class Turn:
         return [Piece(*span, self._dtype) for span in _cut(self._spans, start, stop)]
 
 
-def make_turns(routes: Routes, bucket: Bucket, present: bytes, chunk: int) -> list[Turn]:
-    """Of at most `chunk` bytes for each replica."""
+def make_chunks(routes: Routes, bucket: Bucket, present: bytes, chunk_bytes: int) -> list[Chunk]:
+    """Of at most `chunk_bytes` bytes for each replica."""
     spans = runs(bucket.spans_of(present))
     size = sum(stop - start for start, stop in spans)
     room = EXCHANGE_BYTES / (_IN_FLIGHT * _COPIES * routes.load)
-    count = math.ceil(size / min(chunk * len(routes.plan.shares), room))
+    count = math.ceil(size / min(chunk_bytes * len(routes.plan.shares), room))
     length = aligned(-(-size // count)) if count else 1
     return [
-        Turn(_cut(spans, start, start + length), bucket.dtype, routes.whole)
+        Chunk(_cut(spans, start, start + length), bucket.dtype, routes.whole)
         for start in range(0, size, length)
     ]
 
@@ -80,7 +80,7 @@ class ReduceScatter:
         self._near, self._far = transports
         self._held = dict(zip(reducer.nodes, reducer.buffers, strict=False))
         self._total = reducer.buffers[-1]
-        inbound = sum(peer != rank for wave in routes.waves for peer in wave)
+        inbound = sum(peer != rank for send_set in routes.send_sets for peer in send_set)
         self._has_room = not inbound or reducer.has_room_for(
             math.ceil(inbound / len(routes.first_team))
         )
@@ -93,22 +93,22 @@ class ReduceScatter:
         """With a second stage between hosts, `add_up` waits for peers to have called it too."""
         return bool(self._far and self._far.has_channels) and self._routes.stages_between_hosts == 1
 
-    def send_ahead(self, wave: Wave, turn: Turn) -> None:
-        """Before that turn is pushed."""
+    def send_ahead(self, send_set: SendSet, chunk: Chunk) -> None:
+        """Before that chunk is pushed."""
         assert self._far is not None
-        team, own = self._routes.first_team, wave.get(self._rank)
+        team, own = self._routes.first_team, send_set.get(self._rank)
         outward = [Link(peer, part, [own]) for peer, part in team.items() if own]
-        inward = [Link(peer, team[self._rank], [node]) for peer, node in wave.items()]
-        places, arrival = self._swap_parts(self._far, turn, outward, inward, self._own_sums())
+        inward = [Link(peer, team[self._rank], [node]) for peer, node in send_set.items()]
+        places, arrival = self._swap_parts(self._far, chunk, outward, inward, self._own_sums())
         if not self._has_room or (own and self._held[own].is_spilled):
             spilled, device = list(map(spill.to_host, self._await(arrival))), self._total.device
-            turn.sent_ahead.append((places, lambda: [spill.to_device(t, device) for t in spilled]))
+            chunk.sent_ahead.append((places, lambda: [spill.to_device(t, device) for t in spilled]))
         else:
-            turn.sent_ahead.append((places, arrival))
+            chunk.sent_ahead.append((places, arrival))
 
-    def push(self, turn: Turn) -> None:
-        """One turn travels while the one before it is added."""
-        stages = self._stages(turn)
+    def push(self, chunk: Chunk) -> None:
+        """One chunk travels while the one before it is added."""
+        stages = self._stages(chunk)
         next(stages)
         self._to_add.append(stages)
         self.add_up(leaving=_IN_FLIGHT - 1)
@@ -134,64 +134,73 @@ class ReduceScatter:
         self._far.drain(self._count_arrival)
 
     def close(self) -> None:
-        """Drops the turns that are unfinished, each of which keeps all the buffers alive."""
+        """Drops the chunks that are unfinished, each of which keeps all the buffers alive."""
         self._to_add.clear()
         self._to_spread.clear()
 
-    def _stages(self, turn: Turn) -> Iterator[None]:
+    def _stages(self, chunk: Chunk) -> Iterator[None]:
         """It pauses once it has begun to send its parts to other hosts, and once for its totals."""
-        yield from self._reduce(turn)
+        yield from self._reduce(chunk)
         last, *others = reversed(self._routes.stages)
-        arrival = self._gather(turn, last)
+        arrival = self._gather(chunk, last)
         yield
         self._await(arrival)
         for stage in others:
-            self._await(self._gather(turn, stage))
+            self._await(self._gather(chunk, stage))
 
-    def _reduce(self, turn: Turn) -> Iterator[None]:
+    def _reduce(self, chunk: Chunk) -> Iterator[None]:
         stages, own = self._routes.stages, self._own_sums()
         pause = next((stage for stage in stages if not stage.is_within_a_host), stages[0])
         sums = own
         for stage in stages:
             links = stage.outward, stage.inward
-            inbound = [self._swap_parts(self._transport(stage), turn, *links, sums)]
+            inbound = [self._swap_parts(self._transport(stage), chunk, *links, sums)]
             strips: dict[Node, _Strips] = defaultdict(list)
             kept = [(link, sums) for link in stage.inward if link.peer == self._rank]
             if stage is pause:
                 yield
-                inbound, turn.sent_ahead = inbound + turn.sent_ahead, []
-                ahead = [wave[self._rank] for wave in self._routes.waves if self._rank in wave]
+                inbound, chunk.sent_ahead = inbound + chunk.sent_ahead, []
+                ahead = [
+                    send_set[self._rank]
+                    for send_set in self._routes.send_sets
+                    if self._rank in send_set
+                ]
                 kept.append((Link(self._rank, stage.slice, ahead), own))
             for link, source in kept:
                 for node in link.nodes:
-                    strips[node] += [(p, source[node](p)) for p in turn.pieces(link.slice)]
+                    strips[node] += [(p, source[node](p)) for p in chunk.pieces(link.slice)]
             for places, arrival in inbound:
                 for (node, piece), values in zip(places, self._await(arrival), strict=True):
                     strips[node].append((piece, values))
-            sums = self._add(turn, stage, strips)
+            sums = self._add(chunk, stage, strips)
 
     def _swap_parts(
-        self, transport: Transport, turn: Turn, outward: list[Link], inward: list[Link], sums: _Sums
+        self,
+        transport: Transport,
+        chunk: Chunk,
+        outward: list[Link],
+        inward: list[Link],
+        sums: _Sums,
     ) -> _Inbound:
         sends = [
             Send(peer, sums[node](piece), self._held[node].name if node in self._held else None)
             for peer, part, nodes in outward
             if peer != self._rank
-            for piece in turn.pieces(part)
+            for piece in chunk.pieces(part)
             for node in nodes
         ]
         receives, places = [], []
         for peer, part, nodes in inward:
-            for piece in turn.pieces(part) if peer != self._rank else ():
+            for piece in chunk.pieces(part) if peer != self._rank else ():
                 for number, node in enumerate(nodes):
                     name = self._names[peer][number] if self._names else None
                     receives.append(Receive(peer, name, piece, None))
                     places.append((node, piece))
         return places, transport.swap(sends, receives)
 
-    def _add(self, turn: Turn, stage: Stage, strips: dict[Node, _Strips]) -> _Sums:
+    def _add(self, chunk: Chunk, stage: Stage, strips: dict[Node, _Strips]) -> _Sums:
         root, folded = self._routes.plan.root, {node: _Strips() for node in stage.sums}
-        for piece in turn.pieces(stage.slice):
+        for piece in chunk.pieces(stage.slice):
             parts = {node: _read(of_one, piece) for node, of_one in strips.items()}
             if stage is not self._routes.stages[-1]:
                 for node, of_one in folded.items():
@@ -208,19 +217,19 @@ class ReduceScatter:
                 total.mul_(self._scale)
         return {node: functools.partial(_read, of_one) for node, of_one in folded.items()}
 
-    def _gather(self, turn: Turn, stage: Stage) -> Arrival:
+    def _gather(self, chunk: Chunk, stage: Stage) -> Arrival:
         total, names = self._total, self._names
         sends = [
             Send(peer, piece.of(total.memory), total.name)
             for peer, part, _ in stage.inward
             if peer != self._rank
-            for piece in turn.pieces(part)
+            for piece in chunk.pieces(part)
         ]
         receives = [
             Receive(peer, names[peer][-1] if names else None, piece, piece.of(total.memory))
             for peer, part, _ in stage.outward
             if peer != self._rank
-            for piece in turn.pieces(part)
+            for piece in chunk.pieces(part)
         ]
         return self._transport(stage).swap(
             sends, receives, 0 if stage.is_within_a_host else _TOTALS

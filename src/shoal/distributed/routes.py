@@ -21,11 +21,11 @@ _HALVINGS_PER_STAGE = 4
 Hosts = list[list[int]]
 """The ranks on each host."""
 
-Wave = dict[int, Node]
+SendSet = dict[int, Node]
 """By rank, a node that it has finished after the same number of micro-batches as the others."""
 
 Slice = tuple[int, int]
-"""Of whatever is exchanged, which reaches from 0 to `Routes.whole`."""
+"""A range of whatever is exchanged, all of which reaches from 0 to `Routes.whole`."""
 
 
 class Link(NamedTuple):
@@ -55,10 +55,10 @@ class Routes:
     plan: Plan
     whole: int
     stages: list[Stage]
-    waves: list[Wave]
+    send_sets: list[SendSet]
     """Nodes that their holders send ahead themselves, while they compute the next."""
     first_team: dict[int, Slice]
-    """The slices of those among whom the waves go, in the first stage between hosts."""
+    """The slices of those among whom the send sets go, in the first stage between hosts."""
     load: float
     """The most that any replica holds of what is exchanged in all its stages, as a multiple."""
 
@@ -113,17 +113,17 @@ def make_routes(plan: Plan, hosts: Hosts, rank: int, *, sends_ahead: bool) -> Ro
     sums, ahead = _find_sums(plan, everyone, sends_ahead=sends_ahead and len(hosts) > 1)
     stages = _stages(everyone, whole, rank, sums)
     first = next((team for team in everyone.path_to(rank) if team.level == 1), _Team(()))
-    waves: dict[int, Wave] = {}
+    send_sets: dict[int, SendSet] = {}
     for member in first.members:
         for node in ahead.get(member, ()):
-            waves.setdefault(node[1] - plan.shares[member].start, {})[member] = node
+            send_sets.setdefault(node[1] - plan.shares[member].start, {})[member] = node
     loads: dict[int, float] = {-1: max(map(len, plan.nodes))}
     for team in everyone.all_teams():
         parts = sum(len(sums[subteam]) for subteam in team.subteams)
         parts += sum(len(ahead.get(member, ())) for member in team.members if team.level == 1)
         loads[team.level] = max(loads.get(team.level, 0), parts / len(team.members))
     slices = {member: first.slice_of(member, whole) for member in first.members}
-    in_order = [waves[done] for done in sorted(waves)]
+    in_order = [send_sets[done] for done in sorted(send_sets)]
     return Routes(plan, whole, stages, in_order, slices, sum(loads.values()))
 
 

@@ -35,14 +35,14 @@ _CATCHING_UP = (
 class ExitHooks:
     def __init__(self, manager: ReplicaManager, outputs: Outputs) -> None:
         self.driver: Driver | None = None
-        """That of the loop which has yet to be ended."""
+        """The driver of the loop that has yet to be ended."""
         self.passed_over_a_loop = False
         """The latest `run.steps` yielded nothing, because the job had done it already."""
         self.end_loop: Callable[[], None] = lambda: None
         self.is_broken_off = False
-        """An exception has left it."""
+        """An exception has left the loop."""
         self.exit_status: object = None
-        """That with which the script is known to be exiting."""
+        """The status with which the script is known to be exiting."""
         self._manager, self._outputs = manager, outputs
         self._supervised = isinstance(manager.link, AgentLink)
         self._pid = os.getpid()
@@ -197,6 +197,7 @@ class ExitHooks:
 def describe_failure(error: BaseException, frames: TracebackType | None) -> Failure:
     stack = traceback.extract_tb(frames)
     origin = f"{type(error).__name__} at {stack[-1].filename}:{stack[-1].lineno}" if stack else ""
+    # Torch gives this refusal no type of its own.
     if isinstance(error, RuntimeError) and "use_deterministic_algorithms" in str(error):
         operation = str(error).partition(", but you set")[0].partition("\n")[0]
         error = UsageError(

@@ -364,7 +364,7 @@ class Assignment(Message, frozen=True):
     rank: int | None
     """None for a replica that is not in this generation."""
     size: int
-    hub: Address
+    leader: Address
     """Where rank 0 listens."""
     mode: Mode = Mode.TRAIN
     dismissed: bool = False

@@ -52,7 +52,7 @@ class Autoscaler:
         self._meter, self._measured = Meter(), (0, 0)
         self._latest: Rate | None = None
         """Of the kept size, if a trial has been long in coming."""
-        self._now = self._searched_at = self._went_down_at = now
+        self._now = self._searched_at = self._forgot_at = now
         self._standing, self._standing_since = (0, 0), now
         self._is_held_up = False
         self._events: list[str] = []
@@ -71,7 +71,7 @@ class Autoscaler:
         if view.workers < search.wanted:
             self._wait(view)
         elif view.workers == search.trial:
-            self._judge(view.sizes)
+            self._assess_trial(view.sizes)
         elif view.workers == search.wanted:
             self._review(view.sizes)
         events, self._events = self._events, []
@@ -84,17 +84,17 @@ class Autoscaler:
             return
         if search.rate is None:
             self._update(rate=rate)
-            self._go_on(sizes)
+            self._try_next(sizes)
             return
-        if self._now - self._went_down_at >= _RETRY_SMALLER:
+        if self._now - self._forgot_at >= _RETRY_SMALLER:
             self._forget()
         elif self._now - self._searched_at >= self._patience:
             self._update(tried=frozenset(size for size in search.tried if size < search.size))
         if self._untried(sizes):
             self._update(rate=rate, retries=search.retries + 1)
-            self._go_on(sizes)
+            self._try_next(sizes)
 
-    def _judge(self, sizes: Sizes) -> None:
+    def _assess_trial(self, sizes: Sizes) -> None:
         search, rate = self.search, self._meter.rate
         size, trial, before = search.size, search.trial, self._latest or search.rate
         if before is None:  # The size that it stood in for was never measured.
@@ -114,13 +114,13 @@ class Autoscaler:
             why = "more do not pay" if trial > size else "fewer are too slow"
             self._events.append(f"{result}: {'noise could explain that' if margin > 0 else why}")
             self._update(tried=search.tried | {trial}, rate=before)
-            self._go_on(sizes)
+            self._try_next(sizes)
             return
         self._events.append(f"{result}: {'keeping more' if trial > size else 'fewer will do'}")
         scales_well = trial > size and gain >= _NEARLY_PERFECT * growth
         floor = trial - 1 if scales_well else size if trial > size else search.floor
         self._update(size=trial, rate=rate, tried=search.tried | {size}, floor=floor, retries=0)
-        self._go_on(sizes, is_bold=scales_well)
+        self._try_next(sizes, scales_well=scales_well)
 
     def _wait(self, view: View) -> None:
         """With fewer workers than the job wants. It keeps its place in a queue or in the pool."""
@@ -163,12 +163,12 @@ class Autoscaler:
         self._meter, self._latest, self._searched_at = Meter(), None, self._now
         return True
 
-    def _go_on(self, sizes: Sizes, *, is_bold: bool = False) -> None:
+    def _try_next(self, sizes: Sizes, *, scales_well: bool = False) -> None:
         """A job that scales well takes the longer stride first."""
         search, untried = self.search, self._untried(sizes)
         self._searched_at = self._now
         if untried:
-            self._try(max(untried) if is_bold else untried[0])
+            self._try(max(untried) if scales_well else untried[0])
             return
         self._update(trial=0)
         is_largest = search.size == sizes.useful[-1]
@@ -186,7 +186,7 @@ class Autoscaler:
 
     def _forget(self) -> None:
         self._update(tried=frozenset(), floor=0)
-        self._went_down_at = self._now
+        self._forgot_at = self._now
 
     def _update(self, **changes: Any) -> None:
         self.search = replace(self.search, **changes)

@@ -136,7 +136,7 @@ class Generations:
             generation=self.current.number,
             rank=rank,
             size=len(self.current.members),
-            hub=(leader.worker.host, leader.status.port),
+            leader=(leader.worker.host, leader.status.port),
             mode=self.current.mode,
             dismissed=rank is None and replica.worker.leaving is not None,
             void=self._void,

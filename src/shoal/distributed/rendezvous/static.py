@@ -57,7 +57,7 @@ class Invitation(Struct):
 
 
 class _Welcome(Struct):
-    hub: Address
+    leader: Address
     token: str
     message: str
     """From rank 0 to the others."""
@@ -74,7 +74,7 @@ class _Caller:
 @dataclass(frozen=True)
 class Meeting:
     peer_listener: PeerListener
-    hub: Address
+    leader: Address
     message: str
 
 
@@ -133,9 +133,9 @@ def _receive(
     only = in_use.pop() if len(in_use) == 1 else ""
     peer_listener = PeerListener(only or host, token or secrets.token_hex(32))
     for caller in callers:
-        hub = only or caller.called, peer_listener.port
+        leader = only or caller.called, peer_listener.port
         try:
-            caller.connection.send(_Welcome(hub, "" if token else peer_listener.token, message))
+            caller.connection.send(_Welcome(leader, "" if token else peer_listener.token, message))
         except OSError as error:
             raise ShoalError(
                 f"a rank of {place.launcher} ended before all had met; see what it printed"
@@ -193,7 +193,7 @@ def _call(store: Store, token: str, place: Place, patience: float) -> Meeting:
                 "see what that rank printed"
             ) from error
     return Meeting(
-        PeerListener(network.LOOPBACK, token or welcome.token), welcome.hub, welcome.message
+        PeerListener(network.LOOPBACK, token or welcome.token), welcome.leader, welcome.message
     )
 
 

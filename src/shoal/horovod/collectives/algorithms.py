@@ -68,7 +68,9 @@ class Algorithms:
             case Kind.ALLTOALL:
                 place = members.index(self._rank)
                 inbound = [request.splits[place] for request in requests]
-                return [self._deal(members, own[0].split(list(requests[place].splits)), inbound)]
+                return [
+                    self._all_to_all(members, own[0].split(list(requests[place].splits)), inbound)
+                ]
             case Kind.REDUCESCATTER:
                 return [self._reduce_scatter(members, tensor, first.op) for tensor in own]
         if first.op is Op.ADASUM:
@@ -101,14 +103,18 @@ class Algorithms:
     def _reduce_scatter(self, members: Sequence[int], tensor: Tensor, op: Op) -> Tensor:
         rows = shares(len(tensor), len(members))
         inbound = [rows[members.index(self._rank)]] * len(members)
-        parts: Sequence[Tensor] = self._deal(members, tensor.split(rows), inbound).split(inbound)
+        parts: Sequence[Tensor] = self._all_to_all(members, tensor.split(rows), inbound).split(
+            inbound
+        )
         leaves = {(place, place + 1): part for place, part in enumerate(parts)}
         return tree.fold((0, len(members)), leaves, _FOLDS[op])
 
     def _gather(self, members: Sequence[int], tensor: Tensor, rows: list[int]) -> Tensor:
-        return self._deal(members, [tensor] * len(members), rows)
+        return self._all_to_all(members, [tensor] * len(members), rows)
 
-    def _deal(self, members: Sequence[int], outbound: Sequence[Tensor], rows: list[int]) -> Tensor:
+    def _all_to_all(
+        self, members: Sequence[int], outbound: Sequence[Tensor], rows: list[int]
+    ) -> Tensor:
         """Send each member its tensor, and return what they sent, one below the other."""
         place = members.index(self._rank)
         result = outbound[0].new_empty((sum(rows), *outbound[0].shape[1:]))

@@ -65,14 +65,14 @@ class World:
         self.config: ReplicaConfig | None = None
         """Under one of Shoal's agents."""
         self.peer_listener: PeerListener | None = None
-        self._hub: Address | None = None
+        self._leader: Address | None = None
         self._starts = 0
         self._location = Location(socket.gethostname(), 0)
         rank, size, local_size = 0, 1, 1
         # Taken out of the environment, so that a process that the script starts is not a rank.
         if text := os.environ.pop(REPLICA_VARIABLE, None):
             config = self.config = msgspec.json.decode(text, type=ReplicaConfig)
-            rank, size, self._hub = config.rank, config.world_size, config.master
+            rank, size, self._leader = config.rank, config.world_size, config.master
             self._location = Location(config.node, config.local_rank)
             port = config.master[1] if config.master and rank == 0 else 0
             self.peer_listener = PeerListener(config.listen_host, config.token, port)
@@ -80,7 +80,7 @@ class World:
         elif "SHOAL_JOB" not in os.environ and (place := static.find_place()) and place.size > 1:
             meeting = static.meet(place, "", cleanup, _start_timeout())
             rank, size = place.rank, place.size
-            self._hub, self.peer_listener = meeting.hub, meeting.peer_listener
+            self._leader, self.peer_listener = meeting.leader, meeting.peer_listener
             self._location = Location(self._location.node, place.local_rank)
         self.ranks = Ranks(rank, size, self._location.local_rank, local_size)
         """Only a forecast, while this process is a newcomer to an elastic job."""
@@ -90,12 +90,12 @@ class World:
     def start(self) -> None:
         """Meet the ranks that were started with this one. A newcomer has none, and until it joins,
         its collectives return its own values."""
-        if self._hub is None:
+        if self._leader is None:
             return
         hooks.report(waits_for_peers=True)
         self._starts += 1
         rank, timeout = self.ranks.rank, _start_timeout()
-        assignment = Assignment(self._starts, rank, self.ranks.size, self._hub)
+        assignment = Assignment(self._starts, rank, self.ranks.size, self._leader)
         deadline = time.monotonic() + timeout
         while True:
             try:

@@ -16,7 +16,7 @@ from shoal.distributed.reducer import Gradients, Reducer, add_into
 from shoal.training.checks import hooks
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards, PassConditions
-from shoal.training.core.commit import CommitRecord, Report, Verdict
+from shoal.training.core.commit_record import CommitRecord, Report, Verdict
 from shoal.training.core.feed import Feed
 from shoal.training.core.forecast import Forecast
 from shoal.training.core.overlap import Observer, Overlap
@@ -45,12 +45,12 @@ class Attempt:
         self.share = self.plan.shares[manager.rank]
         self.turns = manager.turns(self.share)
         self.must_begin_again = False
-        """Though the group is the same."""
+        """The attempt is void, though the group is the same."""
         self.began_at = time.monotonic()
         self.tally = Tally()
         """Of the micro-batch in hand."""
         self.is_a_mean = is_a_mean
-        """Of the micro-batches' losses. If not, their gradients are parts of one sum already."""
+        """The step's loss is the micro-batches' mean, and not a sum of which they are parts."""
         self._manager, self._guards, self._feed, self._samples = manager, guards, feed, feed.samples
         self._layout, self._pool = memory
         least, size = manager.link.least_size, self._pool.fit(self._layout)

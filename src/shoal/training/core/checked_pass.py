@@ -14,7 +14,7 @@ from shoal.errors import ShoalError, UnfitError
 from shoal.training.checks import cross_check
 from shoal.training.checks.cross_check import Finding, Results, Votes
 from shoal.training.core.attempt import Attempt
-from shoal.training.core.commit import CommitRecord
+from shoal.training.core.commit_record import CommitRecord
 from shoal.training.core.forecast import Forecast
 from shoal.training.core.passes import MicroBatch, Pass
 from shoal.training.core.tally import Tally

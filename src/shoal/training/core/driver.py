@@ -34,7 +34,7 @@ from shoal.training.checks import hooks
 from shoal.training.checks.guards import Guards
 from shoal.training.core.calls import Calls
 from shoal.training.core.checked_pass import CheckedPass
-from shoal.training.core.commit import CommitRecord
+from shoal.training.core.commit_record import CommitRecord
 from shoal.training.core.feed import Feed, count_samples
 from shoal.training.core.loop_spec import LoopSpec
 from shoal.training.core.passes import MOVE_IT, MicroBatch, Pass, StepState
@@ -138,7 +138,7 @@ class Driver:
         return self.step
 
     def begin_pass(self, *, is_a_mean: bool = True) -> Pass:
-        """Of the micro-batches' losses. If it is not, their gradients are parts of one sum."""
+        """The loss `is_a_mean` of the micro-batches', or else a sum of which they are parts."""
         self.require_outside("iterating over the step again")
         parts = self._calls, self.feed, self.draws, self._buffers, self._guards
         kind = CheckedPass if self.verification.every else Pass

@@ -93,7 +93,7 @@ def _spread(
         buffers.remember()
         while True:
             requests, order = _requests(data, calls.seed)
-            own = _deal(itertools.islice(enumerate(requests), limit), manager)
+            own = _own_tasks(itertools.islice(enumerate(requests), limit), manager)
             waiting: Iterable[tuple[int, LoadRequest]] = (
                 task for task in own if task[0] not in done
             )
@@ -111,7 +111,7 @@ def _spread(
                 return manager.run_round(topic, done, decide, (dict[int, kinds[0]], kinds[1]))  # type: ignore[valid-type]
 
 
-def _deal(tasks: Iterator[R], manager: ReplicaManager) -> Iterator[R]:
+def _own_tasks(tasks: Iterator[R], manager: ReplicaManager) -> Iterator[R]:
     """The processes of a replica must take equally many, so the last may repeat the first's."""
     shard, shards = manager.shards.rank, manager.shards.size
     waves = iter(lambda: list(itertools.islice(tasks, shards)), [])

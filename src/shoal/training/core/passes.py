@@ -16,10 +16,10 @@ from shoal.distributed.topic import Gathering, Passing
 from shoal.errors import UsageError
 from shoal.training.checks.data_check import Reload
 from shoal.training.checks.guards import Guards
-from shoal.training.core import commit
+from shoal.training.core import commit_record
 from shoal.training.core.attempt import Attempt, Computed
 from shoal.training.core.calls import Calls
-from shoal.training.core.commit import CommitRecord, Report, Schedule, Verdict
+from shoal.training.core.commit_record import CommitRecord, Report, Schedule, Verdict
 from shoal.training.core.draws import Draws
 from shoal.training.core.feed import Feed
 from shoal.training.core.forecast import Forecast, Kind
@@ -325,7 +325,7 @@ class Pass:
             self._calls.data_check.compare([r.reload for r in reports], self._topic.step),
             manager.checkpoints.saver.age,
         )
-        verdict = commit.decide(plan, reports, schedule, ends_epoch=self._feed.ends_epoch)
+        verdict = commit_record.decide(plan, reports, schedule, ends_epoch=self._feed.ends_epoch)
         seen = [report.observation for report in reports if report.observation]
         verdict.forecast = self._forecaster.revise(self._kind, seen, verdict.record.present)
         return verdict

@@ -17,7 +17,7 @@ from shoal.distributed.reducer import Gradients, add_into
 from shoal.training.core.attempt import Attempt
 from shoal.training.core.forecast import Forecast
 from shoal.training.core.tally import Tally
-from shoal.training.shards import reduce_scatter
+from shoal.training.shards import scatter_rows
 from shoal.training.shards.sharding import Sharding
 from shoal.training.shards.units import Unit
 from shoal.training.state.shards import as_shard
@@ -34,7 +34,7 @@ class WaveAttempt(Attempt):
         whole = (parameter for parameter in self._parameters if type(parameter) is not DTensor)
         self._whole_types = list(dict.fromkeys(parameter.dtype for parameter in whole))
         self._wave, self._counts = range(0), False
-        self._arriving: tuple[Unit | None, reduce_scatter.Leaves] | None = None
+        self._arriving: tuple[Unit | None, scatter_rows.Leaves] | None = None
         self._added: set[int] = set()
         """The buckets that have had this wave's leaves."""
         self._waiting: list[Gradients] = []
@@ -106,7 +106,7 @@ class WaveAttempt(Attempt):
     def _send(self, unit: Unit | None, gradients: Gradients) -> None:
         """One unit's gradients travel while the next one's are computed."""
         self._receive()
-        leaves = reduce_scatter.scatter(
+        leaves = scatter_rows.scatter(
             self._shards,
             unit.name if unit else "the parameters that are not sharded",
             gradients if self._counts else {},

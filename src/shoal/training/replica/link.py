@@ -31,7 +31,7 @@ from shoal.distributed.rendezvous.static import Place
 from shoal.distributed.transport import StandstillError
 from shoal.errors import ShoalError
 
-_STRANDED_AFTER = 2.0
+_ISOLATED_AFTER = 2.0
 """Seconds for which a replica with no coordinator waits for a peer, before it saves the state."""
 
 STANDSTILL, _LONGEST_STANDSTILL = 60.0, 600.0
@@ -55,8 +55,8 @@ class Link:
         self.progress_page = progress_page.ProgressPage(bytearray(progress_page.SIZE))
         self.on_assignment: Callable[[Assignment], None] = lambda _: None
         """Runs on the thread that received it."""
-        self.on_stranded: Callable[[], None] = lambda: None
-        self._stranded, self._standstill = _STRANDED_AFTER, STANDSTILL
+        self.on_isolated: Callable[[], None] = lambda: None
+        self._isolated_after, self._standstill = _ISOLATED_AFTER, STANDSTILL
         self._work = ""
         self._news = os.eventfd(0, os.EFD_CLOEXEC)
 
@@ -133,7 +133,9 @@ class Link:
             while True:
                 is_lost = self.assignment is not None and is_moot(self.assignment)
                 give_up_after = self._standstill if self._work else math.inf
-                secure_after = self._stranded if self.is_orphaned and not is_secured else math.inf
+                secure_after = (
+                    self._isolated_after if self.is_orphaned and not is_secured else math.inf
+                )
                 left = min(give_up_after, secure_after) - (time.monotonic() - began_at)
                 timeout = 0 if is_lost else None if left == math.inf else max(left, 0) * 1000
                 ready = dict(poller.poll(timeout))
@@ -146,8 +148,8 @@ class Link:
                 elif give_up_after <= secure_after:
                     raise StandstillError(f"{self._work} made no progress for {give_up_after:g} s")
                 else:  # The peer may only be slow, so the group stays.
-                    is_secured, self._stranded = True, 2 * self._stranded
-                    self.on_stranded()
+                    is_secured, self._isolated_after = True, 2 * self._isolated_after
+                    self.on_isolated()
 
         return wait
 
@@ -155,7 +157,7 @@ class Link:
         if isinstance(message, Introduction):
             self._introduction = message
         elif isinstance(message, Orphaned):
-            self.is_orphaned, self._stranded = message.is_so, _STRANDED_AFTER
+            self.is_orphaned, self._isolated_after = message.is_so, _ISOLATED_AFTER
         else:
             self.assignment = message
             self.on_assignment(message)
@@ -165,9 +167,9 @@ class Link:
 class FixedLink(Link):
     """Under another launcher there is one group, which can only stop or break."""
 
-    def __init__(self, place: Place, hub: Address) -> None:
+    def __init__(self, place: Place, leader: Address) -> None:
         super().__init__()
-        self.assignment = Assignment(1, place.rank, place.size, hub)
+        self.assignment = Assignment(1, place.rank, place.size, leader)
         self._launcher, self.least_size = place.launcher, place.size
         self._standstill = _LONGEST_STANDSTILL  # There is no second try.
 

@@ -31,8 +31,8 @@ from shoal.training.state.progress import Progress
 R = TypeVar("R")
 V = TypeVar("V")
 
-_TURN = 0.25
-_LAST_TURN = 5.0
+_SAVE_STAGGER = 0.25
+_LONGEST_STAGGER = 5.0
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,10 @@ class ReplicaManager:
         self.micro_batches = 0
         self._peer_listener = peer_listener
         # A newcomer is told only where the leader's first process listens.
-        self._visited = peer_listener if self.shards.size == 1 else None
-        self._precopy = PrecopySource(job.state, self._visited) if self._visited else None
+        self._precopy_listener = peer_listener if self.shards.size == 1 else None
+        self._precopy = (
+            PrecopySource(job.state, self._precopy_listener) if self._precopy_listener else None
+        )
         self._host = ""
         self._generation = 0
         self._mode = Mode.TRAIN
@@ -70,13 +72,13 @@ class ReplicaManager:
         self._communicator: Communicator | None = None
         self._mappings = Mappings()
         self._change_is_due = False
-        self._in_step = False
+        self._is_aligned = False
         """Whether all members are known to be headed for the same boundary between steps."""
-        self._briefed = False
+        self._knows_progress = False
         self._call = 0
         self._streams = False
         if self.shards.size == 1:  # One process cannot save a sharded state by itself.
-            link.on_stranded = self._rescue
+            link.on_isolated = self._save_last_copy
 
     @property
     def leads(self) -> bool:
@@ -142,7 +144,7 @@ class ReplicaManager:
                 if get_ready:
                     get_ready()
                 if self._peer_listener:
-                    self.transfer.take_stock(self._visited)
+                    self.transfer.prepare_to_receive(self._precopy_listener)
                 self.link.publish(phase=Phase.READY)
             with self.link.progress_page.doing(Activity.WAITING):
                 self._try_for_quorum(time.monotonic(), prepared=False, between_steps=True)
@@ -184,12 +186,12 @@ class ReplicaManager:
                     self._together(self._vote)
         except ConnectionError as error:
             self._recover(error, began_at, prepared=prepared)
-            if self.round == number:
+            if self.round == number:  # If the new quorum has moved it on, the round is committed.
                 raise RedoError from None
         else:
-            self.round += 1
+            self.round += 1  # The commit: every member has voted that it holds the result.
             self._change_is_due |= change
-            self._in_step = True
+            self._is_aligned = True
         logger.debug("committed round %d, %s", number, topic)
         self.link.progress_page.show_rounds(self.round)
         return verdict
@@ -233,7 +235,7 @@ class ReplicaManager:
         while True:
             if self._change_is_due or (self.size == 1 and self._has_newer_orders()):
                 self._regroup(time.monotonic(), prepared=False, between_steps=True)
-            elif self._mode is Mode.TRAIN or not self._in_step:
+            elif self._mode is Mode.TRAIN or not self._is_aligned:
                 return
             elif self._mode is Mode.STOP:
                 if self._save_to_stop():
@@ -304,22 +306,7 @@ class ReplicaManager:
     def _try_for_quorum(self, began_at: float, *, prepared: bool, between_steps: bool) -> bool:
         try:
             group, listener = self._group or self._form(), self._peer_listener
-            request = QuorumRequest(
-                self.holds_state,
-                self.round,
-                prepared,
-                between_steps,
-                self._call,
-                not self._briefed,
-                self._streams,
-                self.job.signature if group.rank == 0 or not self.holds_state else {},
-                self.job.platform,
-                self._progress_to_offer(group),
-                self.transfer.is_overwritten,
-                {} if self.holds_state else self.transfer.frozen,
-                self.transfer.copies.digests,
-                (self._host, listener.port) if self._host and listener else None,
-            )
+            request = self._request_quorum(group, prepared=prepared, between_steps=between_steps)
             decide = functools.partial(decide_sharded_quorum, shards=self.shards.size)
             kinds = QuorumRequest, list[Quorum]
             quorums = self.shards.agree_with(group, Regrouping(), request, decide, kinds)
@@ -331,13 +318,34 @@ class ReplicaManager:
                 self._stand_by(quorum, group.rank)
                 return False
             if quorum.progress:
-                admit = functools.partial(self.transfer.admit, holds_state=self.holds_state)
-                self._together(lambda: admit(group, quorum, (listener, self._generation)))
+                transfer = functools.partial(self.transfer.run, holds_state=self.holds_state)
+                self._together(lambda: transfer(group, quorum, (listener, self._generation)))
         except ConnectionError as error:
             self._give_up(str(error))
             return False
         self._settle(group, quorum, time.monotonic() - began_at)
         return True
+
+    def _request_quorum(
+        self, group: Group, *, prepared: bool, between_steps: bool
+    ) -> QuorumRequest:
+        listener, holds_state = self._peer_listener, self.holds_state
+        return QuorumRequest(
+            holds_state=holds_state,
+            round=self.round,
+            prepared=prepared,
+            between_steps=between_steps,
+            call=self._call,
+            needs_progress=not self._knows_progress,
+            streams=self._streams,
+            signature=self.job.signature if group.rank == 0 or not holds_state else {},
+            platform=self.job.platform,
+            progress=self._progress_to_offer(group),
+            is_overwritten=self.transfer.is_overwritten,
+            frozen={} if holds_state else self.transfer.frozen,
+            copied=self.transfer.copies.digests,
+            address=(self._host, listener.port) if self._host and listener else None,
+        )
 
     def _progress_to_offer(self, group: Group) -> Progress | None:
         if group.rank:
@@ -360,7 +368,7 @@ class ReplicaManager:
             lambda: self._connect(assignment).share(ports, list[int])[0] if is_first else []
         )
         port = self.shards.first("connecting", ports, list[int])[self.shards.rank]
-        own = replace(assignment, hub=(assignment.hub[0], port))
+        own = replace(assignment, leader=(assignment.leader[0], port))
         return self._together(lambda: self._group or self._connect(own))
 
     def _connect(self, assignment: Assignment) -> Group:
@@ -372,22 +380,22 @@ class ReplicaManager:
         """The one that the replica's first process has. None tells the others to help it save."""
         tell = functools.partial(self.shards.first, "regrouping", kind=Assignment | None)
 
-        def rescue() -> None:
+        def save_together() -> None:
             tell(None)
-            self._rescue()
+            self._save_last_copy()
 
         if self.shards.rank == 0:
             assignment = self.link.wait_for(
                 lambda new: new.dismissed or (self._is_newer(new) and new.rank is not None),
-                if_orphaned=rescue,
+                if_orphaned=save_together,
             )
             tell(assignment)
             return assignment
         while (told := tell(None)) is None:
-            self._rescue()
+            self._save_last_copy()
         return told
 
-    def _rescue(self) -> None:
+    def _save_last_copy(self) -> None:
         """With a peer missing and no coordinator, this may be the last copy of the state."""
         if not self.holds_state:
             return
@@ -395,7 +403,9 @@ class ReplicaManager:
         if not self.job.is_savable():
             self.link.note(f"waiting with no coordinator, half way through step {step}")
             return
-        time.sleep(min(self.rank * _TURN, _LAST_TURN))  # One is enough, in a shared folder.
+        time.sleep(
+            min(self.rank * _SAVE_STAGGER, _LONGEST_STAGGER)
+        )  # One is enough, in a shared folder.
         self.checkpoints.save_unless_another_has()
         if self.checkpoints.saver.saved:
             self.link.note(f"waiting with no coordinator, and with a checkpoint of step {step}")
@@ -405,18 +415,18 @@ class ReplicaManager:
             self.depart(obsolete=True)
         if rank in quorum.refusals:
             raise ShoalError(quorum.refusals[rank])
-        briefing = quorum.progress if not self.holds_state else None
-        if briefing:
-            self.job.progress, self._briefed = briefing, True
+        progress = quorum.progress if not self.holds_state else None
+        if progress:
+            self.job.progress, self._knows_progress = progress, True
         if quorum.outcome is Outcome.DISBAND:
-            self._give_up("a member was not ready", Phase.STARTING if briefing else Phase.READY)
+            self._give_up("a member was not ready", Phase.STARTING if progress else Phase.READY)
 
     def _settle(self, group: Group, quorum: Quorum, pause: float) -> None:
         needed = self.round if self.holds_state else quorum.round
         self.holds_state, self.round = True, quorum.round
         self.rank, self.size = group.rank, group.size
         self.paces, self.balancer = (1.0,) * group.size, Balancer(group.size)
-        self._change_is_due, self._in_step = False, quorum.between_steps
+        self._change_is_due, self._is_aligned = False, quorum.between_steps
         group.wait_with(self.link.wait_unless(lambda latest: self._generation in latest.void))
         self.link.progress_page.show_rounds(self.round)
         if group.size == 1:

@@ -67,7 +67,7 @@ def find_origin(cleanup: contextlib.ExitStack) -> Origin:
         return Origin(link, None, _outputs(_own_location(), link), (0, 1), _device(0))
     meeting = static.meet(place, _own_location(), cleanup)
     _forget(*static.GROUP_VARIABLES)
-    link = FixedLink(place, meeting.hub)
+    link = FixedLink(place, meeting.leader)
     forecast, device = (place.rank, place.size), _device(place.local_rank)
     return Origin(link, meeting.peer_listener, _outputs(meeting.message, link), forecast, device)
 

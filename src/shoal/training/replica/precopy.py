@@ -38,7 +38,9 @@ class PrecopySource:
 
     def __init__(self, state: TrackedState, listener: PeerListener) -> None:
         self._state, self._steady, self._boundaries = state, SteadyTensors(), 0
-        listener.on_visitor = lambda peer: AbortableWork(lambda: self._serve(peer), state.device)
+        listener.on_out_of_band = lambda peer: AbortableWork(
+            lambda: self._serve(peer), state.device
+        )
 
     def begin_call(self) -> None:
         self._boundaries = 0
@@ -49,16 +51,16 @@ class PrecopySource:
             with contextlib.suppress(ShoalError):  # Whoever needs the state will say why.
                 self._steady.survey(self._state.snapshot(with_attributes=False))
 
-    def _serve(self, visitor: Connection) -> None:
-        with contextlib.closing(visitor), contextlib.suppress(OSError):
-            frozen, names = visitor.receive(_Request, _REQUEST_LIMIT)
+    def _serve(self, newcomer: Connection) -> None:
+        with contextlib.closing(newcomer), contextlib.suppress(OSError):
+            frozen, names = newcomer.receive(_Request, _REQUEST_LIMIT)
             copied = set(names)
             for name, tensor in self._steady.live():
                 if name in copied or (name in frozen and frozen[name] == weight_digest(tensor)):
                     continue
-                visitor.send((name, TensorSpec.of(tensor)))
-                visitor.write(raw_bytes(tensor))
-            visitor.send(None)
+                newcomer.send((name, TensorSpec.of(tensor)))
+                newcomer.write(raw_bytes(tensor))
+            newcomer.send(None)
 
 
 class Copies:
@@ -74,10 +76,10 @@ class Copies:
             return
 
         def is_moot(latest: Assignment) -> bool:
-            return latest.hub != first.hub or latest.dismissed or latest.rank is not None
+            return latest.leader != first.leader or latest.dismissed or latest.rank is not None
 
         try:
-            leader = listener.visit(first, link.wait_unless(is_moot))
+            leader = listener.dial_out_of_band(first, link.wait_unless(is_moot))
             with contextlib.closing(leader), link.expecting_progress("the pre-copy"):
                 leader.send((frozen, list(self.digests)))
                 while offer := leader.receive(tuple[str, TensorSpec] | None):

@@ -26,7 +26,7 @@ class QuorumRequest(Struct):
     """It holds that round's result."""
     between_steps: bool
     call: int
-    wants_briefing: bool
+    needs_progress: bool
     """It has never heard where the job stands."""
     streams: bool
     signature: Signature
@@ -38,7 +38,7 @@ class QuorumRequest(Struct):
     frozen: dict[str, int] = {}
     """A newcomer's checksums of the weights that its script has frozen."""
     copied: dict[str, int] = {}
-    """And of what it has fetched from the leader ahead."""
+    """A newcomer's checksums of what it has fetched from the leader ahead."""
     address: Address | None = None
     """Where any other replica can reach it, if there is such a place."""
 
@@ -89,7 +89,7 @@ def decide_quorum(requests: list[QuorumRequest]) -> Quorum:
     # Catching up can take long, so a newcomer does most of it on its own time. The second time
     # the others wait, or a job of short calls would never let it in.
     lagging = [r for r in newcomers.values() if r.call < progress.call or r.streams]
-    if holders and any(request.wants_briefing for request in lagging):
+    if holders and any(request.needs_progress for request in lagging):
         return Quorum(Outcome.DISBAND, progress=progress)
     if any(request.call < progress.call for request in lagging):
         return Quorum(Outcome.CATCH_UP, progress=progress)

@@ -32,7 +32,7 @@ _Checksums = dict[tuple[int, int], int]
 """By a donor's place and a tensor's number."""
 
 
-class Cargo(Struct, array_like=True):
+class TensorEntry(Struct, array_like=True):
     """A tensor that is sent."""
 
     number: int
@@ -56,17 +56,22 @@ class _Stripe(NamedTuple):
 
 class Relay:
     def __init__(
-        self, listener: PeerListener, generation: int, route: Route, cargo: list[Cargo], wait: Wait
+        self,
+        listener: PeerListener,
+        generation: int,
+        route: Route,
+        entries: list[TensorEntry],
+        wait: Wait,
     ) -> None:
         self._listener, self._generation, self._wait = listener, generation, wait
-        self._route, self._cargo = route, cargo
+        self._route, self._entries = route, entries
         self._addresses = [route.newcomers[rank] for rank in sorted(route.newcomers)]
 
     def donate(self, rank: int, read: Blocks) -> None:
         place = self._route.donors.index(rank)
         with self._connected(place + 1, 0) as (first,):
             checksums: dict[tuple[int, int], xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
-            for number, stripes in self._deal(self._cargo):
+            for number, stripes in self._assign_stripes(self._entries):
                 if not (stripes := [s for s in stripes if place in (0, s.donor)]):
                     continue
                 block = read(number)
@@ -77,16 +82,16 @@ class Relay:
                         checksums[donor, number].update(block[start:stop])
             with reaching_a_peer():
                 first.send({key: checksum.intdigest() for key, checksum in checksums.items()})
-                again = first.receive(list[Cargo], _MESSAGE_LIMIT) if place == 0 else []
+                again = first.receive(list[TensorEntry], _MESSAGE_LIMIT) if place == 0 else []
             for tensor in again:
                 _write(first, read(tensor.number))
 
     def receive(self, rank: int, room: Blocks) -> None:
         place = sorted(self._route.newcomers).index(rank)
         with self._connected(1, place + 1) as onward, self._connected(0, place) as sources:
-            self._take(self._cargo, sources, onward, room)
+            self._take(self._entries, sources, onward, room)
             with reaching_a_peer():
-                again = sources[0].receive(list[Cargo], _MESSAGE_LIMIT) if place else []
+                again = sources[0].receive(list[TensorEntry], _MESSAGE_LIMIT) if place else []
                 if place == 0:
                     again = self._find_unlike(sources)
                     sources[0].send(again)
@@ -95,24 +100,28 @@ class Relay:
             self._take(again, sources, onward, room)
 
     def _take(
-        self, cargo: list[Cargo], sources: list[Connection], onward: list[Connection], room: Blocks
+        self,
+        entries: list[TensorEntry],
+        sources: list[Connection],
+        onward: list[Connection],
+        room: Blocks,
     ) -> None:
-        for number, stripes in self._deal(cargo):
+        for number, stripes in self._assign_stripes(entries):
             block = room(number)
             for donor, start, stop in stripes:
                 _read(sources[donor % len(sources)], block[start:stop])
                 for link in onward:
                     _write(link, block[start:stop])
 
-    def _find_unlike(self, donors: list[Connection]) -> list[Cargo]:
+    def _find_unlike(self, donors: list[Connection]) -> list[TensorEntry]:
         expected, *others = (link.receive(_Checksums, _MESSAGE_LIMIT) for link in donors)
         unlike = {key[1] for sent in others for key in sent if sent[key] != expected[key]}
-        return [Cargo(c.number, c.size, True) for c in self._cargo if c.number in unlike]
+        return [TensorEntry(c.number, c.size, True) for c in self._entries if c.number in unlike]
 
-    def _deal(self, cargo: list[Cargo]) -> Iterator[tuple[int, list[_Stripe]]]:
+    def _assign_stripes(self, entries: list[TensorEntry]) -> Iterator[tuple[int, list[_Stripe]]]:
         """Each stripe is from the donor that has sent least."""
         sent = [0] * len(self._route.donors)
-        for tensor in cargo:
+        for tensor in entries:
             stripes = []
             for start in range(0, tensor.size, _STRIPE):
                 donor = 0 if tensor.is_the_leaders else sent.index(min(sent))

@@ -13,7 +13,7 @@ from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.replica.precopy import Copies, find_copied
 from shoal.training.replica.quorum import Quorum
-from shoal.training.replica.relay import Cargo, Relay
+from shoal.training.replica.relay import Relay, TensorEntry
 from shoal.training.state.frozen import Digests, find_held
 from shoal.training.state.progress import Settings
 from shoal.training.state.snapshot import Outline, Snapshot
@@ -21,7 +21,7 @@ from shoal.training.state.tensors import raw_bytes
 
 _WORK = "the state transfer"
 
-_OpenRelay = Callable[[list[Cargo]], Relay]
+_OpenRelay = Callable[[list[TensorEntry]], Relay]
 _Meeting = tuple[PeerListener | None, int]
 """This replica's listener, and the generation."""
 
@@ -35,7 +35,7 @@ class _Header(Struct):
     """The tensors that are not sent, since every receiver has them."""
     copied: list[int]
     """Nor are these, of which every receiver has fetched a copy."""
-    relayed: list[Cargo]
+    relayed: list[TensorEntry]
     """The rest, unless the leader itself sends them to each receiver."""
 
 
@@ -48,14 +48,14 @@ class StateTransfer:
         self.copies = Copies()
         self._job, self._checkpoints, self._link = job, checkpoints, link
 
-    def take_stock(self, listener: PeerListener | None) -> None:
+    def prepare_to_receive(self, listener: PeerListener | None) -> None:
         """For a newcomer, while nobody waits for it."""
         self.frozen = self._job.frozen.digests()
         if listener:
             with self._link.progress_page.doing(Activity.UNTIMED):
                 self.copies.fetch(listener, self._link, self.frozen)
 
-    def admit(self, group: Group, quorum: Quorum, meeting: _Meeting, *, holds_state: bool) -> None:
+    def run(self, group: Group, quorum: Quorum, meeting: _Meeting, *, holds_state: bool) -> None:
         """Collective. A newcomer that this breaks off on still counts as having no state."""
         assert quorum.progress is not None
         if not holds_state:
@@ -67,9 +67,9 @@ class StateTransfer:
                 self._job.check_entry(self._job.progress)
         donors = quorum.route.donors if quorum.route else []
 
-        def open_relay(cargo: list[Cargo]) -> Relay:
+        def open_relay(entries: list[TensorEntry]) -> Relay:
             assert quorum.route and meeting[0]
-            return Relay(meeting[0], meeting[1], quorum.route, cargo, group.wait)
+            return Relay(meeting[0], meeting[1], quorum.route, entries, group.wait)
 
         if group.rank == 0 and quorum.newcomers:
             self._lead(group, quorum, open_relay)
@@ -108,20 +108,20 @@ class StateTransfer:
             held, copied = find_held(snapshot, quorum.frozen), find_copied(snapshot, quorum.copied)
         outline, tensors, skipped = snapshot.outline, snapshot.tensors, {*held, *copied}
         tracked = set(outline.names())
-        cargo = [
-            Cargo(number, tensors[number].nbytes, name.partition(".")[0] not in tracked)
+        entries = [
+            TensorEntry(number, tensors[number].nbytes, name.partition(".")[0] not in tracked)
             for number, name in enumerate(outline.tensor_names())
             if number not in skipped
         ]
-        is_relayed = quorum.route and sum(tensor.size for tensor in cargo) >= relay.WORTH_RELAYING
-        header = self._header(snapshot, held, copied, cargo if is_relayed else [])
+        is_relayed = quorum.route and sum(tensor.size for tensor in entries) >= relay.WORTH_RELAYING
+        header = self._header(snapshot, held, copied, entries if is_relayed else [])
         with self._link.expecting_progress(_WORK):
             if quorum.route and (helpers := quorum.route.donors[1:]):
                 group.hand_out(helpers, header, ())
-            blocks = (self._read(tensors[tensor.number]) for tensor in cargo if not is_relayed)
+            blocks = (self._read(tensors[tensor.number]) for tensor in entries if not is_relayed)
             group.hand_out(quorum.newcomers, header, blocks)
             if is_relayed:
-                open_relay(cargo).donate(0, lambda number: self._read(tensors[number]))
+                open_relay(entries).donate(0, lambda number: self._read(tensors[number]))
 
     def _donate(self, group: Group, open_relay: _OpenRelay) -> None:
         header: _Header = group.take_header(_Header)
@@ -162,7 +162,7 @@ class StateTransfer:
             state.load(Snapshot(header.outline, tensors))
 
     def _header(
-        self, snapshot: Snapshot, held: list[int], copied: list[int], relayed: list[Cargo]
+        self, snapshot: Snapshot, held: list[int], copied: list[int], relayed: list[TensorEntry]
     ) -> _Header:
         progress, age = self._job.progress, self._checkpoints.saver.age
         return _Header(

@@ -167,7 +167,7 @@ class Attributes:
             if not _is_a_metric(module)
         }
         self._is_new = True
-        self._take_stock()
+        self._index_parts()
 
     def release(self, models: Collection[str]) -> None:
         """Lets go of the other modules that have nothing to carry, for the script to free."""
@@ -176,7 +176,7 @@ class Attributes:
             for path, part in self._parts.items()
             if part.moved or path.partition(".")[0] in models
         }
-        self._take_stock()
+        self._index_parts()
 
     def remember(self) -> int:
         """Makes the present values the opening ones. Returns a version, which rises with them."""
@@ -184,7 +184,7 @@ class Attributes:
         for path in changed:
             self._parts[path].remember(thorough=self._is_new)
         if changed:
-            self._take_stock()
+            self._index_parts()
             self._version += 1
         return self._version
 
@@ -203,7 +203,7 @@ class Attributes:
                 replaced[path] = _copy_of(values)
             part.restore(changed)
         if found:
-            self._take_stock()
+            self._index_parts()
         self._is_new = False
         return replaced
 
@@ -227,7 +227,7 @@ class Attributes:
         found = {path: part.changes(thorough=self._is_new) for path, part in suspects.items()}
         return {path: changed for path, changed in found.items() if changed}
 
-    def _take_stock(self) -> None:
+    def _index_parts(self) -> None:
         self._identities = Identities(
             table.values() for part in self._parts.values() for table in part.tables
         )

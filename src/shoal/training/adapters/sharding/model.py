@@ -23,6 +23,7 @@ from shoal.training.state.shards import shard_like
 _OWN = "_shoal_sharded"
 _MERGES = ("merge_and_unload", "merge_adapter")
 _MIXED = "mixed torch.Tensor and DTensor"
+"""Torch gives this error no type of its own."""
 
 
 class ShardedModel:
