@@ -12,7 +12,7 @@ from shoal.distributed.layout import BufferPool, Layout
 from shoal.distributed.plan import make_plan
 from shoal.distributed.reducer import Reducer
 from shoal.training.core.forecast import Forecast, Forecaster, Observation
-from shoal.training.core.overlap import Overlap
+from shoal.training.core.overlap import Overlap, _checksum, _margins
 from shoal.training.state.snapshot import Snapshot
 from shoal.training.state.steady import SteadyTensors
 from tests.acts import expect_size, kill, scale, send
@@ -86,15 +86,21 @@ def test_the_others_pause_only_for_the_state_that_changes(lab, calm):
         (lambda p: p.grad.norm(), False),
         (lambda p: p.grad.mul_(2), True),
         (lambda p: p.grad.data.mul_(2), True),
+        (lambda p: p.grad.data.neg_(), True),
         (lambda p: setattr(p, "grad", p.grad * 2), True),
         (lambda p: setattr(p, "grad", None), True),
     ],
 )
-def test_a_framework_may_change_a_gradient_that_was_sent(dtype, edit, is_stale):
-    parameter = torch.ones(512, dtype=dtype, requires_grad=True)
+@pytest.mark.parametrize("checksum", [_checksum, _margins], ids=["cpu", "accelerator"])
+def test_a_framework_may_change_a_gradient_that_was_sent(
+    monkeypatch, dtype, edit, is_stale, checksum
+):
+    monkeypatch.setattr("shoal.training.core.overlap._checksum", checksum)
+    parameter = torch.ones(2, 255, dtype=dtype, requires_grad=True)
     reducer = Reducer(make_plan(2, (1.0, 1.0)), 0, Layout([parameter], CPU), BufferPool(CPU))
     overlap = Overlap(mock.Mock(device=CPU), reducer, Forecast(b"\1", [0]), 0)
-    parameter.grad = torch.ones_like(parameter)
+    row = torch.linspace(1, 2, 255).to(dtype)
+    parameter.grad = torch.stack([row, -row])  # As under a softmax of two classes.
     overlap.on_addition({}, True, 0, 1)
     edit(parameter)
     overlap.check()

@@ -52,9 +52,14 @@ class Bucket:
 
 class Layout:
     def __init__(
-        self, parameters: Sequence[Tensor], device: torch.device, units: Sequence[int] = ()
+        self,
+        parameters: Sequence[Tensor],
+        device: torch.device,
+        units: Sequence[int] = (),
+        numbers: Sequence[int] = (),
     ) -> None:
-        """Parameters that have different numbers among the `units` share no bucket."""
+        """Parameters that have different numbers among the `units` share no bucket. Their own
+        `numbers`, among all of the job's, tell apart layers of one shape in the checksum."""
         self.parameters = parameters
         self.buckets: list[Bucket] = []
         self.size = 0
@@ -76,7 +81,7 @@ class Layout:
             self._places[index] = Piece(self.size, self.size + size, dtype)
             self.size += size
         self.bucket_of = {i: n for n, bucket in enumerate(self.buckets) for i in bucket.spans}
-        self.checksum = zlib.crc32(repr(self._places).encode())
+        self.checksum = zlib.crc32(repr((self._places, list(numbers))).encode())
 
     def buckets_in(self, order: tuple[int, ...]) -> list[Bucket]:
         """Smaller buckets of those parameters, which fill up in turn if gradients come so."""
@@ -148,6 +153,9 @@ class BufferPool:
         self._buffers: list[FlatBuffer] = []
         self._spilled: list[FlatBuffer] = []
         self._abandoned = weakref.WeakSet[torch.UntypedStorage]()
+        self._lent = weakref.WeakSet[torch.UntypedStorage]()
+        self.lends_copies = False
+        """The script has been seen to keep a gradient beyond its step."""
 
     def fit(self, layout: Layout) -> int:
         """Returns the size of a buffer, which is that of the largest layout so far."""
@@ -178,6 +186,27 @@ class BufferPool:
             while len(kept) < wanted:
                 kept.append(FlatBuffer(size, self.device, is_spilled=kept is self._spilled))
         return self._spilled + self._buffers
+
+    def lend(self, totals: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Views of one buffer, as tensors that the script may rebind or keep."""
+        if self.lends_copies or not totals:
+            return {index: total.clone() for index, total in totals.items()}
+        # A slice is the same memory under another storage, which lives while any view of it does.
+        storage = next(iter(totals.values())).untyped_storage()[:]
+        self._lent.add(storage)
+        return {
+            index: total.new_empty(0).set_(
+                storage, total.storage_offset(), total.shape, total.stride()
+            )
+            for index, total in totals.items()
+        }
+
+    def reclaim(self) -> None:
+        """Before a pass writes. A gradient that the script has kept must not change under it."""
+        if self._lent:
+            self._lent.clear()
+            self.lends_copies = True
+            self.abandon()
 
     def abandon(self) -> None:
         """After a broken exchange, a peer that wakes may still read from them or send to them."""

@@ -53,6 +53,7 @@ class Attempt:
         """The step's loss is the micro-batches' mean, and not a sum of which they are parts."""
         self._manager, self._guards, self._feed, self._samples = manager, guards, feed, feed.samples
         self._layout, self._pool = memory
+        self._pool.reclaim()
         least, size = manager.link.least_size, self._pool.fit(self._layout)
         statement = self._pool.allowance.settle(manager.micro_batches, least, size)
         if statement and manager.rank == 0:
@@ -201,9 +202,9 @@ class Attempt:
     def publish(self, record: CommitRecord, sparse: dict[int, Tensor]) -> None:
         """Once the pass has committed."""
         parameters = self._layout.parameters
-        for index, total in enumerate(self._reducer.total):
-            if record.present[index]:
-                self._set_gradient(index, total)
+        totals = {i: total for i, total in enumerate(self._reducer.total) if record.present[i]}
+        for index, gradient in self._pool.lend(totals).items():
+            self._set_gradient(index, gradient)
         for index, gradient in sparse.items():
             scaled = gradient * self._correction(record)
             parameters[index].grad = scaled.to(parameters[index].device)
@@ -238,18 +239,18 @@ class Attempt:
     def _collect(self) -> None:
         """Takes the gradients off the parameters, so that autograd never adds in its own order."""
         fresh: Gradients = {}
-        addresses = set()
+        storages = set()
         for index, parameter in enumerate(self._layout.parameters):
             if (gradient := parameter.grad) is None:
                 continue
             parameter.grad = None
             if gradient.is_sparse:
                 self.tally.add_sparse(index, gradient)
-            else:  # Autograd can hand two parameters views of one tensor.
-                address = gradient.data_ptr()
-                own = gradient.clone() if address in addresses else gradient
+            else:  # Autograd can hand two parameters views of one tensor, which may overlap.
+                storage = gradient.untyped_storage()
+                own = gradient.clone() if storage in storages else gradient
                 fresh[index] = own.resolve_conj().resolve_neg()
-                addresses.add(address)
+                storages.add(storage)
         add_into(self._gradients, fresh)
 
     def _correction(self, record: CommitRecord) -> float:

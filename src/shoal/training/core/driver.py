@@ -295,7 +295,7 @@ class Driver:
         if assignment and assignment.rank is None and not self._is_warm:
             self._is_warm = True
             self._state.reserve_room()
-            self._calls.workspace.warm_up(self._state.trainable())
+            self._calls.workspace.warm_up(self._state)
 
     def _save_if_suspect(self) -> None:
         assignment = self._manager.link.assignment

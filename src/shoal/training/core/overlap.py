@@ -9,15 +9,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import xxhash
 from torch import Tensor
 
 from shoal.distributed.communicator import Communicator
 from shoal.distributed.reducer import Gradients, Reducer
 from shoal.distributed.tree import Node
 from shoal.training.core.forecast import Forecast, Observation
+from shoal.training.state.tensors import raw_bytes
 
 _MOST = 255
-_WORDS = {1: torch.uint8, 2: torch.int16}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Observer:
@@ -96,7 +98,7 @@ class Overlap:
             if gradient is not was or (gradient is not None and gradient._version != version):
                 self.stale.add(index)
             elif gradient is not None and checksum is not None:
-                checksums[index] = checksum != _checksum(gradient.detach())
+                checksums[index] = (checksum != _checksum(gradient.detach())).any()
         if checksums:
             have_changed = torch.stack(list(checksums.values())).tolist()
             self.stale.update(
@@ -126,8 +128,18 @@ class Overlap:
 
 
 def _checksum(values: Tensor) -> Tensor:
-    """The sum of its bits, read as integers. It stays on the device."""
+    """On an accelerator it stays there: the bits' sums along each row and each column, read as
+    integers. A single sum would miss a change of sign in a gradient that is symmetric."""
+    if values.is_cpu:
+        return torch.tensor(xxhash.xxh3_64_intdigest(raw_bytes(values.resolve_neg())) >> 1)
+    return _margins(values)
+
+
+def _margins(values: Tensor) -> Tensor:
     values = values.resolve_conj().resolve_neg()
     real = torch.view_as_real(values) if values.is_complex() else values
-    words = _WORDS.get(real.itemsize, torch.int32 if real.itemsize == 4 else torch.int64)
-    return real.view(words).sum(dtype=torch.int64)
+    words = real.view(_WORDS[real.itemsize])
+    if words.ndim < 2:
+        return words.clone()
+    rest = tuple(range(1, words.ndim))
+    return torch.cat([words.sum(over, dtype=words.dtype).flatten() for over in (0, rest)])

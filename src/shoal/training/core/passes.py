@@ -239,7 +239,7 @@ class Pass:
         self._begin_attempt()
 
     def _new_attempt(self) -> Attempt:
-        memory = self._calls.workspace.prepare(self._job.state.trainable())
+        memory = self._calls.workspace.prepare(self._job.state)
         sharding = self._calls.sharding
         make = functools.partial(WaveAttempt, sharding) if sharding.is_used else Attempt
         return make(self._manager, self._guards, memory, self._feed, is_a_mean=self._is_a_mean)

@@ -50,7 +50,7 @@ class Tally:
     def add_sparse(self, index: int, gradient: Tensor) -> None:
         known = self.sparse.get(index)
         # Both sides are coalesced, so each row is the sum of at most two, in any order.
-        gradient = gradient.coalesce().cpu()
+        gradient = gradient.coalesce().to("cpu", copy=True)  # Its values may be a dense one's too.
         self.sparse[index] = gradient if known is None else (known + gradient).coalesce()
 
     def pack(self) -> "PackedTally":

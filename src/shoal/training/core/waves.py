@@ -17,6 +17,7 @@ from shoal.distributed.reducer import Gradients, add_into
 from shoal.training.core.attempt import Attempt
 from shoal.training.core.forecast import Forecast
 from shoal.training.core.tally import Tally
+from shoal.training.patching import replaced
 from shoal.training.shards import scatter_rows
 from shoal.training.shards.sharding import Sharding
 from shoal.training.shards.units import Unit
@@ -54,10 +55,8 @@ class WaveAttempt(Attempt):
 
     def pass_over(self, loss: Any) -> None:
         if isinstance(loss, Tensor) and loss.requires_grad:  # The others wait in theirs.
-            counts, self._counts = self._counts, False
-            with self.collecting():
+            with replaced(self, _counts=False, tally=Tally()), self.collecting():
                 loss.sum().backward()
-            self._counts = counts
 
     @contextlib.contextmanager
     def collecting(self, *, is_exposed: bool = True) -> Iterator[None]:

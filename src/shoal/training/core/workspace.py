@@ -1,7 +1,6 @@
 """What passes share: their forecasts, and memory, so that a step allocates nothing for its sum."""
 
 import torch
-from torch import Tensor
 
 from shoal.common import linux
 from shoal.distributed.layout import BufferPool, Layout
@@ -9,6 +8,7 @@ from shoal.errors import UsageError
 from shoal.training.core.forecast import Forecaster
 from shoal.training.shards.sharding import Sharding
 from shoal.training.state.shards import local
+from shoal.training.state.tracked import TrackedState
 
 _KEPT_LAYOUTS = 4
 
@@ -20,7 +20,8 @@ class Workspace:
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._pool = BufferPool(torch.device("cpu"))
 
-    def prepare(self, parameters: list[Tensor]) -> tuple[Layout, BufferPool]:
+    def prepare(self, state: TrackedState) -> tuple[Layout, BufferPool]:
+        parameters = state.trainable()
         key = tuple(map(id, parameters))
         if key not in self._layouts:
             device, *others = {parameter.device for parameter in parameters} or {self._pool.device}
@@ -33,12 +34,14 @@ class Workspace:
                 allowance = self._pool.allowance if self._pool.device == device else None
                 self._layouts, self._pool = {}, BufferPool(device, allowance)
             own = [p if local(p) is p else local(p).detach() for p in parameters]
-            self._layouts[key] = Layout(own, device, self._sharding.unit_numbers(parameters))
+            units = self._sharding.unit_numbers(parameters)
+            numbers = [n for n, p in enumerate(state.parameters.values()) if p.requires_grad]
+            self._layouts[key] = Layout(own, device, units, numbers)
         return self._layouts[key], self._pool
 
-    def warm_up(self, parameters: list[Tensor]) -> None:
+    def warm_up(self, state: TrackedState) -> None:
         """Takes the page faults that would slow a first step."""
-        layout, pool = self.prepare(parameters)
+        layout, pool = self.prepare(state)
         pool.take(1, layout)[0].memory.zero_()
         if pool.device.type == "cpu":  # Freed at once, these leave the heap ready for gradients.
             small = [p for p in layout.parameters if p.nbytes < linux.LARGEST_KEPT_BLOCK]

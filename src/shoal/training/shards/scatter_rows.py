@@ -41,8 +41,8 @@ def scatter(
             whole[rows_of(len(whole), peer, shards.size)] if by_rows else whole
             for whole in gradients.values()
         ]
-        if peer == shards.rank:  # A view would keep the whole gradient alive.
-            inboxes[peer] = [part.clone() if shards.size > 1 else part for part in parts]
+        if peer == shards.rank:  # A view keeps the whole alive, and may overlap another gradient.
+            inboxes[peer] = [part.clone() for part in parts]
             continue
         if parts:
             sends[peer] = torch.cat([part.flatten() for part in parts])
