@@ -1,6 +1,7 @@
 """Lists of hosts, and the lease among them."""
 
 import os
+import resource
 
 import pytest
 
@@ -74,6 +75,21 @@ def test_one_contender_wins_a_term_and_the_last_holder_learns_of_it(tmp_path):
     assert second.claim(Term(3, "b"))
     assert [first.renew(Term(1, "a", beat=2)), first.claim(Term(2, "a"))] == [False, False]
     assert first.read() == Term(3, "b")
+
+
+def test_on_a_full_disk_the_holder_keeps_its_term(tmp_path):
+    """With that limit, as on a full disk, a file can be made but not written."""
+    (tmp_path / "terms").mkdir()
+    lease, limits = FolderLease(JobFolder(tmp_path)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert lease.claim(held := Term(1, "a", wanted=2))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            lease.claim(Term(2, "a"))
+        is_held = lease.renew(Term(1, "a", beat=1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (is_held, lease.read()) == (True, held)
 
 
 def test_a_term_is_vacant_only_after_a_whole_timeout_without_renewal():

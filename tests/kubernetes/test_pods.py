@@ -1,18 +1,24 @@
 """From flags to pods, and from pods' statuses to reasons."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import yaml
 
 from shoal.api.submitting import resolve
-from shoal.common.job.term import WorkerRecord
+from shoal.client.folder_job import FolderJob
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.status import JobStatus
+from shoal.common.job.store import JobFolder
+from shoal.common.job.term import Term, WorkerRecord
 from shoal.distributed.rendezvous.stores import PodStore
 from shoal.errors import UsageError
-from shoal.kubernetes import bundle
+from shoal.kubernetes import bundle, names
 from shoal.kubernetes.client import edits
 from shoal.kubernetes.elastic_options import options_of
 from shoal.kubernetes.operator import elastic_objects
+from shoal.kubernetes.pod import status_sync
 from shoal.kubernetes.pods import report_on
 from tests.harness import shoal
 
@@ -162,3 +168,19 @@ def test_an_mpi_job_whose_ranks_share_no_secret_is_refused(tmp_path, monkeypatch
     monkeypatch.setattr("psutil.disk_partitions", lambda all: [])
     with pytest.raises(UsageError, match=r"share no secret.*SHOAL_TOKEN"):
         PodStore.shared_token()
+
+
+def test_a_term_that_cannot_be_read_is_not_published_as_an_empty_roster(tmp_path, monkeypatch):
+    monkeypatch.setenv(names.POD_VARIABLE, "launcher")
+    monkeypatch.setattr(status_sync, "Informer", mock.Mock())
+    (tmp_path / "terms").mkdir()
+    folder, sync = JobFolder(tmp_path), status_sync.StatusSync(api := mock.Mock(), "job")
+    folder.write_status(
+        JobStatus.first(JobSpec(name="job", command=("true",), working_dir="/"), "")
+    )
+    folder.write_term(Term(1, folder.name, workers=(WorkerRecord(0, 1),)))
+    sync.follow(FolderJob(folder))
+    sync.publish()
+    (tmp_path / "terms/2").touch()
+    sync.publish()
+    assert [len(call.args[1]["status"]["roster"]) for call in api.patch.call_args_list[1:]] == [1]

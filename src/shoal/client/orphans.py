@@ -61,15 +61,16 @@ def end_by_force(folder: JobFolder, state: State, message: str) -> None:
     here, and its place in a queue. Processes elsewhere end when they see the lease."""
     if _has_processes(folder) or _is_stored_as_active(folder):
         lease, last = FolderLease(folder), 0
-        while term := lease.read():
-            last = term.number
-            if lease.claim(Term(last + 1, folder.name, ended=True)):
-                break
+        with contextlib.suppress(OSError):  # On a full disk nobody else can claim it either.
+            while term := lease.read():
+                last = term.number
+                if lease.claim(Term(last + 1, folder.name, ended=True)):
+                    break
         terms = filter(None, map(folder.read_term, range(last + 1)))
         doomed = processes.kill_trees(process for term in terms for process in processes_of(term))
         if not processes.wait_until_gone(doomed, _KILL_TIMEOUT):
             raise ShoalError(f"job {folder.name} has processes that do not end")
-    with contextlib.suppress(UnreadableError):
+    with contextlib.suppress(UnreadableError, OSError):
         if (status := folder.read_status()).status.is_active:
             status.end(
                 state, EXIT_DEPARTED if state is State.SUSPENDED else 1, message, time.time()

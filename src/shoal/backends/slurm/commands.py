@@ -80,6 +80,8 @@ def call(
         raise BusyError(f"{command[0]} got no answer in {TIMEOUT:g} s") from None
     except FileNotFoundError as error:
         raise UsageError(f"there is no {error.filename}; is this a Slurm login node?") from None
+    except OSError as error:  # Such as no memory for a process, or a stale folder.
+        raise BusyError(f"cannot run {command[0]}: {error}") from None
     if result.returncode:
         # A site's filter may give its reason on standard output, after a banner.
         lines = result.stdout.decode(errors="replace").strip().splitlines()[-3:]

@@ -27,14 +27,19 @@ def next_deadline(job: QueuedJob) -> float:
     return min((job.time_left - mark for mark in marks if job.time_left > mark), default=math.inf)
 
 
-def judge(worker: WorkerRecord, job: QueuedJob | None, last_words: str = "") -> list[News]:
+def judge(
+    worker: WorkerRecord, job: QueuedJob | None, last_words: str = "", *, is_missing: bool = False
+) -> list[News]:
     """For a worker that the job still counts on. `job` is None if Slurm has forgotten it."""
     name = f"Slurm job {worker.allocation}"
+    words = f" ({last_words})" if last_words else ""
     if job and job.state == "CANCELLED" and not job.was_preempted:
         return [Cancelled(worker)]
     if job is None or job.has_ended:
         how = f"{name} ended" + (f" as {job.state}" if job else "")
-        return [Ended(worker, f"is gone: {how}" + (f" ({last_words})" if last_words else ""))]
+        return [Ended(worker, f"is gone: {how}{words}")]
+    if is_missing:
+        return [Ended(worker, f"never started, though the rest of {name} did{words}")]
     if job.is_waiting and worker.process:
         return [Ended(worker, f"is gone: {name} was requeued")]
     news: list[News] = []

@@ -7,6 +7,7 @@ coordinator runs inside one of them, and queues what is to come after it.
 import asyncio
 import contextlib
 import math
+import time
 from collections import Counter
 from typing import Any
 
@@ -26,6 +27,10 @@ from shoal.errors import ShoalError
 _SHORTEST_INTERVAL = 2.0
 _LONGEST_INTERVAL = 60.0
 """Each squeue that is not prompted by a change comes twice as late as the one before."""
+_TIME_TO_FOLLOW = 600.0
+"""For a task to call the coordinator, once another of its Slurm job has. It may pull an image."""
+_TIME_TO_CANCEL = 20.0
+"""The coordinator has yet to record the result, and its own Slurm job is ending."""
 
 
 class QueueBackend(Backend):
@@ -40,6 +45,8 @@ class QueueBackend(Backend):
         self._interrupted: Counter[str] = Counter()
         """How many workers seemed cancelled with each job that has yet to show how it ended."""
         self._seen: set[str] = set()
+        self._behind_since: dict[int, float] = {}
+        """By attempt, when its Slurm job was first seen to run without it."""
         self._strays: set[str] = set()
         self._in_doubt: list[WorkerRecord] = []
         """Those of an sbatch that got no answer, and may have been accepted."""
@@ -109,11 +116,12 @@ class QueueBackend(Backend):
         self._clerk.cancel()
         unfinished = {worker.allocation for worker in self.workers()} - {""}
         # What this misses ends as it starts, since it finds the job over.
-        with contextlib.suppress(ShoalError):
-            name = f"--name={job_name(self._record)}"
-            await asyncio.to_thread(commands.call, "scancel", "--me", name, "--state=PENDING")
-            if unfinished:
-                await asyncio.to_thread(commands.call, "scancel", "--quiet", *unfinished)
+        with contextlib.suppress(ShoalError, TimeoutError):
+            async with asyncio.timeout(_TIME_TO_CANCEL):
+                name = f"--name={job_name(self._record)}"
+                await asyncio.to_thread(commands.call, "scancel", "--me", name, "--state=PENDING")
+                if unfinished:
+                    await asyncio.to_thread(commands.call, "scancel", "--quiet", *unfinished)
 
     async def _keep_up(self) -> None:
         interval, complaint = _SHORTEST_INTERVAL, ""
@@ -126,7 +134,7 @@ class QueueBackend(Backend):
                 await self._review()
                 await self._submit()
                 complaint = ""
-            except ShoalError as error:
+            except (ShoalError, OSError) as error:
                 if not complaint:
                     self._news.append(f"warning: waiting for Slurm: {error}")
                 complaint = str(error)
@@ -168,11 +176,22 @@ class QueueBackend(Backend):
     def _follow(self, worker: WorkerRecord) -> None:
         job = self._jobs.get(worker.allocation)
         has_ended = job is None or job.has_ended
-        last_words = login_node.last_words(self._folder, worker.allocation) if has_ended else ""
-        news = job_states.judge(worker, job, last_words)
+        is_missing = self._is_left_behind(worker)
+        wants_words = has_ended or is_missing
+        last_words = login_node.last_words(self._folder, worker.allocation) if wants_words else ""
+        news = job_states.judge(worker, job, last_words, is_missing=is_missing)
         if any(isinstance(item, Expiring) for item in news):
             self._workers[worker.attempt] = replace(self._workers[worker.attempt], is_expiring=True)
         self._news += news
+
+    def _is_left_behind(self, worker: WorkerRecord) -> bool:
+        """Slurm shows nothing of a task that failed while the others of its job run."""
+        running = {other.allocation for other in self.workers() if other.process}
+        if self._workers[worker.attempt].process or worker.allocation not in running:
+            self._behind_since.pop(worker.attempt, None)
+            return False
+        now = time.monotonic()
+        return now - self._behind_since.setdefault(worker.attempt, now) >= _TIME_TO_FOLLOW
 
     async def _cancel_strays(self) -> None:
         """One that runs gets until the next look to end by itself."""

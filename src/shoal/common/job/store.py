@@ -192,14 +192,21 @@ class JobFolder:
         try:
             return self.read(f"terms/{number}", Term)
         except ShoalError:  # Just claimed, or lost; a job that loses it starts its workers anew.
-            return Term(number, self.name)
+            return self.blank_term(number)
+
+    def blank_term(self, number: int) -> Term:
+        """What stands in for one that cannot be read."""
+        return Term(number, self.name)
 
     def create_term(self, term: Term) -> bool:
+        """A full disk still makes empty files, so the term is written before it is claimed."""
+        draft, path = self._draft(f"terms/{term.number}", term), self.path / f"terms/{term.number}"
         try:
-            with (self.path / f"terms/{term.number}").open("xb") as file:
-                file.write(msgspec.json.encode(term))
+            path.touch(exist_ok=False)
         except FileExistsError:
+            draft.unlink()
             return False
+        draft.replace(path)
         return True
 
     def write_term(self, term: Term) -> None:
@@ -225,6 +232,9 @@ class JobFolder:
             raise UnreadableError(f"cannot read {self.path / file}: {error}") from error
 
     def write(self, file: str, value: object, *, durable: bool = False) -> None:
+        self._draft(file, value, durable=durable).replace(self.path / file)
+
+    def _draft(self, file: str, value: object, *, durable: bool = False) -> Path:
         # Forked processes have the same _WRITER, and hosts may have the same process ids.
         draft = self.path / f".draft-{_WRITER}-{os.getpid()}-{file.replace('/', '-')}"
         with draft.open("wb") as out:
@@ -232,4 +242,4 @@ class JobFolder:
             if durable:
                 out.flush()
                 os.fsync(out.fileno())
-        draft.replace(self.path / file)
+        return draft

@@ -272,13 +272,12 @@ class Agent:
         if spec.spans_hosts and not output.is_url(spec.output_dir or ""):
             folder = Path(spec.output_dir or self._discovery.default_output)
             with contextlib.suppress(TimeoutError):  # A disk that hangs must not hold up reports.
-                async with asyncio.timeout(spec.liveness_timeout / 2), self._looking:
-                    self._shares_output, self._saved = await asyncio.to_thread(
-                        lambda: (
-                            output.is_shared(str(folder), spec.lock_owner),
-                            saved.furthest_in(folder),
-                        )
-                    )
+                async with asyncio.timeout(spec.liveness_timeout / 2):
+                    # Until the thread ends, or such a disk would use up the shared threads.
+                    await self._looking.acquire()
+                    look = asyncio.create_task(asyncio.to_thread(_look_at, folder, spec.lock_owner))
+                    look.add_done_callback(lambda _: self._looking.release())
+                    self._shares_output, self._saved = await asyncio.shield(look)
 
     async def _serve_replica(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -291,3 +290,7 @@ class Agent:
             if process := next((p for p in self._processes if p.launch == launch), None):
                 await process.serve(link)
         link.close()
+
+
+def _look_at(folder: Path, owner: str) -> tuple[bool, tuple[int, int] | None]:
+    return output.is_shared(str(folder), owner), saved.furthest_in(folder)

@@ -77,7 +77,7 @@ class Coordinator:
         self._backend, self._lease_holder = backend, lease_holder
         self._status_writer = StatusWriter(folder)
         self._news = asyncio.Event()
-        self._retiring = asyncio.Event()
+        self._is_retiring = False
         self._decided = asyncio.Condition()
         self._resizes: set[asyncio.Task[object] | None] = set()
         self._now = 0.0
@@ -109,7 +109,7 @@ class Coordinator:
         on_signal = self._news.set if self._backend.outlives_its_host else self._suspend
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, on_signal)
-        loop.add_signal_handler(RETIRE_SIGNAL, self._retiring.set)
+        loop.add_signal_handler(RETIRE_SIGNAL, self._retire)
         listener = self._lease_holder.listener
         server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
         async with asyncio.TaskGroup() as group:
@@ -146,6 +146,7 @@ class Coordinator:
                 remembered = core.checkpoints.furthest
                 await asyncio.to_thread(saved.remember, self._output, core.checkpoints.furthest)
             workers = self._backend.workers()
+            core.preemptible = {worker.attempt for worker in workers if worker.is_preemptible}
             self._lease_holder.adopt(
                 core.recorded_in(replace(self._lease_holder.term, workers=workers))
             )
@@ -158,7 +159,7 @@ class Coordinator:
             async with self._decided:
                 self._decided.notify_all()
             is_settled = not (self._backend.is_busy or core.exit_policy.may_get_workers)
-            if self._retiring.is_set() and is_settled and core.workers.staying:
+            if self._is_retiring and is_settled and core.has_a_successor:
                 await self._lease_holder.vacate()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
             await wait_for_event(self._news, _TICK)
@@ -306,6 +307,13 @@ class Coordinator:
                 if self._lease_holder.is_held:
                     self._status_writer.save()
         stream.send(reply)
+
+    def _retire(self) -> None:
+        """Nobody will be left to ask for a worker that is backing off, so it is asked for now."""
+        self._is_retiring = True
+        for worker in self._core.workers.staying:
+            worker.start_after = 0.0
+        self._news.set()
 
     def _suspend(self) -> None:
         self._core.exit_policy.suspending, self._core.exit_policy.may_train_on = True, False

@@ -56,6 +56,8 @@ class Membership:
         self.exit_policy = ExitPolicy(spec, self.workers, self.event_log)
         self.stall = Stall(spec.step_timeout)
         self.unsaved = Unsaved()
+        self.preemptible: set[int] = set()
+        """The attempts that a scheduler may take back."""
         self._admissions = Admissions()
         self._standstill = Standstill(_DOUBT_AFTER)
         self._shortage = Timer()
@@ -75,6 +77,11 @@ class Membership:
         worker = self.workers.get(index)
         is_current = worker and worker.attempt == attempt and worker.contact != Contact.UNSTARTED
         return worker if is_current else None
+
+    @property
+    def has_a_successor(self) -> bool:
+        """Whether a worker that could start another coordinator is there, or was asked for."""
+        return any(worker.contact is not Contact.UNSTARTED for worker in self.workers.staying)
 
     # Events.
 
@@ -108,6 +115,8 @@ class Membership:
         """Returns the workers that were added or told to leave."""
         self.spec.check_size(size)
         lasting = self.workers.lasting
+        if self.preemptible:  # After a handover, the worker that is safest may be the newest.
+            lasting.sort(key=lambda w: (not w.is_connected, w.attempt in self.preemptible))
         first = max(self.workers, default=-1) + 1
         added = [self.workers.add(Worker(first + offset)) for offset in range(size - len(lasting))]
         for worker in lasting[size:]:

@@ -98,7 +98,8 @@ class ExitPolicy:
         if any(r.joined_at is not None and now - r.joined_at > HEALTHY_STRETCH for r in victims):
             worker.crashes = 0
         worker.crashes, worker.last_death = worker.crashes + 1, death.cause
-        delay = back_off(worker.crashes, self._spec.conventions.cool_down)
+        is_queued = bool(self._spec.slurm) and not worker.is_connected
+        delay = back_off(worker.crashes, self._spec.conventions.cool_down, is_queued=is_queued)
         worker.start_after = now + delay
         if not self._concluded and self._is_a_setback(worker, victims):
             after = max((r.recoveries for r in victims), default=self.failures.recoveries)

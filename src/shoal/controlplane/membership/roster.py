@@ -28,11 +28,16 @@ SIGNALLED = Departure(LEFT_ON_A_SIGNAL, Cause.SIGNAL)
 _NO_STATUS = ReplicaStatus()
 _FIRST_BACK_OFF = 0.5
 _LONGEST_BACK_OFF = 60.0
+_LONGEST_BACK_OFF_IN_A_QUEUE = 900.0
+"""Each try is a job in a queue that others share."""
 
 
-def back_off(crashes: int, cool_down: tuple[float, float] | None = None) -> float:
+def back_off(
+    crashes: int, cool_down: tuple[float, float] | None = None, *, is_queued: bool = False
+) -> float:
     """By default a first death is replaced at once. One that repeats waits ever longer."""
-    first, longest = cool_down or (_FIRST_BACK_OFF, _LONGEST_BACK_OFF)
+    longest = _LONGEST_BACK_OFF_IN_A_QUEUE if is_queued else _LONGEST_BACK_OFF
+    first, longest = cool_down or (_FIRST_BACK_OFF, longest)
     waits = crashes if cool_down else crashes - 1
     return min(first * 2.0 ** min(waits - 1, 16), longest) if waits > 0 else 0.0
 

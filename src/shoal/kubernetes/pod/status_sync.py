@@ -46,6 +46,8 @@ class StatusSync:
         with self._turn:
             term = self._job.folder.read_term()
             assert term is not None
+            if term == self._job.folder.blank_term(term.number):
+                return  # On its empty roster the operator would delete every worker.
             # A coordinator that has died is about to be replaced, and is no failure of the job.
             status = self._job.stored_status() if term.ended else self._job.folder.read_status()
             roster = () if term.ended else term.workers
