@@ -149,6 +149,7 @@ options = {
         "accumulate_grad_batches": 2,
         "gradient_clip_val": 0.5,
         "log_every_n_steps": 1,
+        "use_distributed_sampler": not IS_PLAIN,
     },
     "logger": [CSVLogger(rig.FOLDER), TensorBoardLogger(rig.FOLDER, "board")],
     "callbacks": callbacks if IS_PLAIN else [*callbacks, EarlyStopping("val_loss", 10, 3)],

@@ -15,6 +15,7 @@ class Owner:
         self.count, self.total, self.last = 0, torch.zeros(2), None
         self.seen, self.long, self.sums = [], list(range(2000)), {"a": 0}
         self.by_mode = {"train": defaultdict(list)}
+        self.cells = torch.zeros(2)
 
     def add(self, value):
         self.count += value
@@ -24,6 +25,9 @@ class Owner:
 
     def add_by_key(self, value):
         self.sums["a"] += value
+
+    def add_to_a_cell(self, value):
+        self.cells[1] += value
 
     def append(self, value):
         self.seen.append(torch.tensor(value))
@@ -74,7 +78,9 @@ def test_values_that_may_build_on_each_other_are_found():
     owner = Owner()
     effects = Effects([owner], ())
     one, two = (record(effects, lambda v=v: (owner.overwrite(v), owner.add(v))) for v in (1, 2))
-    assert (find_contested([one, one]), find_contested([one, two])) == (None, "last")
+    word = record(effects, lambda: (setattr(owner, "last", "a word"), owner.add(1)))
+    found = list(map(find_contested, ([one], [one, one], [one, two], [word, word], [one, word])))
+    assert found == [None, "last", "last", None, "last"]
 
 
 def test_other_devices_only_append():
@@ -98,4 +104,4 @@ def test_what_hooks_do_is_read_from_their_code():
     hooks = Hooks().ignores, Hooks().captures, Hooks().passes_on
     assert [reads_argument(hook, 1) for hook in hooks] == [False, True, True]
     assert [depends_on_the_rank(hook) for hook in hooks] == [True, False, False]
-    assert find_counters(Owner) == {"count", "total", "sums"}
+    assert find_counters(Owner).keys() == {("count",), ("total",), ("sums", "a"), ("cells", 1)}

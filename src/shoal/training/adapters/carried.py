@@ -7,7 +7,9 @@ from typing import Any
 from torch import nn
 
 from shoal.errors import UsageError
+from shoal.training.adapters.data_attributes import DataAttributes
 from shoal.training.adapters.inspection import depends_on_the_rank
+from shoal.training.data.inputs import Data
 from shoal.training.state.helpers import Helper
 from shoal.training.state.marks import mark
 from shoal.training.state.tracked import TrackedState
@@ -24,8 +26,8 @@ class _Owner(Helper):
 
 
 class CarriedState(ABC):
-    """The framework's own progress; the plain attributes that training changes in `owners`; and
-    the modules that `callbacks` hold, such as an average of the weights."""
+    """The framework's own progress; the plain attributes that training changes in `owners` and
+    in the `data`; and the modules that `callbacks` hold, such as an average of the weights."""
 
     def __init__(
         self,
@@ -33,8 +35,9 @@ class CarriedState(ABC):
         owners: Mapping[str, object],
         callbacks: Collection[object],
         ignoring: Collection[str],
+        data: Data,
     ) -> None:
-        self._tracked = tracked
+        self._tracked, self.data = tracked, DataAttributes(data)
         self._callbacks = {f"{type(c).__name__} {n}": c for n, c in enumerate(callbacks)}
         self._owners = {
             n: _Owner(obj, ignoring) for n, obj in {**owners, **self._callbacks}.items()
@@ -57,7 +60,7 @@ class CarriedState(ABC):
     def summary(self) -> dict[str, Any]:
         """All but the weights."""
         attributes = {name: owner.values() for name, owner in self._owners.items()}
-        return {"progress": self.progress(), "attributes": attributes}
+        return {"progress": self.progress(), "attributes": attributes, "data": self.data.values()}
 
     def state_dict(self) -> dict[str, Any]:
         weights = {name: module.state_dict() for name, module in self.modules().items()}
@@ -80,6 +83,7 @@ class CarriedState(ABC):
                 )
             if values:
                 self._owners[name].adopt(values)
+        self.data.adopt(state["data"])
         self.load_progress(state["progress"])
 
     def fingerprint(self) -> object:

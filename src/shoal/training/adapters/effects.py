@@ -16,7 +16,6 @@ from torch import Tensor
 from shoal.training.adapters.inspection import find_counters
 from shoal.training.data.batches import map_tensors
 from shoal.training.state.attributes import Held, is_portable
-from shoal.training.state.encoded import Encoded
 
 Path = tuple[Any, ...]
 """The owner's number, an attribute's name, and then the keys into dicts."""
@@ -109,18 +108,21 @@ class Effects:
 
     def _replacement(self, path: Path, old: Any, new: Any) -> Change:
         is_a_sum = isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS)
-        if is_a_sum and path[1] in self._counters[path[0]]:
+        if is_a_sum and _is_counted(self._counters[path[0]], path[1:]):
             return "add", path, _detached(new - old)
         return "set", path, _detached(new)
 
 
 def find_contested(batches: Iterable[list[Change]]) -> str | None:
-    """An attribute that batches set to different values. Each may have meant to build on the
-    last one's, as in `self.best = max(self.best, x)`."""
-    values: dict[Path, Encoded] = {}
+    """An attribute that several batches set. Each may have meant to build on the last one's, as in
+    `self.best = max(self.best, x)` or `self.seen = self.seen + 4`, unless it is the same word."""
+    values: dict[Path, Any] = {}
     for kind, path, value in itertools.chain.from_iterable(batches):
-        if kind == "set" and values.setdefault(path, form := Encoded.of(value, "")) != form:
-            return str(path[1])
+        if kind == "set":
+            is_a_word = value is None or isinstance(value, bool | str)
+            if path in values and not (is_a_word and _is_alike(values[path], value)):
+                return str(path[1])
+            values[path] = value
     return None
 
 
@@ -139,6 +141,16 @@ def _undo_list(
     elif len(items) > length:
         yield "extend", path, _detached(items[length:])
         del items[length:]
+
+
+def _is_counted(counters: dict[Path, bool], target: Path) -> bool:
+    if len(target) == 1:  # A tensor counts if any of its entries does.
+        return any(is_added_to for known, is_added_to in counters.items() if known[:1] == target)
+    return counters.get(target[:2], counters.get(target[:1], False))
+
+
+def _is_alike(one: object, other: object) -> bool:
+    return type(one) is type(other) and one == other
 
 
 def _differ(one: object, other: object) -> bool:

@@ -8,6 +8,9 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _RANK = re.compile(r"rank|zero$|process_index|main_process|should_(save|log)|logger")
+_SUBSCRIPTS = ("COPY", "STORE_SUBSCR")
+"""What follows the key in `x[key] += y`, and in `x[key] = y`."""
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 def reads_argument(hook: Callable[..., Any], position: int) -> bool:
@@ -40,9 +43,10 @@ def calls_its_parent(method: Callable[..., Any]) -> bool:
     return code is not None and not {"super", "Trainer"}.isdisjoint(code.co_names)
 
 
-def find_counters(kind: type) -> set[str]:
-    """The attributes that its methods add to, as in `self.seen += n` or `self.sums[key] += x`."""
-    counters = set()
+def find_counters(kind: type) -> dict[tuple[Any, ...], bool]:
+    """Whether its methods add to an attribute, as in `self.seen += n` or `self.sums[key] += x`, or
+    to one entry, as in `self.sums["loss"] += x`. An entry that they only assign is no counter."""
+    counters: dict[tuple[Any, ...], bool] = {}
     for ancestor in kind.__mro__:
         if ancestor.__module__.partition(".")[0] in ("torch", "lightning", "transformers"):
             continue
@@ -50,9 +54,15 @@ def find_counters(kind: type) -> set[str]:
             if isinstance(method, FunctionType) and (code := _code_of(method)):
                 steps = list(dis.get_instructions(code))
                 sums = {_start(each) for each in steps if each.argrepr in ("+=", "-=")}
-                counters |= {
-                    s.argval for s in steps if s.opname == "LOAD_ATTR" and _start(s) in sums
-                }
+                for load, key, use in zip(steps, steps[1:], steps[2:], strict=False):
+                    if load.opname != "LOAD_ATTR":
+                        continue
+                    is_entry = key.opname in _CONSTANTS and use.opname in _SUBSCRIPTS
+                    target = (load.argval, key.argval) if is_entry else (load.argval,)
+                    if _start(load) in sums:
+                        counters[target] = True
+                    elif is_entry and use.opname == "STORE_SUBSCR":
+                        counters.setdefault(target, False)
     return counters
 
 

@@ -208,8 +208,10 @@ class _SamplerFeed(_SourceFeed):
         assert spec.data.loader is not None
         self._tracked = tracked_layers(spec.data.loader, calls.manager.job.state.holds)
         self._probe = ""
+        self._datasets_epoch: int | None = None
 
     def describe(self) -> Signature:
+        self._set_epoch(0)  # An earlier loop has set it, except in a newcomer.
         if self._tracked:  # A newcomer's has yet to get the job's state.
             return self._spec.describe() | {DATASET_LENGTH: str(len(self._spec.data.dataset))}
         self._probe = self._source.probe()
@@ -223,6 +225,7 @@ class _SamplerFeed(_SourceFeed):
 
     def seek(self) -> None:
         progress = self._progress
+        self._set_epoch(progress.epoch)
         if self._tracked and progress.offset == 0:
             states = {depth: layer.state_dict() for depth, layer in self._tracked.items()}
             progress.sampler = Encoded.of(states, "the sampler's state")
@@ -236,6 +239,13 @@ class _SamplerFeed(_SourceFeed):
                 "the sampler was changed during the loop, and a newcomer's would not be; give it "
                 "state_dict and load_state_dict, and add the sampler itself to run.track(...)"
             )
+
+    def _set_epoch(self, epoch: int) -> None:
+        set_epoch = getattr(self._spec.data.dataset, "set_epoch", None)
+        if set_epoch and self._spec.sets_the_datasets_epoch and epoch != self._datasets_epoch:
+            self._datasets_epoch = epoch
+            set_epoch(epoch)
+            self._loader.close()  # Its processes have the dataset as it was.
 
 
 class _StreamsFeed(Feed):

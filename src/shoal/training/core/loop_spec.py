@@ -24,6 +24,8 @@ class LoopSpec:
     """A limit on an epoch's micro-batches."""
     common: range = range(0)
     """The micro-batches of a step that every replica loads, whatever its share."""
+    sets_the_datasets_epoch: bool = False
+    """As well as the sampler's. A stream's is always set."""
 
     def __post_init__(self) -> None:
         check_count("micro_batches", self.micro_batches, 1)

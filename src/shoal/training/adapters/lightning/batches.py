@@ -73,11 +73,11 @@ class Batches:
     def replay(self, records: list[Record]) -> None:
         """Of one batch on each device. They are logged as one, as with `sync_dist=True`."""
         together: dict[object, list[Record]] = {}
+        self.metrics.apply([record["metrics"] for record in records])
         for device, record in enumerate(records):
             self._effects.apply(
                 of_another_device(record["changes"]) if device else record["changes"]
             )
-            self.metrics.apply(record["metrics"])
             self._trainer.should_stop |= record["stops"]
             for entry in record["logs"]:
                 together.setdefault(entry["key"], []).append(entry)

@@ -7,6 +7,7 @@ gathered records. Where that could differ from a run in order, each computes all
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,9 +30,11 @@ from shoal.training.core import evaluation
 from shoal.training.core.draws import Draws
 from shoal.training.data import seeding
 from shoal.training.patching import replaced
+from shoal.training.state.marks import mark
 
 _STAGES = {"validate": "validation", "test": "test", "predict": "predict"}
 """As the hooks name them."""
+_WRITERS_HOOKS = ("on_predict_batch_end", "on_predict_epoch_end")
 
 
 def adapt(trainer: Any) -> None:
@@ -63,14 +66,13 @@ class _SharedOut:
 
         def run(draws: Draws) -> Any:
             self._draws, page = draws, adapter.calls.manager.link.progress_page
-            # Every replica has all predictions, so one writes them.
-            writer = pl.callbacks.BasePredictionWriter
-            callbacks = [c for c in trainer.callbacks if adapter.leads or not isinstance(c, writer)]
-            with seeding.preserved(), draws.keyed("evaluate"), page.doing(Activity.UNTIMED):
-                if len(callbacks) == len(trainer.callbacks):
-                    return run_by_lightning()
-                with replaced(trainer, callbacks=callbacks):
-                    return run_by_lightning()
+            with (
+                seeding.preserved(),
+                draws.keyed("evaluate"),
+                page.doing(Activity.UNTIMED),
+                _writing_on_the_leader(adapter, trainer.callbacks),
+            ):
+                return run_by_lightning()
 
         if adapter.driver:
             return run(adapter.driver.draws)
@@ -88,7 +90,9 @@ class _SharedOut:
             loaders = range(len(self.max_batches))
             records = [self._gather(batches, stage, loader) for loader in loaders]
             trainer.strategy._adapter.notice_the_leader()
-            if not (name := find_contested(r["changes"] for own in records for r in own)):
+            every = [record for own in records for record in own]
+            buffer = next((record["buffer"] for record in every if record["buffer"]), None)
+            if not (name := buffer or find_contested(record["changes"] for record in every)):
                 self._data_fetcher = _Gathered(batches, records)
                 return
             obstacle = f"each batch sets {name} anew"
@@ -120,11 +124,14 @@ class _SharedOut:
         loop: Any = self
 
         def compute(index: int, data: Any) -> Record:
+            before = _mark_buffers(trainer.lightning_module)
             with adapter.alone(), batches.recording(self, data, loader=number) as (batch, record):
                 given = loop._build_kwargs(batch, index, number if has_several else None)
                 arguments = loop._build_step_args_from_hook_kwargs(given, f"{stage}_step")
                 output = call._call_strategy_hook(trainer, f"{stage}_step", *arguments)
-            return record | {"output": output if keeps_output else None}
+            after = _mark_buffers(trainer.lightning_module)
+            buffer = next((name for name in after if after[name] != before.get(name)), None)
+            return record | {"output": output if keeps_output else None, "buffer": buffer}
 
         if not limit:
             return []
@@ -168,6 +175,27 @@ class _Gathered(StepFetcher):
         return self._record["output"]
 
 
+@contextlib.contextmanager
+def _writing_on_the_leader(adapter: Adapter, callbacks: list[Any]) -> Iterator[None]:
+    """Every replica has all predictions, so one writes them. The others keep the writers, from
+    whose hooks all must come to the same plan."""
+
+    def if_leading(hook: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(hook)
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if adapter.leads:
+                with adapter.alone():
+                    hook(*args, **kwargs)
+
+        return guarded
+
+    with contextlib.ExitStack() as stack:
+        for writer in (c for c in callbacks if isinstance(c, pl.callbacks.BasePredictionWriter)):
+            hooks = {name: if_leading(getattr(writer, name)) for name in _WRITERS_HOOKS}
+            stack.enter_context(replaced(writer, **hooks))
+        yield
+
+
 def _without_index_wrapper(loader: DataLoader[Any]) -> DataLoader[Any]:
     """To predict, Lightning wraps the batch sampler in an object that remembers its last pass."""
     plain = copy.copy(loader)
@@ -175,3 +203,11 @@ def _without_index_wrapper(loader: DataLoader[Any]) -> DataLoader[Any]:
         loader.batch_sampler, "_batch_sampler", loader.batch_sampler
     )
     return plain
+
+
+def _mark_buffers(module: Any) -> dict[str, object]:
+    """A batch's changes to them are undone, so they cannot add up as in a run in order."""
+    return {
+        name: id(buffer) if buffer.is_inference() else mark(buffer)
+        for name, buffer in module.named_buffers()
+    }

@@ -4,10 +4,13 @@ That loop runs on every replica as it would on rank 0 of DDP, with its batch num
 validation. Only the batches' computation is shared out, in `optimization.py`.
 """
 
+import copy
 import dataclasses
 import functools
 import math
 from typing import Any
+
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from shoal.errors import UsageError
 from shoal.training.adapters.adapter import Adapter
@@ -55,7 +58,8 @@ class _Fit(FitLoop):
         self.reset()
         self.on_run_start()
         self._track()
-        progress, reporting = FitProgress(adapter, trainer, batches), trainer.strategy._reporting
+        progress = FitProgress(adapter, trainer, batches, spec.data)
+        reporting = trainer.strategy._reporting
         reporting.on_taking_over = functools.partial(self._begin_as_the_leader, progress)
         with adapter.training(spec, progress) as driver:
             if driver:
@@ -72,7 +76,11 @@ class _Fit(FitLoop):
                 "there are several training loaders, whose batches Shoal cannot share out; give "
                 "one DataLoader over a dataset that joins them, such as a StackDataset"
             )
-        data = dataclasses.replace(data_of(loader.whole), stays_on_the_cpu=True)
+        shuffles = trainer._accelerator_connector.use_distributed_sampler and devices.count > 1
+        whole = (
+            _shuffled(loader.whole) if shuffles and not trainer.overfit_batches else loader.whole
+        )
+        data = dataclasses.replace(data_of(whole), stays_on_the_cpu=True)
         devices.announce(loader.batch_size, accumulation)
         count = accumulation * devices.count
         start, end = "on_train_batch_start", "on_train_batch_end"
@@ -82,6 +90,7 @@ class _Fit(FitLoop):
             data,
             count,
             epochs=None if self.max_epochs == -1 else self.max_epochs - trainer.current_epoch,
+            sets_the_datasets_epoch=True,
             max_steps=None if self.max_steps == -1 else self.max_steps - trainer.global_step,
             batches_per_epoch=None if math.isinf(limit) else int(limit) * devices.count,
             common=range(0, count, devices.count) if is_read else range(0),
@@ -112,13 +121,16 @@ class _Fit(FitLoop):
             adapter.notice_the_leader()
             trainer.strategy._devices.check_size(spec.micro_batches)
             with carried.as_of_now():
+                carried.data.begin_step(driver.feed, begins_epoch=progress.offset == 0)
                 if progress.offset == 0:
-                    self.on_advance_start()
+                    with carried.data.watching(driver.feed, "on_train_epoch_start"):
+                        self.on_advance_start()
                     epoch_loop.reset()
                 fetcher = StepBatches(trainer, batches, driver, keeps_outputs=keeps_outputs)
                 if not self._take_a_step(fetcher) or step.ends_epoch or epoch_loop.done:
                     step.ends_epoch = True
-                    self.on_advance_end()
+                    with carried.data.watching(driver.feed, "on_train_epoch_end"):
+                        self.on_advance_end()
                     self._agree()
             if trainer.should_stop and self._can_stop_early:
                 return
@@ -190,3 +202,15 @@ class _Fit(FitLoop):
             vars(tracker).update(dict.fromkeys(vars(tracker), count))
         epoch_loop._batches_that_stepped = trainer.global_step
         driver.skip_to(trainer.global_step - first_step, epoch - first_epoch, offset)
+
+
+def _shuffled(loader: Any) -> Any:
+    """Under DDP, Lightning shuffles a training loader even if that has no `shuffle=True`."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    loader = copy.copy(loader)
+    vars(loader)["batch_sampler"] = batches = copy.copy(loader.batch_sampler)
+    holder = loader if batches is None else batches
+    if type(getattr(holder, "sampler", None)) is SequentialSampler:
+        vars(holder)["sampler"] = RandomSampler(holder.sampler.data_source)
+    return loader

@@ -6,6 +6,8 @@ an empty metric. Otherwise, or if they are smaller, it is the arguments of its c
 
 import contextlib
 import functools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -53,7 +55,7 @@ class Metrics:
         for path, metric in self.by_path.items():
             table = vars(metric)
             table.update(_emptied(metric), _update_count=0, _computed=None, _forward_cache=None)
-            for name in ("forward", "update"):
+            for name in ("forward", "update", "reset"):
                 table[name] = functools.partial(
                     self._note, calls, path, name, getattr(metric, name)
                 )
@@ -61,15 +63,23 @@ class Metrics:
         yield increments
         for path, opening in openings.items():
             metric, own = self.by_path[path], [call for call in calls if call["path"] == path]
-            if own and path in self._mergeable and _size(metric.metric_state) <= _size(own):
+            is_mergeable = path in self._mergeable and not any(map(_is_a_reset, own))
+            if own and is_mergeable and _size(metric.metric_state) <= _size(own):
                 increments.append({"path": path, **_left_behind(metric, opening)})
                 calls = [call for call in calls if call["path"] != path]
             vars(metric).clear()
             vars(metric).update(opening)
         increments += calls
 
-    def apply(self, increments: list[dict[str, Any]]) -> None:
-        for increment in increments:
+    def apply(self, by_device: list[list[dict[str, Any]]]) -> None:
+        """Of one batch on each device. One device's reset must not undo another's later update."""
+        placed = []
+        for increments in by_device:
+            resets: Counter[str] = Counter()
+            for increment in increments:
+                resets[increment["path"]] += (is_a_reset := _is_a_reset(increment))
+                placed.append(((resets[increment["path"]], not is_a_reset), increment))
+        for _, increment in sorted(placed, key=operator.itemgetter(0)):
             metric = self.by_path[increment["path"]]
             if "method" in increment:
                 getattr(metric, increment["method"])(*increment["args"], **increment["kwargs"])
@@ -93,6 +103,10 @@ class Metrics:
             return real(*args, **kwargs)
         finally:
             self._depth -= 1
+
+
+def _is_a_reset(increment: dict[str, Any]) -> bool:
+    return increment.get("method") == "reset"
 
 
 def _emptied(metric: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from shoal.training.adapters.adapter import Adapter
 from shoal.training.adapters.carried import CarriedState
 from shoal.training.adapters.lightning.batches import LOG_OPTIONS, Batches
 from shoal.training.adapters.lightning.library import MODULES_OWN
+from shoal.training.data.inputs import Data
 from shoal.training.patching import replaced
 
 _OF_THE_CONNECTOR = (
@@ -18,10 +19,10 @@ _OF_A_RESULT = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", 
 
 
 class FitProgress(CarriedState):
-    def __init__(self, adapter: Adapter, trainer: Any, batches: Batches) -> None:
+    def __init__(self, adapter: Adapter, trainer: Any, batches: Batches, data: Data) -> None:
         self._trainer, self._metrics, self.callbacks = trainer, batches.metrics, batches.callbacks
         owners = {"module": trainer.lightning_module} | batches.metrics.by_path
-        super().__init__(adapter.calls.manager.job.state, owners, self.callbacks, MODULES_OWN)
+        super().__init__(adapter.calls.manager.job.state, owners, self.callbacks, MODULES_OWN, data)
         loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         optimizer = epoch_loop.automatic_optimization.optim_progress.optimizer
         counters = [

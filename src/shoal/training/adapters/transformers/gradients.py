@@ -8,6 +8,7 @@ from shoal.training.adapters.adapter import Contribution
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer
 from shoal.training.core.driver import Driver
 from shoal.training.core.passes import MicroBatch, Pass
+from shoal.training.patching import replaced
 from shoal.training.state.encoded import Encoded
 
 
@@ -19,19 +20,20 @@ def compute_gradients(adapted: AdaptedTrainer, driver: Driver, model: Any) -> No
     trainer.optimizer.train()
     current = driver.begin_pass(is_a_mean=False)
     items = _count_items(trainer, current, devices)
-    # With no count, a loss is one device's. Accelerate then takes the mean that DDP would.
-    divisor = 1 if items else devices
-    trainer.accelerator.gradient_accumulation_steps = divisor
-    trainer.current_gradient_accumulation_steps = count / divisor
+    # Each loss is one device's, and Accelerate takes the mean that DDP would.
+    trainer.accelerator.gradient_accumulation_steps = devices
+    trainer.current_gradient_accumulation_steps = count / devices
 
     def compute(micro_batch: MicroBatch) -> Contribution:
         inputs, seen = micro_batch.data, state.num_input_tokens_seen
-        with adapted.recording() as record:
+        # By this number `compute_loss` makes up for that mean, where it divides by all the tokens.
+        as_under_ddp = replaced(trainer.accelerator.state, num_processes=devices)
+        with adapted.recording() as record, as_under_ddp:
             loss = trainer.training_step(model, inputs, items[micro_batch.index] if items else None)
         trainer._track_num_input_tokens(inputs)
         record["tokens"], state.num_input_tokens_seen = state.num_input_tokens_seen - seen, seen
         record["flos"] = float(trainer.floating_point_ops(inputs))
-        return Contribution(loss / divisor, 1 / count, record)
+        return Contribution(loss / devices, 1 / count, record)
 
     for index, record in enumerate(adapted.adapter.compute(current, compute)):
         state.num_input_tokens_seen += record["tokens"]
@@ -54,5 +56,5 @@ def _count_items(trainer: Any, current: Pass, devices: int) -> list[torch.Tensor
         return []
     if trainer.args.average_tokens_across_devices:
         return [torch.stack(counts).sum()] * len(counts)
-    by_device = [torch.stack(counts[device::devices]).sum() * devices for device in range(devices)]
+    by_device = [torch.stack(counts[device::devices]).sum() for device in range(devices)]
     return [by_device[index % devices] for index in range(len(counts))]

@@ -43,13 +43,14 @@ class TrainingLoop:
             self._accumulation * devices,
             epochs=None if epochs == sys.maxsize else epochs,
             max_steps=steps,
+            sets_the_datasets_epoch=True,
             batches_per_epoch=len(loader) * devices if has_length(loader) else None,
         )
         self._init_state = functools.partial(trainer._init_training_state, steps, per_epoch, epochs)
         self._init_state(None, None)
         self._model = self._prepare(loader, steps)
         self._began_at = time.time()
-        self._progress = TrainerProgress(adapted)
+        self._progress = TrainerProgress(adapted, self._spec.data)
 
     def run(self) -> Any:
         trainer, reporting = self._trainer, self._adapted.reporting
@@ -137,10 +138,11 @@ class TrainingLoop:
 
     def _take_a_step(self, driver: Driver, epoch: int, offset: int) -> None:
         trainer, state, step = self._trainer, self._trainer.state, driver.open_step
+        self._progress.data.begin_step(driver.feed, begins_epoch=offset == 0)
         if trainer.args.eval_on_start and state.global_step == trainer._initial_global_step:
             trainer._evaluate(None, self._ignore_keys, skip_scheduler=True)
         if offset == 0:
-            self._emit("on_epoch_begin")
+            self._emit_at_an_epoch("on_epoch_begin", driver)
         self._emit("on_step_begin")
         batches = -(-driver.feed.micro_batches // self._adapted.devices.count)
         compute_gradients(self._adapted, driver, self._model)
@@ -154,10 +156,12 @@ class TrainingLoop:
         state.global_step += 1
         state.epoch = epoch + (offset * self._accumulation + batches) / self._batches
         follow_up = functools.partial(self._follow_up, norm, rate, epoch)
-        follow_up("on_step_end")
+        self._emit("on_step_end")
+        follow_up()
         step.ends_epoch = step.ends_epoch or trainer.control.should_epoch_stop
         if step.ends_epoch or trainer.control.should_training_stop:
-            follow_up("on_epoch_end")
+            self._emit_at_an_epoch("on_epoch_end", driver)
+            follow_up()
 
     def _update(self) -> tuple[Any, float]:
         """Returns the gradient's norm and the learning rate."""
@@ -181,10 +185,9 @@ class TrainingLoop:
             parameters, max_norm, self._adapter.calls.sharding.join_rows
         )
 
-    def _follow_up(self, norm: Any, rate: float, epoch: int, event: str) -> None:
+    def _follow_up(self, norm: Any, rate: float, epoch: int) -> None:
         """Logs, evaluates and saves, as the leader's callbacks ask."""
         trainer = self._trainer
-        self._emit(event)
         self._agree()
         control = trainer.control
         has_work = control.should_log or control.should_evaluate or control.should_save
@@ -224,6 +227,10 @@ class TrainingLoop:
         trainer = self._trainer
         handle = getattr(trainer.callback_handler, event)
         trainer.control = handle(trainer.args, trainer.state, trainer.control)
+
+    def _emit_at_an_epoch(self, event: str, driver: Driver) -> None:
+        with self._progress.data.watching(driver.feed, event):
+            self._emit(event)
 
     def _begin_as_the_leader(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler

@@ -6,6 +6,7 @@ from typing import Any
 from shoal.training.adapters.carried import CarriedState
 from shoal.training.adapters.transformers.reporting import reports
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer
+from shoal.training.data.inputs import Data
 
 _OF_THE_STATE = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
@@ -19,11 +20,11 @@ _OF_THE_TRAINER = (
 
 
 class TrainerProgress(CarriedState):
-    def __init__(self, adapted: AdaptedTrainer) -> None:
+    def __init__(self, adapted: AdaptedTrainer, data: Data) -> None:
         self._trainer, self._reporting = adapted.trainer, adapted.reporting
         self.callbacks = [c for c in self._trainer.callback_handler.callbacks if not reports(c)]
         tracked = adapted.adapter.calls.manager.job.state
-        super().__init__(tracked, {"trainer": self._trainer}, self.callbacks, adapted.own)
+        super().__init__(tracked, {"trainer": self._trainer}, self.callbacks, adapted.own, data)
 
     def progress(self) -> dict[str, Any]:
         state = {name: getattr(self._trainer.state, name) for name in _OF_THE_STATE}
