@@ -112,6 +112,14 @@ def test_mnist_grows_shrinks_and_outlives_its_allocations(site, bed, lab):
     trial.wait_for_event("worker-0 handed over ahead of its time limit")
     wait_until(lambda: first.allocation not in queue(site), "the first allocation to end")
     trial.wait_for(lambda: trial.instance("launcher").node != first.node)
+
+    def has_time_to_finish():
+        """A handover in the script's ending would have that ending run again."""
+        for job in (jobs := queue(site)):
+            bed.ctl.run("scontrol", "update", f"JobId={job}", "TimeLimit=30", root=True)
+        return len(jobs) == len(running()) == 2 and set(queue(site, "%l")) == {"30:00"}
+
+    trial.wait_for(has_time_to_finish)
     site.write("hurry", "")
     trial.wait()
     assert "resuming from" not in trial.log()
