@@ -1,59 +1,76 @@
-"""What the hooks at an epoch's start and end change in the training data, as in a curriculum.
+"""What hooks change in the training data, as in a curriculum: those at an epoch's start and end,
+and those after an evaluation.
 
 A process that arrives later has not run those hooks, and a loader process has a copy of the data
 from before them.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import xxhash
 from torch import Tensor, nn
 
 from shoal.errors import UsageError
 from shoal.training.core.feed import Feed
 from shoal.training.data.inputs import Data
 from shoal.training.state.attributes import is_portable
-from shoal.training.state.marks import mark
+from shoal.training.state.marks import Identities, is_dense, mark
+from shoal.training.state.tensors import raw_bytes
 
 _DEPTH, _ITEMS = 5, 16
 _NOT_DATA = frozenset(("Trainer", "TrainerState", "LightningModule", "Logger"))
 """A dataset may refer to these, whose attributes the framework itself changes."""
 _CURE = "let the dataset do that in a set_epoch method, which every process calls"
+_HASHED_BYTES = 64 << 20
+"""Of a larger array, only some values are compared."""
+
+_Values = dict[str, tuple[Any, bool]]
+"""By path, a value, and whether it was changed in place, where the script may hold it too."""
 
 
 class DataAttributes:
     def __init__(self, data: Data) -> None:
         self._data = data
-        self._changed: set[str] = set()
-        self._adopted: dict[str, Any] = {}
+        self._in_place: dict[str, bool] = {}
+        """For each path that has changed."""
+        self._adopted: _Values = {}
 
     @contextlib.contextmanager
     def watching(self, feed: Feed, hook: str) -> Iterator[None]:
-        before = {path: (value, mark(value)) for path, value in self._read().items()}
+        holders = self._holders()
+        before = {path: _Opening(value) for path, value in _read(holders).items()}
         yield
-        changed = set()
-        for path, value in self._read().items():
-            old, was = before.get(path, (None, None))
-            if value is old and mark(value) == was:
+        for path, value in _read(holders).items():
+            opening = before.get(path) or _Opening(None)
+            if opening.is_as(value):
                 continue
-            if is_portable(value):
-                changed |= {path} if value is old or not _is_same_scalar(old, value) else set()
-            elif old is not None:  # If there was none, it has been opened on first use.
+            if not is_portable(value):
+                if opening.value is None and not (callable(value) or isinstance(value, list)):
+                    continue  # A file, say, that has been opened on first use.
                 raise UsageError(f"{hook} changes {path}, which is not plain data; {_CURE}")
-        if changed and self._data.is_a_stream:
-            raise UsageError(f"{hook} changes {min(changed)}, and the stream is open; {_CURE}")
-        if changed:
-            self._changed |= changed
+            if self._data.is_a_stream and path.startswith("dataset"):
+                raise UsageError(f"{hook} changes {path}, and the stream is open; {_CURE}")
+            self._in_place[path] = self._in_place.get(path, True) and value is opening.value
             feed.close()  # Its loader processes start again.
 
-    def values(self) -> dict[str, Any]:
-        found = self._read() if self._changed else {}
-        return {path: value for path, value in found.items() if path in self._changed}
+    def watched(self, feed: Feed, hook: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self.watching(feed, hook):
+                return call(*args, **kwargs)
 
-    def adopt(self, values: dict[str, Any]) -> None:
-        self._changed, self._adopted = self._changed | values.keys(), values
+        return watched
+
+    def values(self) -> _Values:
+        found = _read(self._holders()) if self._in_place else {}
+        return {path: (found[path], how) for path, how in self._in_place.items() if path in found}
+
+    def adopt(self, values: _Values) -> None:
+        self._in_place |= {path: in_place for path, (_, in_place) in values.items()}
+        self._adopted = values
         self._write(values)
 
     def begin_step(self, feed: Feed, *, begins_epoch: bool) -> None:
@@ -63,20 +80,15 @@ class DataAttributes:
             self._write({} if begins_epoch else adopted)
             feed.close()
 
-    def _read(self) -> dict[str, Any]:
-        return {
-            f"{path}.{name}": value
-            for path, holder in self._holders().items()
-            for name, value in vars(holder).items()
-        }
-
-    def _write(self, values: dict[str, Any]) -> None:
+    def _write(self, values: _Values) -> None:
         holders = self._holders() if values else {}
-        for path, value in values.items():
+        for path, (value, in_place) in values.items():
             holder, _, name = path.rpartition(".")
             if holder not in holders:
                 raise UsageError(f"the job has changed {path}, which this script's data lacks")
-            vars(holders[holder])[name] = value
+            table = vars(holders[holder])
+            if not (in_place and _refill(table.get(name), value)):
+                table[name] = value
 
     def _holders(self) -> dict[str, object]:
         found: dict[str, object] = {}
@@ -94,6 +106,14 @@ class DataAttributes:
         return found
 
 
+def _read(holders: dict[str, object]) -> dict[str, Any]:
+    return {
+        f"{path}.{name}": value
+        for path, holder in holders.items()
+        for name, value in vars(holder).items()
+    }
+
+
 def _holds_data(value: object) -> bool:
     if isinstance(value, Tensor | type | FunctionType | ModuleType):
         return False
@@ -104,5 +124,38 @@ def _holds_data(value: object) -> bool:
     )
 
 
-def _is_same_scalar(old: object, new: object) -> bool:
-    return type(old) is type(new) and isinstance(new, int | float | str) and old == new
+class _Opening:
+    """A value as a hook found it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._mark = value, _mark(value)
+        items = [value.values()] if isinstance(value, dict) else []
+        self._items = Identities([value] if isinstance(value, list | set) else items)
+
+    def is_as(self, value: Any) -> bool:
+        if value is not self.value:
+            is_a_scalar = type(value) is type(self.value) and isinstance(value, int | float | str)
+            return is_a_scalar and value == self.value
+        return not self._items.have_changed() and _mark(value) == self._mark
+
+
+def _mark(value: Any) -> object:
+    if isinstance(value, Tensor) and is_dense(value) and value.nbytes <= _HASHED_BYTES:
+        return xxhash.xxh3_64_intdigest(raw_bytes(value))
+    if type(value) is np.ndarray and value.nbytes <= _HASHED_BYTES:
+        return xxhash.xxh3_64_intdigest(value.tobytes())
+    return mark(value)
+
+
+def _refill(old: Any, new: Any) -> bool:
+    """Returns whether `old` could take the contents of `new`."""
+    if isinstance(old, Tensor | np.ndarray) and old.shape == new.shape:
+        old[...] = new
+    elif isinstance(old, list):
+        old[:] = new
+    elif isinstance(old, dict | set) and old is not new:
+        old.clear()
+        old.update(new)
+    else:
+        return False
+    return True

@@ -208,7 +208,7 @@ class _SamplerFeed(_SourceFeed):
         assert spec.data.loader is not None
         self._tracked = tracked_layers(spec.data.loader, calls.manager.job.state.holds)
         self._probe = ""
-        self._datasets_epoch: int | None = None
+        self._datasets_epoch = -1
 
     def describe(self) -> Signature:
         self._set_epoch(0)  # An earlier loop has set it, except in a newcomer.
@@ -241,10 +241,13 @@ class _SamplerFeed(_SourceFeed):
             )
 
     def _set_epoch(self, epoch: int) -> None:
+        """It may build on its last call, or draw, so every process makes the same calls."""
         set_epoch = getattr(self._spec.data.dataset, "set_epoch", None)
-        if set_epoch and self._spec.sets_the_datasets_epoch and epoch != self._datasets_epoch:
-            self._datasets_epoch = epoch
-            set_epoch(epoch)
+        while set_epoch and self._spec.sets_the_datasets_epoch and self._datasets_epoch < epoch:
+            self._datasets_epoch += 1
+            with seeding.preserved():
+                seeding.reseed(self._calls.seed, "set_epoch", self._datasets_epoch)
+                set_epoch(self._datasets_epoch)
             self._loader.close()  # Its processes have the dataset as it was.
 
 

@@ -22,6 +22,7 @@ from shoal.training.adapters.lightning.state import FitProgress
 from shoal.training.adapters.virtual_devices import PerDevice, data_of
 from shoal.training.core.driver import Driver
 from shoal.training.core.loop_spec import LoopSpec
+from shoal.training.patching import replaced
 
 
 def adapt(trainer: Any) -> None:
@@ -63,7 +64,12 @@ class _Fit(FitLoop):
         reporting.on_taking_over = functools.partial(self._begin_as_the_leader, progress)
         with adapter.training(spec, progress) as driver:
             if driver:
-                self._train(driver, spec, batches, progress)
+                validation = self.epoch_loop.val_loop
+                watched = progress.data.watched(
+                    driver.feed, "on_validation_epoch_end", validation.on_run_end
+                )
+                with replaced(validation, on_run_end=watched):
+                    self._train(driver, spec, batches, progress)
         reporting.on_taking_over = lambda: None
         _ = self.done  # It says why the training has ended.
         self.on_run_end()

@@ -126,7 +126,15 @@ class TrainingLoop:
             self._start_from_a_checkpoint(driver)
         evaluate = functools.partial(self._evaluate, trainer._evaluate)
         save = functools.partial(self._save, trainer._save_checkpoint)
-        with replaced(trainer, _evaluate=evaluate, _save_checkpoint=save):
+        handler, data = trainer.callback_handler, self._progress.data
+        watched = {
+            event: data.watched(driver.feed, event, getattr(handler, event))
+            for event in ("on_epoch_begin", "on_epoch_end", "on_evaluate")
+        }
+        with (
+            replaced(trainer, _evaluate=evaluate, _save_checkpoint=save),
+            replaced(handler, **watched),
+        ):
             while driver.begin_step():
                 adapter.notice_the_leader()
                 self._adapted.devices.check_size(self._spec.micro_batches)
@@ -142,7 +150,7 @@ class TrainingLoop:
         if trainer.args.eval_on_start and state.global_step == trainer._initial_global_step:
             trainer._evaluate(None, self._ignore_keys, skip_scheduler=True)
         if offset == 0:
-            self._emit_at_an_epoch("on_epoch_begin", driver)
+            self._emit("on_epoch_begin")
         self._emit("on_step_begin")
         batches = -(-driver.feed.micro_batches // self._adapted.devices.count)
         compute_gradients(self._adapted, driver, self._model)
@@ -156,12 +164,10 @@ class TrainingLoop:
         state.global_step += 1
         state.epoch = epoch + (offset * self._accumulation + batches) / self._batches
         follow_up = functools.partial(self._follow_up, norm, rate, epoch)
-        self._emit("on_step_end")
-        follow_up()
+        follow_up("on_step_end")
         step.ends_epoch = step.ends_epoch or trainer.control.should_epoch_stop
         if step.ends_epoch or trainer.control.should_training_stop:
-            self._emit_at_an_epoch("on_epoch_end", driver)
-            follow_up()
+            follow_up("on_epoch_end")
 
     def _update(self) -> tuple[Any, float]:
         """Returns the gradient's norm and the learning rate."""
@@ -185,9 +191,10 @@ class TrainingLoop:
             parameters, max_norm, self._adapter.calls.sharding.join_rows
         )
 
-    def _follow_up(self, norm: Any, rate: float, epoch: int) -> None:
+    def _follow_up(self, norm: Any, rate: float, epoch: int, event: str) -> None:
         """Logs, evaluates and saves, as the leader's callbacks ask."""
         trainer = self._trainer
+        self._emit(event)
         self._agree()
         control = trainer.control
         has_work = control.should_log or control.should_evaluate or control.should_save
@@ -227,10 +234,6 @@ class TrainingLoop:
         trainer = self._trainer
         handle = getattr(trainer.callback_handler, event)
         trainer.control = handle(trainer.args, trainer.state, trainer.control)
-
-    def _emit_at_an_epoch(self, event: str, driver: Driver) -> None:
-        with self._progress.data.watching(driver.feed, event):
-            self._emit(event)
 
     def _begin_as_the_leader(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
