@@ -56,6 +56,10 @@ def test_an_unclear_request_is_refused(option, others, complaint):
         resolve(option, **others)
 
 
+def test_a_dry_run_names_the_submit_host():
+    assert "through `ssh login1`" in submitting.describe(resolve(submit_host="login1"))
+
+
 def test_the_gpus_that_each_node_was_given():
     details = """
    JOB_GRES=gpu:v100:6

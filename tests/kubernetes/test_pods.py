@@ -7,7 +7,9 @@ import pytest
 import yaml
 
 from shoal.api.submitting import resolve
+from shoal.client import submission
 from shoal.client.folder_job import FolderJob
+from shoal.client.request.options import Options
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import JobStatus
 from shoal.common.job.store import JobFolder
@@ -184,3 +186,11 @@ def test_a_term_that_cannot_be_read_is_not_published_as_an_empty_roster(tmp_path
     (tmp_path / "terms/2").touch()
     sync.publish()
     assert [len(call.args[1]["status"]["roster"]) for call in api.patch.call_args_list[1:]] == [1]
+
+
+def test_kueue_is_not_taken_for_a_gang_scheduler(tmp_path):
+    refused = shoal("operator", "manifests", "--image=a", "--gang-scheduling=kueue")
+    assert (refused.returncode, "leave --gang-scheduling out" in refused.stderr) == (2, True)
+    labels = ("kueue.x-k8s.io/queue-name=q",)
+    spec, _ = resolve(Options(command=("true",), on="kubernetes", image="a", label=labels))
+    assert "one by one" in submission.notes(spec)[0]

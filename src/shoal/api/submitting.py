@@ -15,9 +15,11 @@ def resolve(options: Options, *, in_foreground: bool = False) -> tuple[JobSpec, 
     if spec.backend == "kubernetes":
         return pod_options.on_a_cluster(spec, options, read_settings())
     is_used = {"--priority": str(spec.priority) == options.priority, "--data-dir": spec.container}
-    if ignored := [flag for flag in pod_options.flags_given(options) if not is_used.get(flag)]:
-        return spec, [f"{', '.join(ignored)}: ignored on {spec.backend}"]
-    return spec, []
+    ignored = [flag for flag in pod_options.flags_given(options) if not is_used.get(flag)]
+    notes = [f"{', '.join(ignored)}: ignored on {spec.backend}"] if ignored else []
+    if "--priority" in ignored and spec.backend in ("local", "ssh"):
+        notes.append(f"the pool's priorities are whole numbers, and {options.priority!r} is none")
+    return spec, notes
 
 
 def submit(spec: JobSpec, payload: bytes = b"", *, may_update: bool = False) -> Handle:

@@ -16,6 +16,10 @@ from shoal.errors import ShoalError, UsageError
 def _check_scheduler(_context: object, _option: object, name: str | None) -> str | None:
     if name is not None and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name):
         raise UsageError(f"--gang-scheduling {name!r} is not a scheduler's name, such as volcano")
+    if name == "kueue":
+        raise UsageError(
+            "Kueue is no scheduler, and needs no PodGroup; leave --gang-scheduling out"
+        )
     return name
 
 

@@ -92,7 +92,10 @@ def describe(spec: JobSpec) -> str:
         return to_yaml(spec)
     jobs = login_node.first_jobs(JobFolder.named(spec.name), JobRecord(FORMAT, spec, "", {}))
     titles = ("# The minimum of workers:", "# Each further worker:")
-    return "\n".join(f"{title}\n{job.script}" for title, job in zip(titles, jobs, strict=False))
+    parts = [f"{title}\n{job.script}" for title, job in zip(titles, jobs, strict=False)]
+    if host := spec.slurm.submit_host:
+        parts.append(f"# Compute nodes pass such scripts to sbatch through `ssh {host}`.\n")
+    return "\n".join(parts)
 
 
 def notes(spec: JobSpec) -> list[str]:

@@ -25,7 +25,8 @@ class PodBackend(Backend):
 
     @classmethod
     def notes(cls, spec: JobSpec) -> list[str]:
-        return []
+        is_queued = spec.pods and "kueue.x-k8s.io/queue-name" in spec.pods.labels
+        return ["Kueue admits this job's pods one by one, and not as a gang"] if is_queued else []
 
     @property
     def is_busy(self) -> bool:

@@ -93,7 +93,11 @@ class Document:
             return self._read_scalar(node, schema, place)
         if isinstance(node, yaml.ScalarNode) and schema.get("x-may-be-single"):
             return [self._read_scalar(node, schema["items"], place)]
-        wanted = {"object": "fields below it", "array": "a list"}.get(kind or "", "a single value")
+        forms = {
+            "object": "fields below it, each as `name: value`",
+            "array": "a list, as in [a, b]",
+        }
+        wanted = forms.get(kind or "", "a single value")
         raise self.error(place, f"{name} must have {wanted}")
 
     def _read_mapping(self, node: yaml.MappingNode, schema: Schema, place: Place) -> dict[str, Any]:
@@ -131,6 +135,9 @@ class Document:
     def _complain_of(self, key: str, schema: Schema, place: Place) -> None:
         known = {name.lower(): name for name in schema["properties"]}
         alike = difflib.get_close_matches(key.lower(), known, 1, 0.75)
+        is_misnamed = not (alike or schema.get("x-kubernetes-preserve-unknown-fields"))
+        if is_misnamed and len(longer := [n for n in known if n.endswith(key.lower())]) == 1:
+            alike = longer
         text = f"{_name(place[:-1])} has no field {key!r}"
         if key in schema.get("x-misplaced", ()):  # The cluster would drop it, and run without.
             raise self.error(place, f"{text}; it belongs at another level, so mend its indentation")

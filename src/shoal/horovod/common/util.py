@@ -30,7 +30,9 @@ def check_extension(ext_name: str, ext_env_var: str, pkg_path: str, *args: str) 
     """Nothing has to be built, so a front end such as "horovod.torch" needs only its framework."""
     if not extension_available(ext_name.removeprefix("horovod.").partition(".")[0]):
         raise ImportError(
-            f"{ext_name} is not available: it needs torch or tensorflow", name=ext_name
+            f"{ext_name} is not available: Shoal serves horovod.torch and horovod.tensorflow, "
+            "each if its framework is installed",
+            name=ext_name,
         )
 
 

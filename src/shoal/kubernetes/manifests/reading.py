@@ -146,10 +146,11 @@ def _check_elastic_job(document: Document, spec: Object) -> None:
         containers.check_image(document, spec["image"], ("spec", "image"))
     for name in {"template", "launcherTemplate"} & spec.keys():
         containers.check_template(document, spec[name], ("spec", name), needs_image=False)
-    makers = {"bundle": "--sync", "bundleSecrets": "--sync", "uploadsPayload": "shoal.submit"}
-    for name, maker in makers.items():
+    to_sync = "stands for local files; in its place, name them as in `sync: [train.py]`"
+    cures = {"bundle": to_sync, "bundleSecrets": to_sync}
+    for name, cure in (cures | {"uploadsPayload": "is set by shoal.submit; leave it out"}).items():
         if name in spec:
-            raise document.error(("spec", name), f"{name} is made by {maker}; leave it out")
+            raise document.error(("spec", name), f"{name} {cure}")
 
 
 def _resize(document: Document, spec: Object) -> Resize:
