@@ -74,20 +74,24 @@ def _leaders_seconds() -> float:
     from shoal.training.core.tally import Tally
 
     plan, topic, wait = make_plan(_MEMBERS, (1.0,) * _MEMBERS), Passing(0, 0), wait_at_most(10)
-    sums = [None], [b"\1" * _PARAMETERS], [Tally().pack()]
-    report = commit_record.Report(0, *sums, None, 1.0, PassConditions({}, {}, ""), None, [], None)
+    conditions = PassConditions({}, {}, "")
+
+    def report_of(rank: int) -> commit_record.Report:
+        sums = [None], [b"\1" * _PARAMETERS], {(rank, rank + 1): Tally().pack()}
+        return commit_record.Report(0, *sums, None, 1.0, conditions, None, {}, None)
+
     schedule = commit_record.Schedule(None, False, False, 0.0)
     with ExitStack() as sockets:
         links = []
-        for _ in range(_MEMBERS - 1):
+        for rank in range(1, _MEMBERS):
             ours, theirs = (Connection(sockets.enter_context(s), wait) for s in socket.socketpair())
-            theirs.send(_Report(topic, _raw(report)))
+            theirs.send(_Report(topic, _raw(report_of(rank))))
             theirs.write(b"\0")
             links.append(ours)
         group, began_at = Group(0, _MEMBERS, links, wait), time.thread_time()
         group.agree(
             topic,
-            report,
+            report_of(0),
             lambda reports: commit_record.decide(plan, reports, schedule, ends_epoch=False),
             (commit_record.Report, commit_record.Verdict),
         )
