@@ -14,6 +14,8 @@ from shoal.distributed.reduce_scatter import Chunk, ReduceScatter, make_chunks
 from shoal.distributed.routes import Routes
 from shoal.distributed.transport import Receive, Send, Transport
 
+_CHUNKS_PER_BUCKET = 3
+
 
 class EarlyExchange:
     """It goes through the send sets and then the buckets, in an order that all replicas share.
@@ -72,13 +74,11 @@ class EarlyExchange:
             stream.synchronize()
 
     def _chunk_bytes_in(self, bucket: Bucket) -> int:
-        """With several peers, a second chunk keeps the link busy while the first awaits one."""
-        half = aligned(-(-bucket.size // (2 * self._size)) or 1)
-        return (
-            min(self._chunk_bytes, half)
-            if self._size > 2 and self._far.has_channels
-            else self._chunk_bytes
-        )
+        """With several peers, further chunks keep the link busy while one awaits the slowest."""
+        if self._size <= 2 or not self._far.has_channels:
+            return self._chunk_bytes
+        part = aligned(-(-bucket.size // (_CHUNKS_PER_BUCKET * self._size)) or 1)
+        return min(self._chunk_bytes, part)
 
     def _greet(self, purpose: int) -> None:
         """Replicas whose scripts have gone apart must not send each other pieces of unlike sizes,
