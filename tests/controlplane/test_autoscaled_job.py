@@ -16,6 +16,7 @@ def test_it_gives_back_a_group_that_cannot_help_and_one_process_verifies_the_res
     trial = lab.start(command, [expect_size(1, 1)], workers=2, procs=2, shards=2, autoscale=True)
     assert (trial.result(), trial.sizes()) == (calm(command)["hash"], [2, 1])
     assert "autoscale: going to 1 worker: no size up to 1000 shortens a step" in trial.events()
+    assert trial.status().autoscale == "on"
     verified = shoal("verify", trial.name)
     assert (verified.returncode, "From step 6 to step 8" in verified.stdout) == (0, True), verified
 

@@ -1,12 +1,14 @@
 """Replicas that check each other."""
 
 import itertools
+import re
 from collections import Counter
 
 import pytest
 import torch
 
 import shoal
+from shoal.cli import tables
 from shoal.common.job.status import State
 from shoal.distributed.shares import split
 from shoal.errors import UsageError
@@ -28,6 +30,8 @@ def test_a_leader_that_flips_a_bit_is_evicted_and_the_weights_are_the_calm_ones(
     assert (trial.sizes(), last_step_of(trial, 0), len(trial.pids(0))) == ([3, 2], 1, 1)
     assert f"{trial.name}-worker-0 (c" in trial.events()
     assert "worker-0 was refused: it is evicted" in trial.events()
+    shown = tables.job_details(trial.status(), wide=False)
+    assert re.search(r"EVICTED: worker-0: .* computes wrongly\n", shown)
 
 
 @pytest.mark.long

@@ -83,8 +83,11 @@ def scale(scope: Scope, name: str, workers: int, timeout: float) -> None:
 def _resize(scope: Scope, name: str, count: int, timeout: float, *, relative: bool) -> None:
     job = directory.find(name, scope)
     is_in_effect = job.scale(count, relative=relative, timeout=timeout)
-    workers = plural(job.stored_status().workers, "worker")
+    status = job.stored_status()
+    workers = plural(status.workers, "worker")
     print(f"Job {name} now has {workers}." if is_in_effect else f"Job {name} is being resized.")
+    if status.autoscale:
+        print("Autoscaling is off until the job is resumed.")
 
 
 @click.command

@@ -35,8 +35,8 @@ def job_list(statuses: list[JobStatus], *, wide: bool) -> str:
     if any(status.namespace for status in statuses):
         namespaces = ["NAMESPACE", *(status.namespace or "-" for status in statuses)]
         rows = [[*row, namespace] for row, namespace in zip(rows, namespaces, strict=True)]
-    if any(status.checkpoint_trouble for status in statuses):
-        notes = ["NOTE", *(status.checkpoint_trouble for status in statuses)]
+    if any(map(_note, statuses)):
+        notes = ["NOTE", *map(_note, statuses)]
         rows = [[*row, note] for row, note in zip(rows, notes, strict=True)]
     return table(rows)
 
@@ -52,6 +52,8 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
         "GLOBAL BATCH": status.global_batch,
         "LOSS": "" if status.loss is None else f"{status.loss:.4g}",
         "WARNING": _non_finite(status),
+        "EVICTED": "; ".join(status.evictions),
+        "AUTOSCALE": status.autoscale if status.status.is_active else "",
         "REPLICAS": status.replicas if status.status.is_active else "",
         "SAMPLES/S": format_rate(status.samples_per_second) if status.status.is_active else "",
         "GOODPUT": "" if status.goodput is None else f"{status.goodput:.0%}",
@@ -75,6 +77,10 @@ def job_details(status: JobStatus, *, wide: bool) -> str:
     sections = ["\n".join(f"{label}: {value}" for label, value in facts.items() if value)]
     sections += [table(rows) for rows in (instances, times, events) if len(rows) > 1]
     return "\n\n".join(filter(None, [*sections, status.traceback.rstrip()]))
+
+
+def _note(status: JobStatus) -> str:
+    return status.checkpoint_trouble or ("it has evicted a worker" if status.evictions else "")
 
 
 def _non_finite(status: JobStatus) -> str:

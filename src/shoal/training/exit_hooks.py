@@ -205,9 +205,9 @@ def describe_failure(error: BaseException, frames: TracebackType | None) -> Fail
             "shoal.join(deterministic=False)"
         )
     if isinstance(error, ShoalError):
-        own = next((f for f in stack[::-1] if _is_users(f.filename)), None)
-        place = f" ({Path(own.filename).name}, line {own.lineno})" if own else ""
         is_local, is_an_effect = isinstance(error, UnfitError), isinstance(error, ShardLostError)
+        own = next((f for f in stack[::-1] if _is_users(f.filename)), None)
+        place = f" ({Path(own.filename).name}, line {own.lineno})" if own and not is_local else ""
         return Failure(f"{error}{place}", origin, "", True, is_local, is_an_effect)
     text = "".join(traceback.format_exception(type(error), error, frames))
     message = f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -77,6 +77,10 @@ class JobStatus(Struct, kw_only=True):
     """The first whose loss was NaN or infinite."""
     global_batch: str = ""
     """Of a Trainer or Lightning script, as a product."""
+    autoscale: str = ""
+    """What the autoscaler is doing, if the job has one."""
+    evictions: list[str] = []
+    """The workers that trained and were then found unfit, each with the cause."""
     workers: int = 0
     world_size: int = 0
     shards: int = 1

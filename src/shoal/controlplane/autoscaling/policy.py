@@ -198,7 +198,7 @@ class Autoscaler:
 
 def _limit(sizes: Sizes, size: int) -> str:
     if size >= sizes.most:
-        return "it may have no more"
+        return "that is all that its bounds and the room allow"
     last = next((other - 1 for other in sizes.useful if other > size), sizes.most)
     return f"no size up to {last} shortens a step of {plural(sizes.micro_batches, 'micro-batch')}"
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from shoal.backends.base import Backend
 from shoal.common.control.messages import Mode
 from shoal.common.job.term import SizeSearch
+from shoal.common.units import plural
 from shoal.controlplane.autoscaling.policy import Autoscaler, View
 from shoal.controlplane.autoscaling.sizes import Sizes
 from shoal.controlplane.coordinator.lease_holder import LeaseHolder
@@ -29,6 +30,12 @@ class Autoscaling:
     @property
     def is_on(self) -> bool:
         return self._core.spec.autoscale and not self._lease_holder.term.is_sized_by_hand
+
+    def describe(self) -> str:
+        search = self._lease_holder.term.search
+        if not self.is_on:
+            return "off until the job is resumed" if self._core.spec.autoscale else ""
+        return f"trying {plural(search.trial, 'worker')}" if search and search.trial else "on"
 
     def switch_off(self) -> None:
         if self.is_on:

@@ -19,6 +19,7 @@ class Reporter:
         self._goodput = Goodput(status.goodput, status.active_seconds, status.step)
         self._step_times = StepTimes()
         core.event_log.non_finite_step = status.non_finite_step
+        core.event_log.evictions = status.evictions
 
     def describe(self, now: float, *, is_resizing: bool) -> None:
         core, status = self._core, self._status
@@ -61,6 +62,7 @@ class Reporter:
         if progress.samples or progress.total_steps:
             status.total_steps = progress.total_steps
         status.non_finite_step = self._core.event_log.non_finite_step
+        status.evictions = self._core.event_log.evictions
         goodput.pass_time(now)
         if trained := [replica for replica in self._core.workers.replicas if replica.has_trained]:
             furthest = max(trained, key=lambda replica: replica.progress.step)

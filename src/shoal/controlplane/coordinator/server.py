@@ -265,6 +265,7 @@ class Coordinator:
     def _describe(self) -> None:
         if not self._core.exit_policy.outcome:
             self._reporter.describe(self._clock(), is_resizing=bool(self._resizes))
+            self._status_writer.status.autoscale = self._sizing.autoscaling.describe()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(Stream(reader, writer)) as stream, contextlib.suppress(OSError):

@@ -16,7 +16,7 @@ class Sizing:
     def __init__(self, core: Membership, backend: Backend, lease_holder: LeaseHolder) -> None:
         self._core, self._spec = core, core.spec
         self._backend, self._lease_holder = backend, lease_holder
-        self._autoscaling = Autoscaling(core, backend, lease_holder)
+        self.autoscaling = Autoscaling(core, backend, lease_holder)
         self._kept = lease_holder.term.kept
 
     def begin(self) -> None:
@@ -47,7 +47,7 @@ class Sizing:
         self._spec.check_size(size)
         self._backend.check_capacity(size)
         resize = Resize(core, size)
-        self._autoscaling.switch_off()
+        self.autoscaling.switch_off()
         self._lease_holder.adopt(core.recorded_in(replace(self._lease_holder.term, wanted=size)))
         return resize
 
@@ -77,7 +77,7 @@ class Sizing:
         self._backend.on_demand(Demand(term.wanted, kept or size, micro_batches, is_fixed))
 
     def _autoscale(self, now: float) -> None:
-        if self._autoscaling.advance(now):
+        if self.autoscaling.advance(now):
             if (wanted := self._lease_holder.term.wanted) < len(self._core.workers.lasting):
                 self._core.scale(wanted)
             self._state_the_demand()

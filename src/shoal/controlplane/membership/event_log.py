@@ -10,11 +10,14 @@ from shoal.controlplane.membership.generations import Generation
 from shoal.controlplane.membership.roster import LOST, Replica, Worker, name_some
 from shoal.controlplane.membership.throughput import Throughput, useless_size_warning
 
+_MOST_EVICTIONS = 20
+
 
 class EventLog:
     def __init__(self) -> None:
         self.throughput = Throughput()
         self.non_finite_step: int | None = None
+        self.evictions: list[str] = []
         self._entries: list[Announce] = []
         self._group: Generation | None = None
         self._held: Generation | None = None
@@ -45,6 +48,11 @@ class EventLog:
         members = self._group.members if self._group else ()
         others_train_on = len(members) > 1 and any(member.holds_state for member in members)
         self.say(message, change="" if others_train_on else "failure")
+
+    def on_eviction(self, worker: Worker, cause: str) -> None:
+        """The others may have regrouped before this was known."""
+        self.say(f"{worker.name} was refused: {cause}")
+        self.evictions = [*self.evictions[1 - _MOST_EVICTIONS :], f"{worker.name}: {cause}"]
 
     def on_departure(self, worker: Worker) -> None:
         """A member's is told with the group that follows, since only then is the pause known."""

@@ -72,8 +72,8 @@ class ExitPolicy:
                 self.fail(failure.message, failure.traceback)
             else:
                 worker.refuse_for_good(failure.message)
-                if replica.has_trained:  # The others may have regrouped before this was known.
-                    self._event_log.say(f"{worker.name} was refused: {failure.message}")
+                if replica.has_trained:
+                    self._event_log.on_eviction(worker, failure.message)
         elif status.obsolete or (status.phase is Phase.GONE and not failure):
             pass  # A planned exit. Another process is started if one is wanted.
         elif fault := _misjudged_loop(status.loop_at_exit, end.code):

@@ -72,10 +72,11 @@ export class JobPage {
   }
 }
 
-function noticesOf({ status, message, traceback, non_finite_step: step, checkpoint_trouble: trouble }) {
+function noticesOf({ status, message, traceback, non_finite_step: step, checkpoint_trouble: trouble, evictions }) {
   const notice = (isBad, ...content) => h("div", { class: isBad ? "notice bad" : "notice" }, content);
   return [
     step !== null && notice(true, h("p", {}, `The loss was first NaN or infinite at step ${whole(step)}.`)),
+    evictions.length > 0 && notice(true, ...evictions.map((eviction) => h("p", {}, eviction))),
     (message || traceback) && notice(status === "FAILED" || trouble, h("p", {}, message), traceback && h("pre", {}, traceback)),
   ];
 }
@@ -85,6 +86,7 @@ const factsOf = (status) => [
   ["Loss", loss(status)],
   ["Samples/s", number(status.samples_per_second)],
   ["Replicas", isActive(status) ? whole(status.world_size) : "–", isActive(status) && status.shards > 1 && h("small", {}, ` × ${status.shards} shards`)],
+  ...(status.autoscale && isActive(status) ? [["Autoscale", h("small", {}, status.autoscale)]] : []),
   ["Goodput", status.goodput === null ? "–" : percent(status.goodput)],
   ["Active for", status.active_seconds ? duration(status.active_seconds) : "–"],
 ];

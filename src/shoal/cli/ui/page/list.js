@@ -29,7 +29,7 @@ export function showList(main, signal) {
     const minutes = Math.floor((Date.now() / 1000 - status.created_at) / 60);
     const box = h("input", { type: "checkbox", value: job.key, "aria-label": `Compare ${job.key}`, onchange: choose });
     box.checked = chosen.has(job.key);
-    const warning = status.checkpoint_trouble || (status.non_finite_step !== null && `NaN at step ${whole(status.non_finite_step)}`);
+    const warning = status.checkpoint_trouble || (status.evictions.length > 0 && "evicted a worker") || (status.non_finite_step !== null && `NaN at step ${whole(status.non_finite_step)}`);
     return [
       box,
       h("a", { href: job.link() }, job.name),

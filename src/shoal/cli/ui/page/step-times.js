@@ -3,7 +3,7 @@
 import { empty, h, table } from "./dom.js";
 import { duration, number, percent } from "./format.js";
 
-const PHASES = { load: "Loading", compute: "Compute", wait: "Waiting", exchange: "Exchange", update: "Optimizer", other: "Between steps" };
+const PHASES = { load: "Loading", compute: "Compute", wait: "Waiting", exchange: "Exchange", update: "Update", other: "Between steps" };
 const SLOW = 1.5, NOTABLE_SHARE = 0.1, LARGE_SHARE = 0.3;
 const ADVICE = { load: "More loader processes, with num_workers, may help.", exchange: "A larger global batch would exchange less often." };
 
