@@ -161,13 +161,15 @@ def test_bad_arguments_to_steps(run, model, dataset, options, cause):
         ({"callback": print}, "cannot keep thing.callback"),
         (nn.DataParallel(nn.Linear(1, 1)), "use the plain model"),
         (nn.LazyLinear(1), "lazy parameters"),
+        (nn.Linear(1, 1, device="meta"), "give the model to run.shard"),
         (torch.optim.SGD(nn.Linear(1, 1).parameters()), "that is not tracked"),
     ],
 )
 def test_what_cannot_be_tracked(run, thing, cause):
     with pytest.raises(shoal.ShoalError, match=cause):
         run.track(thing=thing)
-        list(run.steps(range(9), epochs=1, **SIZES))
+        for step in run.steps(range(9), epochs=1, **SIZES):
+            list(step)
 
 
 def test_a_ddp_wrapper_is_refused_even_if_the_bare_model_is_tracked(run, model, data, monkeypatch):

@@ -196,6 +196,11 @@ def test_a_mistake_in_sharding_is_named(execute, shard, message):
         execute(SCRIPT.format(**SOUND | {"shard": shard}))
 
 
+def test_stock_clipping_is_refused_with_one_shard_too(execute):
+    with pytest.raises(UsageError, match=r"use run\.clip_grad_norm_"):
+        execute(SCRIPT.format(**SOUND | {"after": STOCK_CLIPPING}))
+
+
 @pytest.mark.long
 def test_the_example_prints_one_hash(lab):
     text = ROOT / "README.md"

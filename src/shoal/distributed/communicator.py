@@ -70,9 +70,10 @@ class Communicator:
             self._far = self._shared.signals = ProcessGroupTransport(group, peers, device, host)
             self._near = self._far if is_nested else self._shared
         logger.debug(
-            "reaching ranks %s over shared memory, and %s over torch.distributed",
+            "reaching ranks %s over shared memory, and %s over torch.distributed, %s overlap",
             sorted(self._shared.peers),
             sorted(set(range(group.size)) - self._shared.peers - {group.rank}),
+            "with" if self.overlaps else "without",
         )
 
     @functools.cached_property

@@ -25,6 +25,11 @@ class Workspace:
         key = tuple(map(id, parameters))
         if key not in self._layouts:
             device, *others = {parameter.device for parameter in parameters} or {self._pool.device}
+            if any(parameter.is_meta for parameter in parameters):
+                raise UsageError(
+                    "a trainable parameter is on the meta device, and has no values; give the "
+                    "model to run.shard, or build it on run.device"
+                )
             if others:
                 names = " and ".join(sorted(map(str, (device, *others))))
                 raise UsageError(

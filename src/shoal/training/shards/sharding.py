@@ -108,12 +108,13 @@ class Sharding:
         self._without_values = []
         if self.shards.size > 1:
             refusals.check_sharded(state.modules, self.shards.size)
-        if self.shards.size == 1 or not is_deterministic:
+        if not is_deterministic:
             yield
             return
         for name, optimizer in state.optimizers.items():
-            if not getattr(optimizer, "fuses_whole_rows_only", False):
+            if self.shards.size > 1 and not getattr(optimizer, "fuses_whole_rows_only", False):
                 refusals.check_elementwise(name, optimizer)
+        # With one shard too, since the cure changes the bits of a run that has begun.
         with refusals.refusing_stock_clipping():
             yield
 

@@ -23,6 +23,7 @@ class TrainerProgress(CarriedState):
     def __init__(self, adapted: AdaptedTrainer, data: Data) -> None:
         self._trainer, self._reporting = adapted.trainer, adapted.reporting
         self.callbacks = [c for c in self._trainer.callback_handler.callbacks if not reports(c)]
+        self._config: Any = getattr(self._trainer.model, "config", None)
         tracked = adapted.adapter.calls.manager.job.state
         super().__init__(tracked, {"trainer": self._trainer}, self.callbacks, adapted.own, data)
 
@@ -32,12 +33,16 @@ class TrainerProgress(CarriedState):
             "state": json.dumps(state, default=str),
             "trainer": {name: getattr(self._trainer, name) for name in _OF_THE_TRAINER},
             "runs": self._reporting.runs,
+            "problem_type": getattr(self._config, "problem_type", None),
         }
 
     def load_progress(self, progress: dict[str, Any]) -> None:
         vars(self._trainer.state).update(json.loads(progress["state"]))
         vars(self._trainer).update(progress["trainer"])
         self._reporting.runs = progress["runs"]
+        # A classifier infers it in its first forward pass, and it is saved with the model.
+        if progress["problem_type"]:
+            self._config.problem_type = progress["problem_type"]
 
     def fingerprint(self) -> object:
         return super().fingerprint(), len(self._trainer.state.log_history)
