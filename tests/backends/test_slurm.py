@@ -14,7 +14,8 @@ WORKER = WorkerRecord(0, 1, Process(1, 1.0, "m"), allocation="7")
 
 def job(state, left="20:00:00", preempted="N/A"):
     (parsed,) = commands.parse_jobs(
-        f"1|a|b|RUNNING|1:00|1:00|N/A|None|\n7 |n |{state} |{left}|1-00:00:00|{preempted}|a, b|\n"
+        "1|a|b|RUNNING|1:00|1:00|N/A|0|None|\n"
+        f"7 |n |{state} |{left}|1-00:00:00|{preempted}|1|a, b|\n"
     )
     return parsed
 
@@ -53,6 +54,7 @@ def test_a_signalled_worker_is_replaced_unless_it_was_cancelled():
     jobs = [job("COMPLETING"), job("CANCELLED"), job("COMPLETING", preempted="2030-01-01T00:00:00")]
     jobs += [job("COMPLETING", "INVALID"), job("RUNNING"), job("PENDING")]
     assert list(map(job_states.was_cancelled, jobs)) == [True, True, False, False, False, False]
+    assert [job_states.was_cancelled(jobs[0], before) for before in (0, 1)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tests.harness import PATIENCE
 
 SPEC = JobSpec(name="job", command=("true",), working_dir="/", max_workers=4)
 RECORD = SimpleNamespace(spec=SPEC, token="token")
-RUNNING = f"7|{job_name(RECORD)}|RUNNING|UNLIMITED|UNLIMITED|N/A|None|\n".encode()
+RUNNING = f"7|{job_name(RECORD)}|RUNNING|UNLIMITED|UNLIMITED|N/A|0|None|\n".encode()
 
 
 @pytest.fixture

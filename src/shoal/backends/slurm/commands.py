@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from shoal.errors import ShoalError, UsageError
 
 TIMEOUT = 120.0
-_FIELDS = ("JobID", "Name", "State", "TimeLeft", "TimeLimit", "PreemptTime", "Reason")
+_FIELDS = ("JobID", "Name", "State", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "Reason")
 _TEMPORARY = re.compile(
     "timed out|unable to contact|connection refused|temporarily|try again|zero bytes|standby mode"
     "|communication.* failure|rate limit|no answer",
@@ -40,6 +40,7 @@ class QueuedJob:
     time_left: float
     time_limit: float
     was_preempted: bool
+    restarts: int
     reason: str
 
     @property
@@ -123,11 +124,12 @@ def parse_jobs(listing: str) -> list[QueuedJob]:
     jobs = []
     for line in listing.splitlines():
         fields = [field.strip() for field in line.split("|")[:-1]]
-        if len(fields) == len(_FIELDS):  # Not so for other jobs, whose names hold anything.
-            id_, name, state, left, limit, preempted_at, reason = fields
+        # Not so for other jobs, whose names hold anything.
+        if len(fields) == len(_FIELDS) and fields[-2].isdecimal():
+            id_, name, state, left, limit, preempted_at, restarts, reason = fields
             was_preempted = any(map(str.isdigit, preempted_at))
             times = parse_time(left), parse_time(limit)
-            jobs.append(QueuedJob(id_, name, state, *times, was_preempted, reason))
+            jobs.append(QueuedJob(id_, name, state, *times, was_preempted, int(restarts), reason))
     return jobs
 
 

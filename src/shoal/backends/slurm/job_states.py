@@ -51,12 +51,15 @@ def judge(
     return news
 
 
-def was_cancelled(job: QueuedJob | None) -> bool:
+def was_cancelled(job: QueuedJob | None, restarts: int | None = None) -> bool:
     """For a job whose worker got a signal. While it is COMPLETING, Slurm does not show why.
 
     A job that comes back by itself after `scancel` would be a menace, so then it counts as
-    cancelled, until it turns out otherwise.
+    cancelled, until it turns out otherwise. Only a requeue shows at once, as a rise from the
+    `restarts` that the job had while it ran.
     """
     if job is None or job.was_preempted or job.time_left <= 0:
+        return False
+    if restarts is not None and job.restarts > restarts:
         return False
     return job.state in ("COMPLETING", "CANCELLED")

@@ -44,6 +44,8 @@ class QueueBackend(Backend):
         self._signalled: list[WorkerRecord] = []
         self._interrupted: Counter[str] = Counter()
         """How many workers seemed cancelled with each job that has yet to show how it ended."""
+        self._restarts: dict[str, int] = {}
+        """Of each job, before it began to end."""
         self._seen: set[str] = set()
         self._behind_since: dict[int, float] = {}
         """By attempt, when its Slurm job was first seen to run without it."""
@@ -154,13 +156,20 @@ class QueueBackend(Backend):
         if unexpected := self._jobs.keys() - self._seen:
             self._assign(self._in_doubt, max(unexpected, key=int))
         self._seen, self._in_doubt = set(self._jobs), []
+        self._restarts = {
+            job.id: self._restarts.get(job.id, job.restarts)
+            if job.state == "COMPLETING"
+            else job.restarts
+            for job in self._jobs.values()
+        }
         for allocation in list(self._interrupted):
             if (job := self._jobs.get(allocation)) is None or job.state != "COMPLETING":
                 count = self._interrupted.pop(allocation)
                 self._news += [Reinstated()] * count if job and job.state != "CANCELLED" else []
         for worker in signalled:
             self._signalled.remove(worker)
-            if job_states.was_cancelled(self._jobs.get(worker.allocation)):
+            job, restarts = self._jobs.get(worker.allocation), self._restarts.get(worker.allocation)
+            if job_states.was_cancelled(job, restarts):
                 self._news.append(Cancelled(worker))
                 self._interrupted[worker.allocation] += not worker.is_expiring
             else:
