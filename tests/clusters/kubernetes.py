@@ -81,8 +81,9 @@ class Cluster:
         self._stop()
 
     def _testbed(self, action, *words):
-        env = os.environ | {"SHOAL_BIN": str(_BIN)}
-        subprocess.run([_SCRIPT, action, self.folder, *words], check=True, env=env)
+        # A lab takes all that runs in its folder, or with its SHOAL_HOME, for its own jobs'.
+        env = os.environ | {"SHOAL_BIN": str(_BIN), "SHOAL_HOME": ""}
+        subprocess.run([_SCRIPT, action, self.folder, *words], check=True, env=env, cwd="/")
 
     def add_node(self, name):
         self._testbed("add", name.removeprefix("node"))
