@@ -97,7 +97,7 @@ def test_a_state_from_several_donors_is_not_overheard(site, bed, calm, overheard
 @pytest.mark.long
 def test_sharded_replicas_grow_and_lose_their_leader(site, bed, calm, overheard):
     bed.use_only_ipv6()
-    site.plan(gate("grow", step=2), expect_size(3, 2), kill(5, 0, "computing", "agent"))
+    site.plan(gate("grow", step=2), expect_size(3, 2), kill(5, 0, whom="agent"))
     command, shards = python("sharded.py", 8), ("--procs=2", "--shards=2")
     trial = site.submit("--hosts=node1:2,node2:2", "--workers=1", *shards, "--", *command)
     trial.wait_for_act("gate")

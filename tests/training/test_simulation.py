@@ -30,6 +30,11 @@ def test_so_does_every_schedule_of_replicas_that_are_several_processes(simulate)
     assert set(faults) == set(FAULTS)
 
 
+@pytest.mark.parametrize(("seed", "shards"), [(1735, 2), (2023, 3)])
+def test_a_replica_whose_writers_lose_each_other_is_replaced(simulate, seed, shards):
+    assert "cut" in [fault for _, _, fault in simulate(seed, shards)[0]]
+
+
 def test_a_schedule_can_be_replayed(simulate):
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
 

@@ -44,6 +44,7 @@ class Saver:
         """Why the latest checkpoint could not be written."""
         self._report = report
         self._copy: Snapshot | None = None
+        self._lost: ShardLostError | None = None
         self._writer: threading.Thread | None = None
         self._saved_at = self._retry_at = time.monotonic()
         self._pauses = retries.pauses(_LONGEST_PAUSE)
@@ -84,6 +85,7 @@ class Saver:
 
     def save_in_background(self, checkpoint: Checkpoint) -> None:
         self.flush()
+        self._check_the_shards()
         self._copy = checkpoint.snapshot.copy(reusing=self._copy)
         frozen = dataclasses.replace(checkpoint, snapshot=self._copy)
         self.saved = checkpoint.position
@@ -93,10 +95,16 @@ class Saver:
         self.flush()
         self.saved = checkpoint.position
         self._write(checkpoint)
+        self._check_the_shards()
 
     def flush(self) -> None:
         if self._writer:
             self._writer.join()
+
+    def _check_the_shards(self) -> None:
+        """Writers that have lost each other can never save again, so their replica must end."""
+        if self._lost:
+            raise self._lost
 
     def _start(self, work: Callable[[], None]) -> None:
         self._writer = threading.Thread(target=work, name="shoal-saver")
@@ -106,8 +114,9 @@ class Saver:
         before = self.trouble
         try:
             self.store.save(checkpoint)
-        except ShardLostError:  # This process is about to end too.
-            self.saved = None
+        except ShardLostError as error:
+            self.saved, self._lost = None, error
+            self.store.shards.close()  # So that no other writer waits for this one.
         except Exception as error:  # Each file system has errors of its own.
             self.saved, self._retry_at = None, time.monotonic() + next(self._pauses)
             cause = str(error).partition("\n")[0][:300] or type(error).__name__
