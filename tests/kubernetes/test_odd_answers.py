@@ -1,6 +1,7 @@
-"""The official client, against answers that an API server gives when it opens no tunnel."""
+"""The official client, against answers that the test cluster cannot be made to give."""
 
 import json
+import queue
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -10,6 +11,8 @@ from shoal.errors import ShoalError
 from shoal.kubernetes import names
 from shoal.kubernetes.api import Api
 from shoal.kubernetes.client.elastic_job import ElasticJob
+from shoal.kubernetes.informer import Informer
+from tests.harness import PATIENCE
 
 JOB = {
     "apiVersion": "shoal.dev/v1",
@@ -30,7 +33,13 @@ class Answers(BaseHTTPRequestHandler):
         if "/portforward" in self.path:
             code = self.server.refusal
             body = {"kind": "Status", "status": "Failure", "message": MESSAGES[code], "code": code}
+        if "/pods?" in self.path or self.path.endswith("/pods"):
+            self.server.lists += "watch" not in self.path
+            pod = {"metadata": {"uid": f"listed {self.server.lists} times"}}
+            body = {"items": [pod], "metadata": {"resourceVersion": "1"}}
         text = json.dumps(body).encode()
+        if "watch=" in self.path:  # As a proxy leaves it.
+            text = b'{"type": "ADDED", "obj\n'
         self.send_response(code)
         self.send_header("Content-Length", str(len(text)))
         self.send_header("Connection", "close")
@@ -41,6 +50,7 @@ class Answers(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Answers) as server:
+        server.lists = 0
         cluster = {"server": f"http://127.0.0.1:{server.server_port}"}
         config = {
             "clusters": [{"name": "a", "cluster": cluster}],
@@ -66,3 +76,19 @@ def test_a_refusal_is_known_by_its_code_and_not_by_a_name(server, code, kind, co
     server.refusal = code
     with pytest.raises(kind, match=complaint):
         ElasticJob(Api(), JOB)._dial()
+
+
+def test_a_watch_whose_line_is_cut_lists_again(server, caplog):
+    seen = queue.SimpleQueue()
+
+    def take(pod):
+        seen.put(uid := pod["metadata"]["uid"])
+        if uid == "listed 2 times":
+            threading.Event().wait()  # Nothing else stops an informer.
+
+    Informer(Api(), names.POD, "team-403", take)
+    uids = [seen.get(timeout=PATIENCE) for _ in range(3)]
+    assert (uids[-1], "cannot watch pods: JSONDecodeError" in caplog.text) == (
+        "listed 2 times",
+        True,
+    )
