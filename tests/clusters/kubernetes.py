@@ -151,6 +151,15 @@ class Namespace:
         items = json.loads(self.kubectl("get", kinds, *more, "-o", "json").stdout)["items"]
         return {item["metadata"]["name"]: item for item in items}
 
+    def delete_pods(self, *names):
+        """Kubectl's own wait can take a successor of the same name for the pod, and never end."""
+        uids = {self.objects("pods")[name]["metadata"]["uid"] for name in names}
+        self.kubectl("delete", "pods", *names, "--wait=false")
+        wait_until(
+            lambda: uids.isdisjoint(p["metadata"]["uid"] for p in self.objects("pods").values()),
+            "the pods to go",
+        )
+
     def submit(self, *arguments, name="job"):
         # A busy test machine must not pass for a frozen worker.
         usual = f"--name={name}", f"--image={SHOAL_IMAGE}", "--liveness-timeout=20s"

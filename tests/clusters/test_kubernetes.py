@@ -120,14 +120,14 @@ def test_mnist_ends_as_a_calm_run_whatever_the_cluster_does(space, lab):
     space.wait_for_workers(2)
     assert re.search(r"job +RUNNING +2 +2 +\d+", space.kubectl("get", "elasticjobs").stdout)
 
-    space.kubectl("delete", "pod", "job-worker-1")
+    space.delete_pods("job-worker-1")
     space.wait_for_workers(2, without=["job-worker-1"])
     assert re.search("worker-1 left", events(space.status()))
 
-    space.kubectl("delete", "pod", "job-launcher")
+    space.delete_pods("job-launcher")
     space.wait_for(lambda status: "a new one took over" in events(status))
     space.wait_for_workers(2)
-    space.kubectl("delete", "pod", "job-launcher", "--force")
+    space.kubectl("delete", "pod", "job-launcher", "--force", "--wait=false")
     space.wait_for(lambda status: events(status).count("a new one took over") == 2)
     (_, extra) = space.wait_for_workers(2)
 
@@ -235,7 +235,7 @@ def test_a_suspended_job_outlives_its_launcher_only_on_a_volume(space):
     assert "storage cannot be changed" in refusal
     assert "has no volume" in events(space.status("lost"))
     space.shoal("wait", "lost", status=75)
-    space.kubectl("delete", "pods", "kept-launcher", "lost-launcher")
+    space.delete_pods("kept-launcher", "lost-launcher")
     assert "were lost" in space.wait_for(lambda s: s["status"] == "FAILED" and s["message"], "lost")
     assert "was lost" in space.shoal("download", "lost", status=1).stderr
     space.shoal("resume", "kept", "--workers=2", "--from", step)
@@ -460,7 +460,7 @@ def test_a_job_stored_in_plain_text_runs_and_takes_an_edit_when_suspended(space)
 
     kept = {"workers": 1, "framework": "", "ranks": 0}
     before = space.objects("elasticjobs")["job"]["status"]
-    space.kubectl("delete", "pod", "job-launcher")
+    space.delete_pods("job-launcher")
     space.wait_for(lambda status: "a new one took over" in events(status))
     after = space.objects("elasticjobs")["job"]
     assert (before["kept"], after["status"]["kept"]) == (kept, kept)
@@ -509,7 +509,7 @@ def test_a_job_sizes_itself_under_two_launchers_and_is_verified_from_outside(spa
     space.submit("--sync=paced.py", "--autoscale", "--max-workers=3", "--", "python", "paced.py")
     space.wait_for(lambda status: "autoscale: trying 2 workers" in events(status))
     space.wait_for(lambda status: "autoscale: trying 3 workers" in events(status))
-    space.kubectl("delete", "pod", "job-launcher")
+    space.delete_pods("job-launcher")
     space.wait_for(lambda status: "a new one took over" in events(status))
     space.wait_for(lambda status: "autoscale: settled on 2 workers" in events(status))
     space.wait_for_workers(2)
