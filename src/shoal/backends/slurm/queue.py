@@ -195,7 +195,7 @@ class QueueBackend(Backend):
 
     def _is_left_behind(self, worker: WorkerRecord) -> bool:
         """Slurm shows nothing of a task that failed while the others of its job run."""
-        running = {other.allocation for other in self.workers() if other.process}
+        running = (other.allocation for other in self._workers.values() if other.process)
         if self._workers[worker.attempt].process or worker.allocation not in running:
             self._behind_since.pop(worker.attempt, None)
             return False

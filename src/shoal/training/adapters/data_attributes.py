@@ -6,7 +6,7 @@ from before them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -56,13 +56,6 @@ class DataAttributes:
                 raise UsageError(f"{hook} changes {path}, and the stream is open; {_CURE}")
             self._in_place[path] = self._in_place.get(path, True) and value is opening.value
             feed.close()  # Its loader processes start again.
-
-    def watched(self, feed: Feed, hook: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with self.watching(feed, hook):
-                return call(*args, **kwargs)
-
-        return watched
 
     def values(self) -> _Values:
         found = _read(self._holders()) if self._in_place else {}

@@ -403,9 +403,8 @@ class ReplicaManager:
         if not self.job.is_savable():
             self.link.note(f"waiting with no coordinator, half way through step {step}")
             return
-        time.sleep(
-            min(self.rank * _SAVE_STAGGER, _LONGEST_STAGGER)
-        )  # One is enough, in a shared folder.
+        # One is enough, in a shared folder.
+        time.sleep(min(self.rank * _SAVE_STAGGER, _LONGEST_STAGGER))
         self.checkpoints.save_unless_another_has()
         if self.checkpoints.saver.saved:
             self.link.note(f"waiting with no coordinator, and with a checkpoint of step {step}")

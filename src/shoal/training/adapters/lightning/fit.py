@@ -65,10 +65,8 @@ class _Fit(FitLoop):
         with adapter.training(spec, progress) as driver:
             if driver:
                 validation = self.epoch_loop.val_loop
-                watched = progress.data.watched(
-                    driver.feed, "on_validation_epoch_end", validation.on_run_end
-                )
-                with replaced(validation, on_run_end=watched):
+                watching = progress.data.watching(driver.feed, "on_validation_epoch_end")
+                with replaced(validation, on_run_end=watching(validation.on_run_end)):
                     self._train(driver, spec, batches, progress)
         reporting.on_taking_over = lambda: None
         _ = self.done  # It says why the training has ended.

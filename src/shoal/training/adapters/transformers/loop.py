@@ -128,7 +128,7 @@ class TrainingLoop:
         save = functools.partial(self._save, trainer._save_checkpoint)
         handler, data = trainer.callback_handler, self._progress.data
         watched = {
-            event: data.watched(driver.feed, event, getattr(handler, event))
+            event: data.watching(driver.feed, event)(getattr(handler, event))
             for event in ("on_epoch_begin", "on_epoch_end", "on_evaluate")
         }
         with (
