@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shoal
+from shoal.common.job.spec import Conventions
 from shoal.distributed import allowance, devices, tree
 from shoal.distributed.allowance import Allowance, most_sums
 from tests.acts import kill
@@ -24,7 +25,8 @@ def test_survivors_stay_within_the_stated_bound_and_keep_the_batch_in_hand(lab):
     env = {"SHOAL_TRANSPORT": "gloo", "SHOAL_OVERLAP": "1", "SHOAL_SUM_MEMORY": "150Ki"}
     acts = [kill(2, 2, "exchange", "both"), kill(4, 1, whom="both")]
     acts.append({"do": "meet", "at": "compute", "step": 4, "rank": 0})
-    trial = lab.start(ACCUMULATING, acts, workers=3, env=env)
+    no_replacements = Conventions(cool_down=(999, 999))
+    trial = lab.start(ACCUMULATING, acts, workers=3, env=env, conventions=no_replacements)
     assert trial.result() == free.result()
     assert trial.events().count("partial sums take at most 144 KiB") == 1
     assert "(2 x the gradient)" in trial.events()
