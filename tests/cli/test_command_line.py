@@ -198,9 +198,14 @@ def test_without_the_token_nothing_is_heard(lab):
     trial.wait(State.SUCCEEDED)
 
 
-def test_the_command_line_does_not_import_torch():
-    code = "import sys, shoal.cli.main, shoal.client.download; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@pytest.mark.parametrize(
+    ("command", "unwanted"), [("", ["torch"]), ("list", ["asyncio", "ssl", "yaml", "fsspec"])]
+)
+def test_a_command_imports_no_more_than_it_needs(command, unwanted):
+    words = sys.executable, "-X", "importtime", "-m", "shoal", *command.split(), "--help"
+    lines = subprocess.run(words, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "click" in imported and not imported.intersection(unwanted)
 
 
 def test_a_warm_start_looks_like_a_cold_one(lab, real_starts):

@@ -11,13 +11,14 @@ import socket
 import struct
 import sys
 
+from shoal.cli.main import COMMAND_MODULES
 from shoal.common import linux
 from shoal.common.job import launch
 from tests import forks
 from tests.template import read_at_start
 
 PRELOAD = (
-    "shoal.cli.main",
+    *COMMAND_MODULES,
     "shoal.compat.etjob.launcher",
     "shoal.controlplane.agent.agent",
     "shoal.controlplane.coordinator.server",

@@ -25,8 +25,8 @@ REFERENCE = Path(__file__).parents[2] / "docs/api.md"
 
 def commands(command=root, path=()):
     yield path, command
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, (*path, name))
+    for name in command.list_commands(None) if isinstance(command, click.Group) else ():
+        yield from commands(command.get_command(None, name), (*path, name))
 
 
 def signature(function):

@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns errors into one line and an exit status."""
 
 import codecs
+import importlib
 import io
 import os
 import signal
@@ -8,48 +9,47 @@ import sys
 
 import click
 
-from shoal.cli import (
-    apply,
-    hardware_spec,
-    inspect,
-    launch,
-    manage,
-    operator,
-    pod,
-    stand_ins,
-    verify,
-)
-from shoal.cli.doctor import command as doctor
 from shoal.cli.options import DEBUG
-from shoal.cli.ui import command as ui
 from shoal.errors import ShoalError, UsageError
 
+COMMAND_MODULES = tuple(
+    f"shoal.cli.{name}"
+    for name in (
+        *("manage", "inspect", "launch", "apply", "stand_ins", "pod", "operator"),
+        *("verify", "hardware_spec", "doctor.command", "ui.command"),
+    )
+)
+"""Those that are quick to import come first."""
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _LazyGroup(click.Group):
+    """Importing every command would take longer than most of them run."""
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        self._import_until(cmd_name)
+        return super().get_command(ctx, cmd_name)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        self._import_until(None)
+        return super().list_commands(ctx)
+
+    def _import_until(self, name: str | None) -> None:
+        for module in COMMAND_MODULES:
+            if name in self.commands:
+                return
+            for command in importlib.import_module(module).COMMANDS:
+                if command.name not in self.commands:
+                    self.add_command(DEBUG(command))
+
+
+@DEBUG
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="shoal", message="shoal %(version)s")
 def shoal() -> None:
     """Elastic PyTorch training: workers join, leave and die, and the weights stay the same.
 
     Example: shoal run --workers 2 -- python train.py
     """
-
-
-for _module in (
-    launch,
-    apply,
-    inspect,
-    manage,
-    verify,
-    ui,
-    stand_ins,
-    doctor,
-    hardware_spec,
-    operator,
-    pod,
-):
-    for _command in _module.COMMANDS:
-        shoal.add_command(DEBUG(_command))
-DEBUG(shoal)
 
 
 def main() -> None:

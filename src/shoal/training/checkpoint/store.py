@@ -59,10 +59,17 @@ class CheckpointStore:
         """`shards` must serve nothing else, since a save may run beside a step."""
         self.shards = shards or ShardGroup()
         self.location = f"{output_dir}/{layout.FOLDER}"
-        self.catalog = Catalog(*output.open_filesystem(output_dir))
+        self._output_dir = output_dir
         self.keep = 3
         self._verified: set[str] = set()
         """The checksums of frozen files that this process has written or read."""
+        if output.is_url(output_dir):  # Any replica may come to lead, so each must have the means.
+            self.catalog  # noqa: B018
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        """Importing fsspec would hold up every newcomer, and most never save."""
+        return Catalog(*output.open_filesystem(self._output_dir))
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Either adds a whole checkpoint, or raises and leaves the earlier ones as they were."""
