@@ -14,7 +14,7 @@ from shoal.common.job.status import State
 from shoal.controlplane.membership.failures import Death
 from shoal.distributed import abortable
 from shoal.horovod.collectives import engine
-from tests.harness import python, shoal, wait_until
+from tests.harness import PROGRAMS, python, shoal, wait_until
 
 ELASTIC = python("horovod_elastic.py")
 START = "import sys, time, torch, horovod.torch as hvd\nhvd.init()\n"
@@ -167,6 +167,11 @@ def test_a_failure_goes_back_to_the_last_commit(lab, calm_elastic, fault):
     assert (steps_of(trial), len(trial.pids(0))) == ([*range(1, 6), *range(5, 13)], 1)
 
 
+def test_a_replacement_hears_that_it_has_another_rank_than_was_forecast(lab, calm_elastic):
+    trial = start(lab, {3: "lose rank 1", 7: 3}, workers=3)
+    assert (trial.result(), len(trial.pids(1))) == (calm_elastic, 2)
+
+
 def test_a_signalled_worker_leaves_at_a_commit(lab, calm_elastic):
     trial = start(lab, {3: "SIGTERM", 8: 1}, workers=2)
     assert (trial.result(), steps_of(trial)) == (calm_elastic, list(range(1, 13)))
@@ -194,6 +199,30 @@ def test_a_suspended_job_goes_on_from_its_last_commit(lab, calm_elastic):
     trial.job.resume(3)
     assert (trial.result(), steps_of(trial)) == (calm_elastic, list(range(1, 13)))
     assert trial.sizes() == [2, 3]
+
+
+def test_a_commit_that_training_has_passed_is_loaded_only_by_choice(lab, calm_elastic):
+    trial = start(lab, {5: "suspend", 9: "SIGKILL"}, max_restarts=0)
+    trial.wait(State.SUSPENDED)
+    for cause in ("SIGKILL", "has trained on since it wrote"):
+        trial.job.resume()
+        assert cause in trial.wait(State.FAILED).message
+    (trial.job.folder.output / "horovod-commit-3.pt.passed").unlink()
+    trial.job.resume()
+    assert trial.result() == calm_elastic
+    assert not list(trial.job.folder.output.glob("horovod-*"))
+
+
+def test_a_commit_is_not_loaded_into_another_function(lab):
+    text = (PROGRAMS / "horovod_elastic.py").read_text()
+    trial = lab.start(lab.script(text), env={"PLAN": '{"5": "suspend"}'}, max_restarts=0)
+    trial.wait(State.SUSPENDED)
+    lab.script(text.replace("train(", "warm_up("))
+    trial.job.resume()
+    assert (
+        "stopped in train, and the script now begins with warm_up"
+        in trial.wait(State.FAILED).message
+    )
 
 
 def test_the_last_commit_is_held_until_it_can_be_written(lab, calm_elastic):

@@ -1,7 +1,7 @@
 """An elastic program whose result does not depend on the ranks, as all compute the same gradient.
 
-ACTS maps a step to what happens after its backward pass, once: a size to scale to, "suspend", or
-a signal that the last rank sends itself.
+ACTS maps a step to what happens after its backward pass, once: a size to scale to, "suspend",
+"lose rank 1", or a signal that the last rank sends itself.
 """
 
 import json
@@ -42,6 +42,9 @@ def disturb(step):
             FolderJob.find(os.environ["SHOAL_JOB"]).request_suspension()
         link = elastic._session._link
         link.wait_for(lambda orders: orders.generation > link.replica_status.generation)
+    elif act == "lose rank 1":
+        if hvd.rank() == 1 and is_first_time(step):
+            os.kill(os.getpid(), signal.SIGKILL)
     elif isinstance(act, str) and hvd.rank() == hvd.size() - 1 and is_first_time(step):
         if act == "hang":
             time.sleep(1000)
@@ -67,14 +70,20 @@ optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), op=hvd
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 sampler = hvd.elastic.ElasticSampler(range(SAMPLES))
-state = hvd.elastic.TorchState(
-    model, optimizer, sampler=sampler, scheduler=scheduler, step=0, seen=()
-)
-state.register_reset_callbacks([lambda: note("reset", size=hvd.size())])
+
+
+class State(hvd.elastic.TorchState):
+    def reset(self):
+        self.place = hvd.rank(), hvd.size()
+
+
+state = State(model, optimizer, sampler=sampler, scheduler=scheduler, step=0, seen=())
+state.reset()
 
 
 @hvd.elastic.run
 def train(state):
+    assert state.place == (hvd.rank(), hvd.size())
     for number, batch in enumerate(
         torch.utils.data.DataLoader(range(SAMPLES), BATCH, sampler=sampler)
     ):

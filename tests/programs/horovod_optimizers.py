@@ -1,12 +1,15 @@
 """DistributedOptimizer and SyncBatchNorm on two ranks, beside one process with the whole batch."""
 
 import copy
+from unittest import mock
 
 import horovod.torch as hvd
 import pytest
 import torch
 from horovod.torch.optimizer import _DistributedOptimizer
 from torch import nn
+
+from shoal.horovod.collectives import algorithms
 
 hvd.init()
 rank = hvd.rank()
@@ -89,6 +92,39 @@ def check_adasum():
     (apart[rank] + alike.sum()).backward()
     optimizer.step()
     assert apart.tolist() == alike.tolist() == [-1, -1]
+    with mock.patch.object(algorithms, "_is_on_gpus", lambda _: True):
+        assert hvd.allreduce(torch.eye(2)[rank], op=hvd.Adasum).tolist() == [0.5, 0.5]
+
+
+class Unusual(torch.optim.SGD):
+    """It reads the gradients before it calls the closure, as SAM does."""
+
+    def zero_grad(self):
+        super().zero_grad()
+
+    def step(self, closure):
+        self.first = self.param_groups[0]["params"][0].grad.item()
+        self.zero_grad()
+        return super().step(closure)
+
+
+def check_unusual_steps():
+    weight = nn.Parameter(torch.zeros(1))
+
+    def backward():
+        (weight * (1 + rank)).sum().backward()
+
+    optimizer = hvd.DistributedOptimizer(Unusual([weight], lr=1))
+    backward()
+    optimizer.step(backward)
+    assert (optimizer.first, weight.item()) == (1.5, -1.5)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+    for owner, name in ((lambda: weight, "grad"), (lambda: weight.grad, "data")):
+        optimizer.zero_grad()
+        backward()
+        setattr(owner(), name, torch.full((1,), 7.0 * rank))
+        optimizer.step()
+    assert weight.item() == -4.5
 
 
 def check_a_rank_outside_the_set():
@@ -135,6 +171,7 @@ check_training(clip=True, sparse_as_dense=True)
 check_training(compression=hvd.Compression.fp16, tolerance=1e-2)
 check_lazy_state_and_mistakes()
 check_adasum()
+check_unusual_steps()
 check_a_rank_outside_the_set()
 check_sparse_as_dense()
 check_batch_norm()

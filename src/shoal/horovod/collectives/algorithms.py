@@ -33,9 +33,9 @@ class Algorithms:
     """A sum over all ranks takes the path of Shoal's own gradients: shared memory, gloo or NCCL.
     Everything else goes from rank to rank over gloo. Ranks are always combined in one order."""
 
-    def __init__(self, group: Group, host: str) -> None:
-        """Collective."""
-        self._group, self._host, self._rank = group, host, group.rank
+    def __init__(self, group: Group, host: str, nodes: Sequence[str]) -> None:
+        """Collective. `nodes` has each rank's."""
+        self._group, self._host, self._rank, self._nodes = group, host, group.rank, nodes
         others = frozenset(range(group.size)) - {group.rank}
         self._wire = ProcessGroupTransport(group, others, _CPU, host) if others else None
         self._communicators: dict[torch.device, tuple[Communicator, BufferPool]] = {}
@@ -74,7 +74,7 @@ class Algorithms:
             case Kind.REDUCESCATTER:
                 return [self._reduce_scatter(members, tensor, first.op) for tensor in own]
         if first.op is Op.ADASUM:
-            return self._adasum(members, own)
+            return self._adasum(members, own, by_node=_is_on_gpus(first))
         return [self._reduce(members, tensor, first.op) for tensor in own]
 
     def _sum_over_all(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -137,7 +137,21 @@ class Algorithms:
             distance *= 2
         return tensors
 
-    def _adasum(self, members: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
+    def _adasum(
+        self, members: Sequence[int], tensors: list[Tensor], *, by_node: bool
+    ) -> list[Tensor]:
+        """Horovod averages a node's GPUs first, and programs scale their learning rate for that."""
+        firsts: dict[object, int] = {}
+        for rank in members:
+            firsts.setdefault(self._nodes[rank] if by_node else rank, rank)
+        if by_node:
+            near = [rank for rank in members if self._nodes[rank] == self._nodes[self._rank]]
+            tensors = [self._reduce(near, tensor, Op.SUM) / len(near) for tensor in tensors]
+        if self._rank in firsts.values():
+            tensors = self._adasum_into_the_first(list(firsts.values()), tensors)
+        return self._broadcast(members, tensors, members[0])
+
+    def _adasum_into_the_first(self, members: Sequence[int], tensors: list[Tensor]) -> list[Tensor]:
         """Neighbours are combined in pairs, then pairs of those, and so on."""
         place, distance = members.index(self._rank), 1
         while distance < len(members):
@@ -148,7 +162,7 @@ class Algorithms:
                 theirs = self._receive_like(members[place + distance], tensors)
                 tensors = list(map(_adaptive_sum, tensors, theirs))
             distance *= 2
-        return self._broadcast(members, tensors, members[0])
+        return tensors
 
     def _receive_like(self, rank: int, tensors: list[Tensor]) -> list[Tensor]:
         inboxes = [tensor.new_empty(tensor.shape) for tensor in tensors]
@@ -169,6 +183,10 @@ class Algorithms:
 def shares(rows: int, ranks: int) -> list[int]:
     """As even as can be, with the larger ones first."""
     return [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]
+
+
+def _is_on_gpus(request: Request) -> bool:
+    return all(part.on_gpu for part in request.parts)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

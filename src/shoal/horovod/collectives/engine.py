@@ -70,7 +70,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.has_lost_a_call = False
-        self._algorithms = Algorithms(Group(0, 1, [], wait_at_most(None)), "")
+        self._algorithms = Algorithms(Group(0, 1, [], wait_at_most(None)), "", [""])
 
     def issue(self, request: Request, tensors: list[Tensor], finish: Finish[T]) -> Call[T]:
         call, alone = Call(request, tensors, finish), (replace(request, ranks=()),)
@@ -100,7 +100,12 @@ class GroupEngine(Engine):
     is_alone = False
 
     def __init__(
-        self, group: Group, links: list[Connection], host: str, limits: hub.StallLimits
+        self,
+        group: Group,
+        links: list[Connection],
+        host: str,
+        nodes: list[str],
+        limits: hub.StallLimits,
     ) -> None:
         """Collective. `links` are a second star among the members of `group`."""
         self.has_lost_a_call = False
@@ -108,7 +113,7 @@ class GroupEngine(Engine):
         """Runs on the engine's thread, if the others gave up waiting for this rank."""
         self.while_blocked: Callable[[], contextlib.AbstractContextManager[object]]
         self.while_blocked = contextlib.nullcontext
-        self._algorithms = Algorithms(group, host)
+        self._algorithms = Algorithms(group, host, nodes)
         self._alarm = _Alarm()
         self._calls: dict[int, Call[object]] = {}
         self._by_name = weakref.WeakValueDictionary[object, Call[Any]]()
@@ -206,7 +211,7 @@ class GroupEngine(Engine):
                 # Gloo drops what it has yet to deliver when it closes, so all finish first.
                 self._hub.socket.shutdown(socket.SHUT_WR)
                 self._hub.receive(None)
-        except OSError:
+        except ConnectionError:
             pass
         except Exception as error:
             reason = f"it raised {error!r}"

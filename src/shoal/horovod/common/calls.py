@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -150,20 +151,16 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> T:
     is_root = _is_root(root_rank, process_set)
-    payload = b"".join(share(dumps(obj) if is_root else b"", name, process_set, int(root_rank)))
+    payload = b"".join(
+        share(cloudpickle.dumps(obj) if is_root else b"", name, process_set, int(root_rank))
+    )
     return obj if is_root or not payload else pickle.loads(payload)
 
 
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
-    return list(map(pickle.loads, share(dumps(obj), name, process_set)))
-
-
-def dumps(obj: object) -> bytes:
-    import cloudpickle  # As in Horovod, so that lambdas and local classes travel too.
-
-    return bytes(cloudpickle.dumps(obj))
+    return list(map(pickle.loads, share(cloudpickle.dumps(obj), name, process_set)))
 
 
 def _issue(

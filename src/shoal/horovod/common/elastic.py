@@ -21,7 +21,8 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They run on the surviving ranks after each change, before the state is synchronized."""
+        """They run after each change, before the state is synchronized: on the surviving ranks,
+        and on a newcomer whose rank or size is not the one that was forecast."""
         self._reset_callbacks += callbacks
 
     def on_reset(self) -> None:
@@ -102,6 +103,6 @@ def run(func: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P],
             state.sync()
             return func(state, *args, **kwargs)
         _session = _session or ElasticSession.begin(world)
-        return _session.run(state, lambda: func(state, *args, **kwargs))
+        return _session.run(state, func.__name__, lambda: func(state, *args, **kwargs))
 
     return recovering

@@ -60,6 +60,10 @@ class ElasticSession:
         self._file = CommitFile(world.config.output_dir, world.config.token)
         self._generation = self._commits = self._resets = 0
         self._holds_state = self._is_in_step = self._is_member = False
+        self._function = ""
+        """The one under `elastic.run`."""
+        self._forecast = world.ranks
+        self._has_committed_as_leader = False
         self._pid, self._excepthook = os.getpid(), sys.excepthook
         self._link.on_assignment = self._check
         # Ranks may finish after different numbers of commits, so all show the same count of rounds.
@@ -84,8 +88,8 @@ class ElasticSession:
         world.engine.close()
         return cls(world)
 
-    def run(self, state: Recoverable, work: Callable[[], T]) -> T:
-        began_at = time.monotonic()
+    def run(self, state: Recoverable, function: str, work: Callable[[], T]) -> T:
+        began_at, self._function = time.monotonic(), function
         self._link.publish(cannot_save=why_unsavable(state))
         while True:
             try:
@@ -116,6 +120,8 @@ class ElasticSession:
     def on_commit(self) -> None:
         self._commits += 1
         self._link.progress_page.show_step(self._commits)
+        if self._world.ranks.rank == 0 and not self._has_committed_as_leader:
+            self._has_committed_as_leader = self._file.mark_as_passed()
 
     def check_for_a_change(self) -> None:
         """Collective, so that all stop at the same commit."""
@@ -126,13 +132,14 @@ class ElasticSession:
 
     def _regroup(self, state: Recoverable, began_at: float) -> None:
         while True:
-            size_before = self._world.ranks.size
+            size_before = self._forecast.size
             assignment, earlier = self._form(state)
             if assignment.rank == 0 and not self._holds_state:
                 size_before = self._resume(state) or size_before
             own = _Claim(self._is_in_step, earlier, self._commits, self._resets)
             claims = calls.allgather_object(own, "elastic.regroup")
-            if self._holds_state or (not claims[0].generation and size_before != assignment.size):
+            has_moved = (self._forecast.rank, size_before) != (assignment.rank, assignment.size)
+            if self._holds_state or has_moved:
                 state.on_reset()
             # The sync comes last, so that newcomers get what the callbacks have set.
             if not own.is_in_step or len(set(claims)) > 1:
@@ -160,6 +167,11 @@ class ElasticSession:
         """Returns the size that the job had when it stopped, or 0 if it never did."""
         if why_unsavable(state) or (commit := self._file.load()) is None:
             return 0
+        if commit.function not in ("", self._function):
+            raise ShoalError(
+                f"the job stopped in {commit.function}, and the script now begins with "
+                f"{self._function}; have it skip the elastic functions that it had finished"
+            )
         state._import(commit.state)
         self._commits = commit.number
         self._link.note(f"resuming from commit {commit.number}")
@@ -171,7 +183,8 @@ class ElasticSession:
         while True:
             try:
                 with self._link.progress_page.doing(Activity.UNTIMED):
-                    self._file.save(Commit(self._commits, self._world.ranks.size, state._export()))
+                    size = self._world.ranks.size
+                    self._file.save(Commit(self._commits, size, state._export(), self._function))
             except OSError as error:
                 if str(error) != complaint:
                     complaint = str(error)

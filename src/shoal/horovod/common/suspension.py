@@ -16,12 +16,15 @@ from shoal.common.job import output
 from shoal.errors import ShoalError
 
 _SIGNATURE_SIZE = 32
+_PASSED = ".passed"
 
 
 class Commit(NamedTuple):
     number: int
     size: int
     state: dict[str, Any]
+    function: str = ""
+    """The one under `elastic.run`. A file of 0.1.0 does not say."""
 
 
 def why_unsavable(state: object) -> str:
@@ -65,6 +68,12 @@ class CommitFile:
     def load(self) -> Commit | None:
         if not (paths := self._paths()):
             return None
+        if self._files.exists(paths[-1] + _PASSED):
+            raise ShoalError(
+                f"the job has trained on since it wrote {paths[-1]}. If the script loads a later "
+                "checkpoint of its own, remove that file; to go back to it, remove "
+                f"{paths[-1]}{_PASSED}"
+            )
         with self._files.open(paths[-1], "rb") as file:
             signature, body = file.read(_SIGNATURE_SIZE), file.read()
         is_own = hmac.compare_digest(signature, self._sign(body))
@@ -76,9 +85,20 @@ class CommitFile:
                 "load; continue that job with `shoal resume`, or remove the file to start afresh"
             ) from error
 
+    def mark_as_passed(self) -> bool:
+        """The script may now have later checkpoints of its own, which loading this would undo.
+        False if it must be tried again."""
+        with contextlib.suppress(Exception):
+            for path in self._paths():
+                self._files.pipe_file(path + _PASSED, b"")
+            return True
+        return False
+
     def remove(self, but: str = "") -> None:
         with contextlib.suppress(Exception):
             for path in self._paths():
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.rm(path + _PASSED)
                 if path.rpartition("/")[2] != but.rpartition("/")[2]:
                     self._files.rm(path)
 

@@ -125,7 +125,8 @@ class World:
             self.engine = Engine()
             if group.size > 1:
                 host = assignment.host or group.local_host
-                self.engine = GroupEngine(group, stars[1], host, self._stall_limits)
+                nodes = [location.node for location in locations]
+                self.engine = GroupEngine(group, stars[1], host, nodes, self._stall_limits)
             self.ranks = Ranks.among(locations, group.rank)
             on_failure.pop_all()
 

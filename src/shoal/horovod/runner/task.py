@@ -5,7 +5,9 @@ import pickle
 import sys
 from pathlib import Path
 
-from shoal.horovod.common import basics, calls
+import cloudpickle
+
+from shoal.horovod.common import basics
 from shoal.horovod.runner import CALL_FILE, RESULT_PREFIX
 
 
@@ -15,7 +17,7 @@ def main(folder: Path) -> None:
     with (folder / CALL_FILE).open("rb") as file:
         sys.path += [entry for entry in pickle.load(file) if entry not in sys.path]
         func, args, kwargs = pickle.load(file)
-    result = calls.dumps(func(*args, **kwargs))
+    result = cloudpickle.dumps(func(*args, **kwargs))
     rank = basics.last_rank()
     name = f"{RESULT_PREFIX}{os.environ['HOROVOD_RANK'] if rank is None else rank}"
     (folder / name).write_bytes(result)

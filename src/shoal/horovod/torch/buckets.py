@@ -133,7 +133,7 @@ class Reducer:
             self._send(bucket)
 
     def _send(self, bucket: _Bucket) -> None:
-        dense, labels = [], []
+        dense: dict[Tensor, Tensor] = {}
         for parameter in bucket.parameters:
             gradient = parameter.grad
             if gradient is None:  # Another rank may have one.
@@ -147,10 +147,23 @@ class Reducer:
             if gradient.is_sparse:
                 bucket.waits.append(self._send_sparse(parameter, gradient))
             else:
-                dense.append(gradient)
-                labels.append(self._names[parameter])
+                dense[parameter] = gradient.detach()
         if dense:
-            bucket.waits.append(self.settings.reduce(dense, labels))
+            bucket.waits.append(self._send_dense(dense))
+
+    def _send_dense(self, gradients: dict[Tensor, Tensor]) -> Callable[[], None]:
+        reduced = self.settings.reduce(
+            list(gradients.values()), [self._names[p] for p in gradients]
+        )
+
+        def wait() -> None:
+            reduced()
+            for parameter, gradient in gradients.items():
+                # One that the script has replaced meanwhile would differ from rank to rank.
+                if parameter.grad is not None and not parameter.grad.is_set_to(gradient):
+                    parameter.grad = gradient
+
+        return wait
 
     def _send_sparse(self, parameter: Tensor, gradient: Tensor) -> Callable[[], None]:
         name, settings = f"gradient of {self._names[parameter]}", self.settings

@@ -60,7 +60,7 @@ class _DistributedOptimizer(Optimizer):
             self.synchronize()
             return loss
 
-        if not self._skips and closure is None:
+        if not self._skips and (closure is None or self._reducer.is_under_way):
             if self._is_synchronized and not self._reducer.is_under_way:
                 warnings.warn(
                     "step() reduces the gradients again after synchronize(); call it under "
@@ -73,13 +73,13 @@ class _DistributedOptimizer(Optimizer):
         finally:
             self._is_synchronized = False
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer.is_under_way:
             raise AssertionError(
                 "zero_grad() was called between backward() and step(), while the gradients are "
                 "being reduced; call step() or synchronize() first"
             )
-        super().zero_grad(set_to_none)
+        super().zero_grad(*args, **kwargs)
 
 
 class _Adasumming(Optimizer):

@@ -44,10 +44,14 @@ class TorchState(ObjectState):
     def sync(self) -> None:
         for name, holder in self._holders().items():
             broadcast_state(holder, 0, f"state.{name}", global_process_set)
-        self.reset()
+        self._share_out_the_samples()
         super().sync()
 
-    def reset(self) -> None:
+    def on_reset(self) -> None:
+        self._share_out_the_samples()
+        super().on_reset()
+
+    def _share_out_the_samples(self) -> None:
         for holder in self._holders().values():
             if isinstance(holder, ElasticSampler):
                 holder.reset()
