@@ -97,6 +97,31 @@ def test_keras_on_the_torch_backend(lab, warm_python):
     assert pair["calls"][0][3] == 2 and pair["calls"][-2][3]["accuracy"] > 0.8
 
 
+def test_keras_losses_and_metrics_are_those_of_its_own_evaluate(lab):
+    script = """
+import os; os.environ["KERAS_BACKEND"] = "torch"
+import json, keras, pytest, torch
+from shoal.notebook import FabricModel
+
+def metrics():
+    kinds = keras.metrics.AUC, keras.metrics.Recall, keras.metrics.RootMeanSquaredError
+    return [kind(name=kind.__name__) for kind in kinds]
+
+keras.utils.set_random_seed(0)
+points = torch.linspace(-1, 1, 20)[:, None]
+data = torch.utils.data.TensorDataset(points, (points[:, 0] > 0).float())
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
+optimizer = keras.optimizers.SGD(9.0)
+fabric = FabricModel(model, lambda: (data, data), "poisson", optimizer, metrics=metrics())
+fabric.train(1, 4, 1, 0)
+(ours,) = json.loads((fabric._own_output / "val_dict_list.json").read_text())
+model.compile(loss="poisson", metrics=metrics())
+theirs = model.evaluate(*data.tensors, batch_size=4, verbose=0, return_dict=True)
+assert ours == pytest.approx(theirs | {"epoch": 0}, rel=1e-4) and ours["AUC"] > 0.9, (ours, theirs)
+"""
+    lab.start(lab.script(script), max_restarts=0).wait()
+
+
 def test_onnx(lab, warm_python):
     assert (
         "model/train/model_epoch_final.onnx"

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ def test_the_result_follows_the_ceiling_and_not_the_workers_or_the_api(lab, warm
     losses = [line["loss"] for line in shoal.get(wide["job"]).metrics() if "loss" in line]
     assert steps[5][4]["loss"] == pytest.approx(sum(losses[4:6]) / 2)
     names = zipfile.ZipFile(wide["zip"]).namelist()
+    assert Path(wide["zip"]).stat().st_mode & 0o777 == 0o600
     assert {"model/train/model_epoch_2.pth", "model/train/model_epoch_final.pth"} <= set(names)
     assert zipfile.ZipFile(download("again")).namelist() == names
 
@@ -86,6 +88,24 @@ def test_training_twice_goes_on_with_the_schedule_and_never_from_an_old_folder(l
     assert (decay.scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (4, 0.25)
 
 
+def test_a_scripts_second_training_counts_its_epochs_anew(lab):
+    script = """
+import torch
+from shoal.notebook import FabricModel
+
+class Telling:
+    def on_epoch_begin(self, epoch): print("epoch", epoch)
+
+model, data = torch.nn.Linear(1, 1), [(torch.ones(1), torch.ones(1))]
+parts = model, lambda: (data, data), torch.nn.MSELoss(), torch.optim.SGD(model.parameters())
+for frequency in (0, 1):
+    FabricModel(*parts, user_callback=Telling()).train(2, 1, 1, 0, checkpoint_freq=frequency)
+"""
+    trial = lab.start(lab.script(script))
+    trial.wait()
+    assert re.findall(r"\] epoch (\d)", trial.log()) == list("0101")
+
+
 def test_missing_files_are_named_once_the_model_has_its_weights(lab):
     folder = lab.folder / "out/model/train"
 
@@ -98,13 +118,17 @@ def test_missing_files_are_named_once_the_model_has_its_weights(lab):
             if epoch == 2:  # As a leader leaves it that dies while it writes.
                 (folder / "model_epoch_2.pth").write_bytes(b"PK")
 
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    data, optimizer = [(torch.ones(1), torch.ones(1))], torch.optim.SGD(model.parameters(), 0.25)
+    class Loss(torch.nn.Linear):
+        def forward(self, output, target):
+            return (output - target).square().mean() + self.weight.sum()
+
+    model, loss = torch.nn.Linear(1, 1, bias=False), Loss(1, 1, bias=False)
+    weights = [torch.nn.init.zeros_(part.weight) for part in (model, loss)]
+    data, optimizer = [(torch.ones(1), torch.ones(1))], torch.optim.SGD(weights, 0.25)
     fabric = FabricModel(
         model,
         lambda: (data, data),
-        torch.nn.MSELoss(),
+        loss,
         optimizer,
         user_callback=Mishaps(),
         save_to_onnx=True,
@@ -113,7 +137,7 @@ def test_missing_files_are_named_once_the_model_has_its_weights(lab):
     missing = ", ".join(f"model_epoch_{end}" for end in ends)
     with pytest.raises(ShoalError, match=f"lacks {missing}: .*Not a directory"):
         fabric.train(3, 1, output_dir="out", num_dataloader_threads=0, liveness_timeout=60)
-    assert model.weight.item() == 0.875
+    assert (model.weight.item(), loss.weight.item()) == (0.875, -0.75)
 
 
 def test_a_function_is_a_job(lab):
@@ -174,6 +198,8 @@ def test_mistakes_are_named_before_a_job_starts(lab):
             fabric.train(1, 8, **arguments)
     with pytest.raises(UsageError, match="made for another model"):
         FabricModel(torch.nn.Linear(1, 1), list, torch.nn.MSELoss(), optimizer)
+    with pytest.raises(UsageError, match="two of the metrics have the same name"):
+        FabricModel(model, list, torch.nn.MSELoss(), optimizer, metrics=[lambda *_: 0] * 2)
     assert shoal.jobs() == []
 
 

@@ -50,7 +50,10 @@ def zipped(folder: Path, out_dir: Path, name: str) -> Path:
     out_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:  # `out_dir` may be within `folder`.
         archive = shutil.make_archive(f"{scratch}/{name}", "zip", folder)
-        return Path(shutil.move(archive, out_dir / f"{name}.zip"))
+        # It is private from its first byte, since `out_dir` is /tmp by default.
+        with tempfile.NamedTemporaryFile(dir=out_dir, prefix=f"{name}.", delete=False) as draft:
+            shutil.copyfile(archive, draft.name)
+    return Path(draft.name).replace(out_dir / f"{name}.zip")
 
 
 def _lift_newest_weights(folder: Path, taken: list[str], warn: Callable[[str], None]) -> None:

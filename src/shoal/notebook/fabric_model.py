@@ -203,7 +203,9 @@ class FabricModel:
             raise
         if status.status is State.SUSPENDED:
             raise ShoalError(f"job {job.name} was suspended; this model's resume() continues it")
-        weights, optimizer_state, callback_states = results.final_states(handle)
+        weights, optimizer_state, callback_states, *loss_states = results.final_states(handle)
+        for state in loss_states:
+            self._recipe.trainee.loss_function.load_state_dict(state)
         self._recipe.trainee.module.load_state_dict(weights)
         self._recipe.trainee.optimizer_state.load_state_dict(optimizer_state)
         for callback, state in zip(

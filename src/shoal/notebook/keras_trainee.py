@@ -1,15 +1,16 @@
 """Keras 3 on the torch backend."""
 
-import functools
 import pickle
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import torch
+from keras.src.losses.losses import LossFunctionWrapper
 from torch import Tensor, nn
 
 from shoal.errors import UsageError
-from shoal.notebook.trainee import Metric, Trainee, accuracy
+from shoal.notebook.trainee import Metric, Predict, Trainee, accuracy
 
 
 class KerasTrainee(Trainee):
@@ -24,7 +25,9 @@ class KerasTrainee(Trainee):
         except ValueError as error:
             raise UsageError(str(error)) from error
         self._custom, self._given_metrics = custom or {}, metrics
-        self._module = _Module(model)
+        self._module, self._loss = _Module(model), self.loss_function
+        if not isinstance(self._loss, keras.losses.Loss):  # Or (B,) and (B, 1) would broadcast.
+            self._loss = LossFunctionWrapper(self._loss, reduction=None)
         if not self.optimizer.built:
             self.optimizer.build(model.trainable_variables)
 
@@ -52,8 +55,33 @@ class KerasTrainee(Trainee):
         """Keras has put its variables on the current device."""
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        loss: Tensor = self.loss_function(target, output).mean() + sum(self.model.losses)
+        loss: Tensor = self._loss(target, output).mean() + sum(self.model.losses)
         return loss
+
+    def measure_whole_set(self, predict: Predict) -> dict[str, float]:
+        """A Keras metric's variables add up over batches, and its results need not."""
+        metrics = {
+            name: wrapper.metric
+            for name, wrapper in self.metrics.items()
+            if isinstance(wrapper, _OfOneBatch) and _is_no_mean(wrapper.metric)
+        }
+
+        def count(output: Any, target: Any) -> Any:
+            self.measure(output, target)
+            counts = {
+                name: tuple(v.value[None].clone() for v in metric.variables)
+                for name, metric in metrics.items()
+            }
+            return counts, output[:1], target[:1]
+
+        if not metrics:
+            return {}
+        counts, output, target = predict(count)
+        self.measure(output[:1], target[:1])  # Some make their variables on first use.
+        for name, metric in metrics.items():
+            for variable, by_batch in zip(metric.variables, counts[name], strict=True):
+                variable.assign(by_batch.sum(0))
+        return {name: float(metric.result().mean()) for name, metric in metrics.items()}
 
     def step(self) -> None:
         variables = self.model.trainable_variables
@@ -71,7 +99,7 @@ class KerasTrainee(Trainee):
     def _metric(self, metric: Any) -> Metric:
         if metric in ("accuracy", "acc", accuracy):
             return _accuracy
-        return functools.partial(_measure, keras.metrics.get(metric))
+        return _OfOneBatch(keras.metrics.get(metric))
 
 
 def _rebuild(
@@ -91,10 +119,20 @@ def _accuracy(output: Tensor, target: Tensor) -> Tensor | None:
     return accuracy(output.movedim(-1, 1), target.argmax(-1) if is_one_hot else target)
 
 
-def _measure(metric: Any, output: Any, target: Any) -> Any:
-    if isinstance(metric, keras.metrics.Metric):
-        metric.reset_state()
-    return metric(target, output).mean()
+@dataclass(frozen=True)
+class _OfOneBatch:
+    metric: Any
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        if isinstance(self.metric, keras.metrics.Metric):
+            self.metric.reset_state()
+        return self.metric(target, output).mean()
+
+
+def _is_no_mean(metric: Any) -> bool:
+    return isinstance(metric, keras.metrics.Metric) and (
+        type(metric).result is not keras.metrics.Mean.result
+    )
 
 
 class _Module(nn.Module):

@@ -27,6 +27,10 @@ class ResultWriter:
         for part, name in zip(parts, results.weight_files(label), strict=True):
             self._write(part.state_dict(), name)
 
+    def save_loss_function(self) -> None:
+        if (loss_function := self._trainee.tracked().get("loss_function")) is not None:
+            self._write(loss_function.state_dict(), results.LOSS_FILE)
+
     def save_epoch(self, number: int) -> None:
         try:
             self.save_weights(str(number))

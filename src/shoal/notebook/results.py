@@ -18,6 +18,7 @@ from shoal.errors import ShoalError, UsageError
 
 NAME_PREFIX = "fabric"
 CALLBACKS_FILE = "model/train/callbacks.pth"
+LOSS_FILE = "model/train/loss_function.pth"
 ONNX_FILE = "model/train/model_epoch_final.onnx"
 REQUESTED_FILE = "model/train/requested.json"
 """The files that `train` was asked for, each with why it could not be written, if that is known."""
@@ -33,12 +34,12 @@ def weight_files(label: str) -> tuple[str, str]:
 
 
 def final_states(job: Handle) -> list[Any]:
+    """The model's, the optimizer's, the callbacks', and the loss function's if it has any."""
     filesystem, root = job.open_output()
+    names = [*weight_files("final"), CALLBACKS_FILE]
+    names += [LOSS_FILE] * filesystem.exists(f"{root}/{LOSS_FILE}")
     try:
-        files = [
-            filesystem.cat_file(f"{root}/{name}")
-            for name in (*weight_files("final"), CALLBACKS_FILE)
-        ]
+        files = [filesystem.cat_file(f"{root}/{name}") for name in names]
     except FileNotFoundError as error:
         raise ShoalError(
             f"job {job.name} has left no weights in {job.status().output_dir}"

@@ -10,6 +10,8 @@ from shoal.errors import UsageError
 
 Metric = Callable[[Any, Any], Any]
 """Takes the model's output and the target."""
+Predict = Callable[[Metric], Any]
+"""Joins what that gives for each batch of the test set."""
 
 
 def accuracy(output: Any, target: Any) -> Tensor | None:
@@ -28,7 +30,10 @@ def named(metrics: Any) -> dict[str, Any]:
     if isinstance(metrics, Mapping):
         return dict(metrics)
     listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    return {_name_of(metric): metric for metric in listed}
+    by_name = {_name_of(metric): metric for metric in listed}
+    if len(by_name) < len(listed):
+        raise UsageError("two of the metrics have the same name; give them by name, in a dict")
+    return by_name
 
 
 def _name_of(metric: Any) -> Any:
@@ -75,6 +80,10 @@ class Trainee:
         with torch.no_grad():
             values = {name: metric(output, target) for name, metric in self.metrics.items()}
         return {name: float(value) for name, value in values.items() if value is not None}
+
+    def measure_whole_set(self, predict: Predict) -> dict[str, float]:
+        """Those metrics that are not the mean of their batches' values."""
+        return {}
 
     def step(self) -> None:
         self.optimizer.step()

@@ -20,7 +20,7 @@ from shoal.notebook import results
 from shoal.notebook.batched import as_samples
 from shoal.notebook.callbacks import CallbackState, Driver, Logger
 from shoal.notebook.result_writer import ResultWriter
-from shoal.notebook.trainee import Trainee, accuracy
+from shoal.notebook.trainee import Metric, Trainee, accuracy
 from shoal.training import Run, Step, join
 from shoal.training.data.batches import to_device
 
@@ -116,7 +116,7 @@ class _Training:
             self._save_the_results()
 
     def _take(self, step: Step) -> None:
-        state, epoch = self._state, step.epoch
+        state, epoch = self._state, step.epoch - self._run._progress.first_epoch
         if state["epoch"] != epoch:
             state["epoch"] = epoch
             self._call_back("on_epoch_begin", epoch)
@@ -141,9 +141,12 @@ class _Training:
     def _compute(self, batch: Any) -> tuple[Tensor, dict[str, float]]:
         if self._recipe.step_function:
             return self._compute_in_the_users_way(batch)
-        features, target = _pair(batch)
-        output = self._trainee.module(features)
+        output, target = self._forward(batch)
         return self._trainee.loss(output, target), self._trainee.measure(output, target)
+
+    def _forward(self, batch: Any) -> tuple[Any, Any]:
+        features, target = _pair(batch)
+        return self._trainee.module(features), target
 
     def _compute_in_the_users_way(self, batch: Any) -> tuple[Tensor, dict[str, float]]:
         """It runs backward itself. A loss that is linear in the parameters hands those gradients
@@ -174,11 +177,14 @@ class _Training:
 
     def _test(self) -> dict[str, float]:
         recipe, trainee, size = self._recipe, self._trainee, self._schedule.batch_size
+        batches: dict[str, Any] = {"batch_size": size, "collate_fn": recipe.collate}
 
         def measure(batch: Any) -> dict[str, Any]:
-            features, target = _pair(batch)
-            output = trainee.module(features)
+            output, target = self._forward(batch)
             return {"loss": trainee.loss(output, target), **trainee.measure(output, target)}
+
+        def predict(work: Metric) -> Any:
+            return self._run.predict(self._test_set, lambda b: work(*self._forward(b)), **batches)
 
         def in_the_users_way(_: object) -> dict[str, Any]:
             assert recipe.test_function is not None
@@ -191,15 +197,14 @@ class _Training:
 
         if recipe.test_function:  # It wants the whole set, so one replica calls it.
             return self._run.evaluate([0], in_the_users_way, batch_size=1)
-        return self._run.evaluate(
-            self._test_set, measure, batch_size=size, collate_fn=recipe.collate
-        )
+        means = self._run.evaluate(self._test_set, measure, **batches)
+        return means | trainee.measure_whole_set(predict)
 
     def _log(self, epoch: int, **values: float) -> None:
         record = {**values, "epoch": epoch, "iteration": self._state["iterations"]}
         self._run.log(**record)
         if self._driver and self._run.is_leader:
-            self._driver.take(record | {"step": self._run._step_index})
+            self._driver.take(record | {"step": self._run._progress.step})
 
     def _call_back(self, method: str, *arguments: object) -> None:
         for callback in self._recipe.callbacks:
@@ -215,6 +220,7 @@ class _Training:
     def _save_the_results(self) -> None:
         recipe, schedule, writer = self._recipe, self._schedule, self._writer
         writer.save_weights("final")
+        writer.save_loss_function()
         writer.save_callbacks(recipe.callbacks)
         (self._run.output_dir / "val_dict_list.json").write_text(json.dumps(self._state["tests"]))
         if recipe.saves_onnx:

@@ -24,7 +24,7 @@ from shoal.training.exit_hooks import ExitHooks
 from shoal.training.loops import Loops, Steps
 from shoal.training.outputs import Outputs
 from shoal.training.state.encoded import Encoded
-from shoal.training.state.progress import Result
+from shoal.training.state.progress import Progress, Result
 
 
 class Run:
@@ -197,8 +197,8 @@ class Run:
     # For FabricModel, which is built on this class.
 
     @property
-    def _step_index(self) -> int:
-        return self._job.progress.step
+    def _progress(self) -> Progress:
+        return self._job.progress
 
     def _checkpoint_every(self, steps: int) -> None:
         self._checkpoints.saver.interval = Interval(steps=steps)
