@@ -79,6 +79,16 @@ def test_each_launcher_uses_the_jobs_own_workers(lab):
         assert f"[worker-1] 1/2 job-worker-1 {phase}" in trial.log()
 
 
+def test_an_activated_environment_lends_its_python_and_not_its_torchrun(lab):
+    (lab.folder / "env").mkdir()
+    for name in ("torchrun", "python"):
+        (lab.folder / "env" / name).write_text(f"#!/bin/sh\necho its {name} on $SHOAL_WORKER")
+        (lab.folder / "env" / name).chmod(0o700)
+    trial = submit(lab, "export PATH=$PWD/env:$PATH; touch a.py; torchrun a.py", "--workers=2")
+    trial.wait()
+    assert "its python on job-worker-1" in trial.log()
+
+
 @pytest.mark.parametrize(
     ("line", "state", "code", "cause"),
     [

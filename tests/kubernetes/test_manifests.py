@@ -152,6 +152,8 @@ def test_warnings(dry_run):
 def test_older_mpi_jobs_are_converted(dry_run):
     older = MPI_JOB.replace("v2beta1", "v1alpha2").replace("  slots", "  backoffLimit: 1\n  slots")
     assert dry_run(older)[0][0]["spec"]["runPolicy"] == {"backoffLimit": 1}
+    intel = older.replace("  slots", "  mpiDistribution: IntelMPI\n  slots")
+    assert dry_run(intel)[0][0]["spec"]["mpiImplementation"] == "Intel"
     head = MPI_JOB.replace("v2beta1", "v1alpha1").partition("  slots")[0]
     (job,), _ = dry_run(f"{head}  gpus: 16\n  template: {POD % 'command: [mpirun, x]'}")
     worker = job["spec"]["mpiReplicaSpecs"]["Worker"]
@@ -193,6 +195,16 @@ def test_a_pytorch_job_becomes_an_elastic_job(dry_run, command, expected):
         "ElasticJob",
         expected,
     )
+
+
+def test_a_torchrun_in_a_shell_line_hears_of_the_processes_per_node(dry_run):
+    (job,), _ = dry_run(
+        "apiVersion: kubeflow.org/v1\nkind: PyTorchJob\nmetadata: {name: job}\nspec:\n"
+        "  nprocPerNode: '8'\n  pytorchReplicaSpecs:\n    Worker:\n"
+        f"      template: {POD % 'command: [sh, -c, cd a;torchrun a.py]'}",
+        on="local",
+    )
+    assert (job["procs"], "PET_NPROC_PER_NODE" in job["env"]) == (8, True)
 
 
 def test_a_master_may_differ_only_in_where_it_is_placed(dry_run):

@@ -43,7 +43,10 @@ class _LazyGroup(click.Group):
 
 
 @DEBUG
-@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="shoal", message="shoal %(version)s")
 def shoal() -> None:
     """Elastic PyTorch training: workers join, leave and die, and the weights stay the same.

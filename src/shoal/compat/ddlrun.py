@@ -76,6 +76,8 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
     if in_a_job:
         notes += ["the hosts are this job's own workers, and not those of -H"] * bool(listed)
     elif not allocation.current_id():
+        if listed and not (per_host or gpus.visible_gpus()):
+            notes.append("this host has no GPU, so each gets one rank; --accelerators gives more")
         per_host = per_host or len(gpus.visible_gpus()) or 1
         _check_layout(line, max(len(listed), 1))
     if "no_ddloptions" not in line.options:

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from shoal.common.job import hosts
 from shoal.common.job.spec import MAX_WORKERS, Conventions, Host
@@ -92,45 +93,41 @@ def read(arguments: Sequence[str], *, in_a_job: bool) -> Program | str:
 
 def _parser() -> Parser:
     parser = Parser("horovodrun", "COMMAND...", _DESCRIPTION)
-    add, count = parser.add_argument, {"type": whole_number(0, MAX_WORKERS), "metavar": "N"}
-    seconds = {"type": explained(parse_duration), "metavar": "SECONDS"}
+    add = parser.add_argument
+    count: dict[str, Any] = {"type": whole_number(0, MAX_WORKERS), "metavar": "N"}
+    seconds: dict[str, Any] = {"type": explained(parse_duration), "metavar": "SECONDS"}
 
-    def value(*flags: str, help: str, **options: object) -> None:
-        add(*flags, help=help, **options)  # type: ignore[arg-type]
-
-    value("-np", "--num-proc", help="processes; for an elastic job, those needed to start", **count)
+    add("-np", "--num-proc", help="processes; for an elastic job, those needed to start", **count)
     where = parser.add_mutually_exclusive_group().add_argument
     where("-H", "--hosts", metavar="HOST:SLOTS,...", help="by default, this machine")
     where("-hostfile", "--hostfile", metavar="FILE", help="with lines of HOST slots=N")
     where("--host-discovery-script", metavar="SCRIPT", help="prints HOST:SLOTS; run every second")
-    value("--slots-per-host", help="for hosts that come without slots", **count)
-    value("--min-np", "--min-num-proc", help="with fewer, the job waits; by default -np", **count)
-    value("--max-np", "--max-num-proc", help="by default, no limit", **count)
+    add("--slots-per-host", help="for hosts that come without slots", **count)
+    add("--min-np", "--min-num-proc", help="with fewer, the job waits; by default -np", **count)
+    add("--max-np", "--max-num-proc", help="by default, no limit", **count)
     limit = os.environ.get("HOROVOD_ELASTIC_TIMEOUT", _ELASTIC_TIMEOUT)
-    value("--elastic-timeout", help="how long it may wait for them", default=limit, **seconds)
-    value("--reset-limit", help="changes of workers before the job fails", **count)
-    value(
+    add("--elastic-timeout", help="how long it may wait for them", default=limit, **seconds)
+    add("--reset-limit", help="changes of workers before the job fails", **count)
+    add(
         "--blacklist-cooldown-range",
         help="first and longest wait after a failure",
         nargs=2,
         **seconds,
     )
-    value("--start-timeout", help="for all ranks to call hvd.init(); by default 300", **seconds)
-    value(
-        "--stall-check-warning-time-seconds", help="a collective waits, until a warning", **seconds
-    )
-    value("--stall-check-shutdown-time-seconds", help="and until it fails; 0 for never", **seconds)
+    add("--start-timeout", help="for all ranks to call hvd.init(); by default 300", **seconds)
+    add("--stall-check-warning-time-seconds", help="a collective waits, until a warning", **seconds)
+    add("--stall-check-shutdown-time-seconds", help="and until it fails; 0 for never", **seconds)
     add("--stall-check", action=argparse.BooleanOptionalAction, help="both of these, or neither")
-    value("-p", "--ssh-port", help="on all hosts", type=whole_number(1, 65535), metavar="PORT")
-    value("-i", "--ssh-identity-file", help="for ssh", metavar="FILE")
-    value(
+    add("-p", "--ssh-port", help="on all hosts", type=whole_number(1, 65535), metavar="PORT")
+    add("-i", "--ssh-identity-file", help="for ssh", metavar="FILE")
+    add(
         "--network-interfaces",
         "--network-interface",
         help="to train over",
         action="append",
         metavar="NAME",
     )
-    value("--output-filename", help="gets rank.<N>/stdout and stderr", metavar="DIR")
+    add("--output-filename", help="gets rank.<N>/stdout and stderr", metavar="DIR")
     add(
         "-prefix-timestamp",
         "--prefix-output-with-timestamp",

@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from collections import deque
+from pathlib import Path
 from typing import IO
 
 from msgspec.structs import replace
@@ -33,6 +34,10 @@ _GRACE = 10.0
 _DRAIN_TIMEOUT = 1.0
 _LAST_LINES = 40
 _LONGEST_LINE = 1 << 16
+_NO_PROGRAM = (
+    "shoal: the command used none of the job's workers; if a script of yours activates an "
+    "environment, write `shoal torchrun` or `shoal horovodrun` in it"
+)
 
 
 class Launcher:
@@ -55,6 +60,8 @@ class Launcher:
         report_ready()
         code = self._run_the_command(term.number)
         is_stopped = self._stopped_at is not None
+        if code == 0 and self._folder.last_term_number() == term.number:
+            self._say("err", _NO_PROGRAM)
         stop_program(
             FolderJob(self._folder), "" if is_stopped else "the job's command ended before it"
         )
@@ -73,7 +80,7 @@ class Launcher:
             **aliases.python_path(aliases.FOLDER, os.environ),
         }
         command = subprocess.Popen(
-            self._spec.command,
+            _with_the_tools(self._spec.command),
             cwd=self._spec.working_dir,
             env=os.environ | variables,
             stdout=pipes[0][1],
@@ -120,8 +127,11 @@ class Launcher:
             text = line.rstrip(b"\r\n").decode(errors="replace")
             if stream == "err":
                 self._last_lines.append(text.removeprefix("shoal: "))
-            with contextlib.suppress(OSError):
-                log.append(self._folder.log, [log.Line(log.LAUNCHER, stream, text)])
+            self._say(stream, text)
+
+    def _say(self, stream: str, text: str) -> None:
+        with contextlib.suppress(OSError):
+            log.append(self._folder.log, [log.Line(log.LAUNCHER, stream, text)])
 
     def _conclude(self, code: int) -> None:
         status_writer, term = StatusWriter(self._folder), self._folder.read_term()
@@ -140,3 +150,14 @@ class Launcher:
         status_writer.close(finish)
         if term:
             self._folder.write_term(replace(term, ended=True, launcher=None))
+
+
+def _with_the_tools(command: tuple[str, ...]) -> tuple[str, ...]:
+    """As functions too, since a line that activates an environment puts its own first in PATH."""
+    match command:
+        case (shell, "-c", line, *rest) if Path(shell).name in ("sh", "bash"):
+            functions = (
+                f'{tool}() {{ "${FOLDER_VARIABLE}/bin/{tool}" "$@"; }}; ' for tool in TOOLS
+            )
+            return shell, "-c", "".join(functions) + line, *rest
+    return command

@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import re
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,13 +97,12 @@ def translate(options: argparse.Namespace) -> Translation:
 
 def as_a_program(options: argparse.Namespace) -> Program:
     """Within an etjob, whose workers are the nodes. One command starts them all."""
-    per_node = int(text) if (text := options.nproc_per_node).isdecimal() else None
-    if per_node is not None or text == "cpu":
-        per_node = _process_count(text)
+    text = options.nproc_per_node
+    per_node = _process_count(text) if text.isdecimal() or text == "cpu" else None
     (least, most), each = options.nnodes, per_node or 0
     is_whole_job = (most == 1 and not options.standalone) or not each
     return Program(
-        _command(options),
+        _command(options, _activated_python()),
         Conventions(tool="torchrun"),
         size=None if is_whole_job else least * each,
         bounds=(0, None) if is_whole_job else (least * each, most * each),
@@ -137,7 +137,7 @@ def _endpoint(options: argparse.Namespace) -> Address:
     backend, text = options.rdzv_backend, options.rdzv_endpoint.strip()
     if backend == "static" and not text:
         master = (options.master_addr or network.LOOPBACK).strip("[]")
-        text = network.format_address((master, options.master_port or 29500))
+        text = network.format_address((master, options.master_port or _DEFAULT_PORTS[backend]))
     if text.count(":") > 1 and not text.startswith("["):
         raise UsageError(f"the endpoint {text} needs brackets, as in [fd00::1]:29400")
     with contextlib.suppress(ValueError):
@@ -174,8 +174,14 @@ def _process_count(text: str) -> int:
     return count or min(len(os.sched_getaffinity(0)), MAX_PROCS)
 
 
-def _command(options: argparse.Namespace) -> tuple[str, ...]:
-    python = os.environ.get("PYTHON_EXEC", sys.executable), "-u"
+def _activated_python() -> str:
+    """An etjob's command may have activated an environment that has a torchrun of its own."""
+    folder = Path(shutil.which("torchrun") or sys.executable).parent
+    return shutil.which("python", path=folder) or sys.executable
+
+
+def _command(options: argparse.Namespace, interpreter: str = sys.executable) -> tuple[str, ...]:
+    python = os.environ.get("PYTHON_EXEC", interpreter), "-u"
     if options.run_path:
         return (*python, *options.command)
     if options.no_python and options.module:

@@ -16,7 +16,7 @@ from shoal.kubernetes.names import Object, dig
 from shoal.kubernetes.pods import report_on
 
 _WORKERS = "spec", "mpiReplicaSpecs", "Worker", "replicas"
-_EXIT_HOOKS = {
+_ENDINGS = {
     "Succeeded": (State.SUCCEEDED, 0),
     "Failed": (State.FAILED, 1),
     "Suspended": (State.SUSPENDED, EXIT_DEPARTED),
@@ -37,9 +37,9 @@ def mpi_status(resource: Object) -> JobStatus:
         created_at=seconds(metadata["creationTimestamp"]),
         events=[Event(seconds(c["lastTransitionTime"]), c["message"]) for c in holding.values()],
     )
-    if ending := next((kind for kind in _EXIT_HOOKS if kind in holding), None):
+    if ending := next((kind for kind in _ENDINGS if kind in holding), None):
         message = "" if ending == "Succeeded" else holding[ending]["message"]
-        status.end(*_EXIT_HOOKS[ending], message, seconds(holding[ending]["lastTransitionTime"]))
+        status.end(*_ENDINGS[ending], message, seconds(holding[ending]["lastTransitionTime"]))
     return status
 
 

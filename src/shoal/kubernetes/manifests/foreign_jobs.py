@@ -21,6 +21,7 @@ from shoal.kubernetes import schemas, work
 from shoal.kubernetes.manifests import containers
 from shoal.kubernetes.names import Object
 
+_PROCS_VARIABLE = "PET_NPROC_PER_NODE"
 _SIZE = number(1, MAX_WORKERS)
 _BOUNDS: dict[str, Schema] = {"minReplicas": _SIZE, "maxReplicas": _SIZE}
 _REPLICAS = {"replicas": WHOLE, "restartPolicy": TEXT, "template": schemas.POD_TEMPLATE}
@@ -105,7 +106,8 @@ def pytorch_job(document: Document, spec: Object) -> Object:
         **containers.accelerators_of(template),
     }
     command = containers.command_of(document, template, place)
-    procs = str(policy.get("nProcPerNode", spec.get("nprocPerNode", "1")))
+    given = policy.get("nProcPerNode", spec.get("nprocPerNode"))
+    procs = str(given or 1)
     if command[0] == "torchrun":
         try:
             command, procs = _without_torchrun(command[1:], procs)
@@ -114,6 +116,8 @@ def pytorch_job(document: Document, spec: Object) -> Object:
     elif re.search(r"\btorchrun\b", " ".join(command)):
         _warn(document, place, "this line calls torchrun, so it runs once, on the launcher")
         fields["etjob"] = True
+        if _PROCS_VARIABLE not in containers.variables_of(template):
+            fields["env"] = {_PROCS_VARIABLE: str(given or "auto")}
     if procs.isdecimal() and "gpus" not in fields:
         fields["procs"] = int(procs)
     return fields | {"command": command}
@@ -123,7 +127,7 @@ def _without_torchrun(arguments: list[str], procs: str) -> tuple[list[str], str]
     """Shoal gives each replica torchrun's variables itself."""
     # The operator that the file was written for would have filled these in.
     arguments = [re.sub(r"\$\((PET_\w+|WORLD_SIZE|RANK|MASTER_PORT)\)", "1", a) for a in arguments]
-    options = flags.parse(arguments, {"PET_NPROC_PER_NODE": procs})
+    options = flags.parse(arguments, {_PROCS_VARIABLE: procs})
     python = [] if options.no_python else ["python", "-u", *["-m"] * options.module]
     return [*python, *options.command], options.nproc_per_node
 

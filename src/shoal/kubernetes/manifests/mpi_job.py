@@ -13,6 +13,7 @@ from shoal.kubernetes.manifests import containers
 from shoal.kubernetes.names import Object, dig
 
 _MOVED = ("cleanPodPolicy", "backoffLimit", "activeDeadlineSeconds", "schedulingPolicy")
+_IMPLEMENTATIONS = {"OpenMPI": "OpenMPI", "IntelMPI": "Intel", "MPICH": "MPICH"}
 _POLICY = schemas.RUN_POLICY["properties"]
 _ANY_RESTARTS = {"restartPolicy": choice("Never", "OnFailure", "Always", "ExitCode")}
 _OLD_REPLICAS = record(
@@ -22,7 +23,7 @@ _OLD = record(
     "mpiReplicaSpecs",
     **schemas.MPI_SPEC["properties"]
     | {name: _POLICY[name] for name in _MOVED}
-    | {"mainContainer": TEXT, "mpiDistribution": TEXT}
+    | {"mainContainer": TEXT, "mpiDistribution": choice(*_IMPLEMENTATIONS)}
     | {"mpiReplicaSpecs": record("Launcher", Launcher=_OLD_REPLICAS, Worker=_OLD_REPLICAS)},
 )
 _OLDEST = record(
@@ -84,6 +85,11 @@ def as_an_elastic_job(document: Document, spec: Object, on: str) -> Object:
 def _converted(document: Document, body: Object) -> Object:
     spec = _from_the_oldest(body["spec"]) if "template" in body["spec"] else body["spec"]
     moved = {name: spec[name] for name in _MOVED if name in spec}
+    if "mpiDistribution" in spec:
+        spec = {"mpiImplementation": _IMPLEMENTATIONS[spec["mpiDistribution"]], **spec}
+    if "mainContainer" in spec:
+        text = "mainContainer has no effect: the first container runs the command"
+        document.warnings.append(document.at(("spec", "mainContainer"), text))
     spec = {name: spec[name] for name in schemas.MPI_SPEC["properties"] if name in spec}
     if moved:
         spec["runPolicy"] = moved | spec.get("runPolicy", {})
