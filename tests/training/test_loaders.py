@@ -3,6 +3,8 @@
 import collections
 import copy
 import random
+import threading
+from concurrent.futures import process
 
 import pytest
 import torch
@@ -300,3 +302,18 @@ def test_each_sample_is_collated_once_but_for_the_checks(epochs, dataset, monkey
     checked = set(epoch[0][0])
     assert {counts[sample] for sample in set(range(11)) - checked} == {1}
     assert max(counts.values()) <= 4
+
+
+def test_closed_loaders_leave_no_thread_that_would_hold_up_the_exit(run):
+    """The processes are killed as they write batches that are larger than a pipe."""
+    run.track(state={})
+    before, options = (
+        set(threading.enumerate()),
+        {"collate_fn": lambda _: bytes(1 << 23), "num_workers": 2},
+    )
+    for _ in range(3):
+        for step in run.steps(range(99), batch_size=1, global_batch_size=1, **options):
+            assert [len(batch) for batch in step] == [1 << 23]
+            break
+    left = set(threading.enumerate()) - before
+    assert not [thread for thread in left if isinstance(thread, process._ExecutorManagerThread)]

@@ -26,6 +26,7 @@ from shoal.training.data.parts import Part
 from shoal.training.data.samplers import key_of
 
 _PREFETCH_PER_WORKER = 2
+_STOP_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -165,11 +166,16 @@ class Loader:
         return pinned
 
 
-def _stop(pool: ProcessPoolExecutor) -> None:
+def _stop(pool: Any) -> None:
     # They hold nothing of value, and one may be stuck in a read.
     for process in list(pool._processes.values()):
         process.kill()
+    manager, results = pool._executor_manager_thread, pool._result_queue
     pool.shutdown(wait=False)
+    # Python's exit waits for that thread, and races with its clean-up.
+    if manager and results:
+        results._writer.close()  # It may be reading half a batch.
+        manager.join(_STOP_TIMEOUT)
 
 
 _fetcher: Fetcher
