@@ -22,7 +22,7 @@ from tests.harness import ON_GPU, python, wait_until
 
 @pytest.mark.skipif(ON_GPU, reason="it stands in for the real library")
 def test_a_network_error_that_kills_nobody_costs_one_attempt(lab, calm):
-    command = lab.script("import fake_nccl, unforeseen\nunforeseen.main()\n")
+    command = lab.script("import fake_nccl, torch, unforeseen\nunforeseen.main()\n")
     trial = lab.start(command, workers=2, env={"SHOAL_TRANSPORT": "gloo", "SHOAL_OVERLAP": "1"})
     assert trial.result() == calm(python("unforeseen.py"))["hash"]
     assert (trial.scratch / "once-network error").exists()

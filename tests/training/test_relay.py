@@ -45,7 +45,7 @@ def test_newcomers_get_the_leaders_bytes_from_all_donors(monkeypatch):
 
 def test_two_newcomers_join_at_once_though_a_donor_dies(lab, calm):
     command = lab.script(
-        "import rig, unforeseen\nrig.relay.WORTH_RELAYING = 1\nunforeseen.main()\n"
+        "import rig, torch, unforeseen\nrig.relay.WORTH_RELAYING = 1\nunforeseen.main()\n"
     )
     acts = [scale(3, 4), kill(None, 1, "donating", after=2)]
     trial = lab.start(command, acts, workers=2)

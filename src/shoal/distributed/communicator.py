@@ -23,24 +23,29 @@ from shoal.distributed.transport import Transport
 from shoal.errors import UsageError
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 4 << 20, 64 << 20
+_CHOICES = {"SHOAL_TRANSPORT": ("shm", "gloo"), "SHOAL_OVERLAP": ("0", "1")}
 
 logger = logging.getLogger(__name__)
 
 
-def wants_shared_memory() -> bool:
-    choice = os.environ.get("SHOAL_TRANSPORT", "auto").lower()
-    if choice not in ("auto", "shm", "gloo"):
-        raise UsageError(f"SHOAL_TRANSPORT is {choice!r}; it can be auto, shm or gloo")
-    return choice != "gloo"
+def check_choices() -> None:
+    """At the start, and not only once a second replica has come."""
+    for variable in _CHOICES:
+        _chosen(variable)
+
+
+def _chosen(variable: str) -> str:
+    choice, (first, second) = os.environ.get(variable, "auto").lower(), _CHOICES[variable]
+    if choice not in ("auto", first, second):
+        raise UsageError(f"{variable} is {choice!r}; it can be auto, {first} or {second}")
+    return choice
 
 
 def wants_overlap(device: torch.device, *, crosses_hosts: bool) -> bool:
     """Within one machine the cores that compute also move the bytes, so nothing can be hidden. On
     an accelerator it must be asked for. There a script that waits for the whole device would also
     wait for a receive, whose peer may have died."""
-    choice = os.environ.get("SHOAL_OVERLAP", "auto").lower()
-    if choice not in ("auto", "0", "1"):
-        raise UsageError(f"SHOAL_OVERLAP is {choice!r}; it can be auto, 0 or 1")
+    choice = _chosen("SHOAL_OVERLAP")
     return choice == "1" or (choice == "auto" and device.type == "cpu" and crosses_hosts)
 
 
@@ -51,7 +56,8 @@ class Communicator:
         self._group, self._mappings = group, mappings
         self._is_cpu = device.type == "cpu"
         self._chunk_bytes = _CPU_CHUNK if self._is_cpu else _ACCELERATOR_CHUNK
-        self._shared = SharedMemory(group, mappings, enabled=self._is_cpu and wants_shared_memory())
+        may_share = self._is_cpu and _chosen("SHOAL_TRANSPORT") != "gloo"
+        self._shared = SharedMemory(group, mappings, enabled=may_share)
         self._hosts = self._shared.hosts
         self._near: Transport = self._shared
         self._far: Transport | None = None

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from shoal.common import debug, linux
 from shoal.common.job import output
-from shoal.distributed.communicator import wants_overlap, wants_shared_memory
+from shoal.distributed.communicator import check_choices
 from shoal.errors import UsageError
 from shoal.training.checkpoint.saver import Interval, Saver
 from shoal.training.checkpoint.store import CheckpointStore
@@ -129,8 +129,7 @@ def _connect() -> Run:
         lock = output.claim(outputs.location, f"process {os.getpid()}")
         if lock is not None:
             _installed.callback(os.close, lock)
-    wants_shared_memory()
-    wants_overlap(torch.device("cpu"), crosses_hosts=False)
+    check_choices()
     if device.type == "cpu":  # Every micro-batch allocates a set of gradients, and frees it.
         linux.keep_freed_memory()
     _run = Run(Calls(manager, 0, device), outputs, exit_hooks, origin.forecast)
