@@ -2,10 +2,13 @@
 
 import collections
 import copy
+import multiprocessing
 import random
+import tempfile
 import threading
 from concurrent.futures import process
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -13,6 +16,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shoal
+from tests.harness import wait_until
 from tests.training.test_loop import SIZES
 
 
@@ -317,3 +321,20 @@ def test_closed_loaders_leave_no_thread_that_would_hold_up_the_exit(run):
             break
     left = set(threading.enumerate()) - before
     assert not [thread for thread in left if isinstance(thread, process._ExecutorManagerThread)]
+
+
+def test_a_killed_loader_is_replaced_and_leaves_no_file(run, monkeypatch, tmp_path):
+    (temporary := tmp_path.parent / "t").mkdir()  # A socket's path must be short.
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    run.track(state={})
+    sizes, seen = {"batch_size": 1, "global_batch_size": 1, "shuffle": False}, []
+    others = set(multiprocessing.active_children())
+    for step in run.steps(torch.arange(9), max_steps=9, num_workers=2, **sizes):
+        seen += map(int, step)
+        if step.index == 2:
+            first, second = (
+                psutil.Process(p.pid) for p in set(multiprocessing.active_children()) - others
+            )
+            first.kill()
+            wait_until(lambda: not second.is_running(), "the pool to end the other")  # noqa: B023
+    assert (seen, list(temporary.iterdir())) == (list(range(9)), [])

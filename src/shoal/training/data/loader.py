@@ -1,32 +1,25 @@
 """Loading micro-batches. Each is a pure function of its request, so any process may do it."""
 
 import contextlib
-import fcntl
+import functools
 import itertools
-import multiprocessing
-import os
-import signal
-import stat
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.multiprocessing  # Makes tensors cross between processes in shared memory.
 from torch.utils.data import default_collate
 
-from shoal.common import linux
 from shoal.training.data import batches, seeding
 from shoal.training.data.batches import Digest, map_tensors
 from shoal.training.data.generators import Generators
 from shoal.training.data.inputs import Data
 from shoal.training.data.parts import Part
+from shoal.training.data.pool import Pool
 from shoal.training.data.samplers import key_of
 
 _PREFETCH_PER_WORKER = 2
-_STOP_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +90,7 @@ class Loader:
         self, fetcher: Fetcher, workers: int, device: torch.device, warn: Callable[[str], None]
     ) -> None:
         self._fetcher, self._workers, self._device, self._warn = fetcher, workers, device, warn
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: Pool | None = None
         self._pending: dict[object, Future[Any]] = {}
         self._warned = False
 
@@ -128,17 +121,16 @@ class Loader:
                 with contextlib.suppress(Exception):  # As in `get`.
                     return pool.submit(_digest, request, after).result()
             finally:
-                _stop(pool)
+                pool.stop()
         return self._fetcher.digest(request, after)
 
     def close(self) -> None:
         if self._pool:
-            _stop(self._pool)
+            self._pool.stop()
         self._pool, self._pending = None, {}
 
-    def _start(self, workers: int) -> ProcessPoolExecutor:
-        context = multiprocessing.get_context("fork")  # Datasets need not be picklable.
-        return ProcessPoolExecutor(workers, context, _become_loader, (self._fetcher, os.getpid()))
+    def _start(self, workers: int) -> Pool:
+        return Pool(workers, functools.partial(_adopt, self._fetcher))
 
     def _prefetch(self, requests: list[LoadRequest]) -> None:
         if self._pool is None:
@@ -148,7 +140,7 @@ class Loader:
             name = (request.key, request.repeat)
             self._pending[name] = known.get(name) or self._submit(self._pool, request)
 
-    def _submit(self, pool: ProcessPoolExecutor, request: LoadRequest) -> Future[Any]:
+    def _submit(self, pool: Pool, request: LoadRequest) -> Future[Any]:
         loading = pool.submit(_load, request)
         if self._device.type == "cpu":
             return loading
@@ -166,44 +158,13 @@ class Loader:
         return pinned
 
 
-def _stop(pool: Any) -> None:
-    # They hold nothing of value, and one may be stuck in a read.
-    for process in list(pool._processes.values()):
-        process.kill()
-    manager, results = pool._executor_manager_thread, pool._result_queue
-    pool.shutdown(wait=False)
-    # Python's exit waits for that thread, and races with its clean-up.
-    if manager and results:
-        results._writer.close()  # It may be reading half a batch.
-        manager.join(_STOP_TIMEOUT)
-
-
 _fetcher: Fetcher
+"""In a loader process."""
 
 
-def _become_loader(fetcher: Fetcher, parent: int) -> None:
+def _adopt(fetcher: Fetcher) -> None:
     global _fetcher
     _fetcher = fetcher
-    linux.die_with_parent(parent)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)  # The replica needs its data to finish its step.
-    torch.set_num_threads(1)
-    _unshare_offsets()
-
-
-def _unshare_offsets() -> None:
-    """A file that was open before the fork has one offset for all processes, which each would
-    move under the others' reads."""
-    for link in list(Path("/proc/self/fd").iterdir()):
-        with contextlib.suppress(OSError):
-            fd = int(link.name)
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            is_read = flags & os.O_ACCMODE != os.O_WRONLY
-            if fd > 2 and is_read and stat.S_ISREG(os.fstat(fd).st_mode):
-                own = os.open(link, flags & ~os.O_NOFOLLOW)
-                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, fd, os.get_inheritable(fd))
-                os.close(own)
 
 
 def _digest(request: LoadRequest, after: LoadRequest | None) -> Digest:
