@@ -9,7 +9,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from shoal import ShoalError
-from shoal.training.checkpoint import preflight, retries
+from shoal.common.checkpoint_format import layout
+from shoal.common.checkpoint_format.layout import Entry
+from shoal.training.checkpoint import preflight, retries, tensor_file
 from shoal.training.checkpoint.store import CheckpointStore
 
 SCRIPT = """
@@ -94,3 +96,26 @@ def test_metrics_that_could_not_be_written_are_written_later(train):
     """
     train(1, log)
     assert Path("out/metrics.jsonl").read_text() == '{"first":1,"step":1}\n{"second":2,"step":1}\n'
+
+
+@pytest.mark.parametrize("noticed", ["at the start", "in a save"])
+def test_what_a_killed_writer_left_gives_way_when_the_disk_is_full(train, monkeypatch, noticed):
+    train(2)
+    (debris := Path("out/checkpoints", Entry.new(0, (3, 0)).folder)).mkdir()
+    (debris / layout.DRAFT).touch()
+    write = tensor_file.write
+
+    def write_if_there_is_room(*arguments):
+        if debris.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*arguments)
+
+    def measure(_):
+        return types.SimpleNamespace(free=0 if debris.exists() else 1 << 30)
+
+    if noticed == "in a save":
+        monkeypatch.setattr(tensor_file, "write", write_if_there_is_room)
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", measure)
+    train(4)
+    assert CheckpointStore("out").load_newest(pytest.fail).progress.step == 4

@@ -1,6 +1,7 @@
 """The checkpoints of one output, as files: listing, checking, adding and removing them."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
@@ -102,8 +103,10 @@ class Catalog:
             self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
             self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
             yield
-        except BaseException:
+        except BaseException as error:
             self.remove(entry)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.remove_unfinished()
             raise
 
     def commit(self, entry: Entry, sealed: bytes) -> None:
@@ -144,6 +147,12 @@ class Catalog:
             else:
                 self.remove(entry)
         self._prune_frozen()
+
+    def remove_unfinished(self) -> None:
+        """For want of room. A writer that was killed leaves one, and `prune` needs a success."""
+        for entry in self.all():
+            if not self.is_finished(entry):
+                self.remove(entry)
 
     def remove(self, entry: Entry) -> None:
         with contextlib.suppress(Exception):

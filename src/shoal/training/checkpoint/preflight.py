@@ -29,6 +29,8 @@ def check_output(store: CheckpointStore, size: int) -> None:
             "--output-dir"
         ) from error
     if store.catalog.is_local:  # Others use it too, and its owner can make room.
+        if shutil.disk_usage(store.catalog.root).free < size:
+            store.catalog.remove_unfinished()
         free, needed, cure = shutil.disk_usage(store.catalog.root).free, size, "make room"
     elif hasattr(files, "free_bytes") and store.is_empty():  # The job's own, which cannot grow.
         needed = size * (store.keep + 1)
