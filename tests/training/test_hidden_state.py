@@ -1,10 +1,12 @@
 """State that Shoal was not told of: a resumed run ends as an undisturbed one does, or it raises."""
 
+import msgspec
 import pytest
 import torch
 
 from shoal import ShoalError
 from shoal.training.checkpoint.store import CheckpointStore
+from shoal.training.state.progress import Progress
 
 SET_UP = """
 run = shoal.join()
@@ -432,3 +434,37 @@ def test_compiled_code_is_chosen_by_the_shape_alone(execute):
     assert execute(SET_UP, COMPILED, options={}).graphs == [[int]] * 12
     with pytest.raises(Exception, match="leave `dynamic` out"):
         execute(SET_UP, COMPILED, options={"dynamic": True})
+
+
+AVERAGES = """
+class Average:
+    def __init__(self): self.model, self.total = model, 0.0
+    def use(self): self.total += model[0].bias.sum().item(); return self.total
+items = [Average(), Average()]
+"""
+COUNTERS = """
+class Counter(nn.Module):
+    calls = 0
+    def use(self): self.calls += 1; return self.calls
+items = nn.ModuleList([Counter(), Counter()])
+"""
+GENERATORS = """
+class Dice(random.Random): use = random.Random.random
+items = [Dice(1), Dice(2)]
+"""
+
+
+@pytest.mark.parametrize("items", [AVERAGES, COUNTERS, GENERATORS])
+def test_a_variable_that_an_earlier_loop_has_bound_renames_nothing(execute, items):
+    second = loop(after="for an_item in items: model[2].bias.data += an_item.use() / 100")
+    first = second.replace("limit", "2")
+    assert_resumes(execute, SET_UP, items, OPTIMIZER, TRACK, first, second)
+
+
+def test_a_checkpoint_keeps_figures_that_are_not_finite(execute):
+    figures = "dict(ratio=math.nan, perplexity=math.inf)"
+    evaluate = f"figures = run.evaluate(data, lambda _: {figures}, batch_size=8)"
+    resumed = assert_resumes(execute, SET_UP, OPTIMIZER, TRACK, evaluate, loop())
+    assert repr(resumed.figures) == "{'perplexity': inf, 'ratio': nan}"
+    of_the_first_release = msgspec.json.decode('{"history": [{"ratio": null}]}', type=Progress)
+    assert repr(of_the_first_release.figures_of(0)) == "{'ratio': nan}"

@@ -126,7 +126,7 @@ class Run:
         if driver := self._within_a_step("run.evaluate"):
             return evaluation.evaluate(calls, data, fn, driver.draws)
         call = self._call("run.evaluate", lambda draws: evaluation.evaluate(calls, data, fn, draws))
-        return dict(self._job.progress.history[call] or {})
+        return self._job.progress.figures_of(call)
 
     def predict(
         self,

@@ -9,7 +9,7 @@ from shoal.distributed.topic import Checkpointing
 from shoal.errors import ShoalError
 from shoal.training.checks.data_check import DataCheck
 from shoal.training.checks.untracked import Untracked
-from shoal.training.core.draws import Draws
+from shoal.training.core.draws import Draws, generators_among
 from shoal.training.core.verification import Verification
 from shoal.training.core.workspace import Workspace
 from shoal.training.data import seeding
@@ -18,6 +18,7 @@ from shoal.training.replica.manager import ReplicaManager
 from shoal.training.replica.rerun import stop_if_there
 from shoal.training.shards.sharding import Sharding
 from shoal.training.state import reach
+from shoal.training.state.names import Names
 from shoal.training.state.progress import Result, Settings, Signature
 
 
@@ -34,13 +35,16 @@ class Calls:
         self.verification = Verification(manager)
         self.sharding = Sharding(manager.shards, device)
         self.workspace = Workspace(self.sharding)
-        self._job = manager.job
+        self._job, self._names = manager.job, Names()
+        self._generators: dict[str, object] = {}
 
     def begin(self, limits: Settings) -> int:
         """Returns the call's number."""
         if self.manager.departed:
             self.manager.depart()
-        self._job.state.survey(reach.script_variables())
+        variables = reach.script_variables()
+        self._job.state.survey(variables)
+        self._generators = self._names.assign(generators_among(variables))
         self._job.script.begin_call(limits)
         self._job.check_entry = lambda _: None
         self.count += 1
@@ -83,7 +87,7 @@ class Calls:
         self._job.state.release()
 
     def new_draws(self) -> Draws:
-        return Draws(self.seed, self._job.state, reach.script_variables())
+        return Draws(self.seed, self._job.state, self._generators)
 
     def keep_checkpoints(self, names: list[str]) -> None:
         """All wait for each, so that a leader's successor can write it if need be."""

@@ -15,16 +15,21 @@ _DATA = (Dataset, DataLoader)
 """Their generators are keyed as they load."""
 
 
+def generators_among(variables: Mapping[str, Any]) -> dict[str, Any]:
+    named = {f"${name}": value for name, value in variables.items()}
+    return reach.find(named, KINDS, reach.NEARBY, avoiding=_DATA)
+
+
 class Draws:
-    def __init__(self, seed: int, state: TrackedState, variables: Mapping[str, Any]) -> None:
+    def __init__(self, seed: int, state: TrackedState, generators: Mapping[str, Any]) -> None:
+        """`generators` are those among the script's variables."""
         self._seed = seed
         self._own = Generators()
         others = {name: obj for name, obj in state.objects.items() if name not in state.modules}
         # A tracked object that has a generator saves it in its own way.
         saved = reach.find(others, KINDS, 1).values()
         self._own.search(state.modules, avoiding=_DATA, leaving=saved)
-        named = {f"${name}": value for name, value in variables.items()}
-        self._own.search(named, reach.NEARBY, avoiding=_DATA, leaving=saved)
+        self._own.add(generators, leaving=saved)
         self._initial = self._own.states()
         self._seeded: dict[str, int] = {}
         self._pass_key: seeding.Key | None = None

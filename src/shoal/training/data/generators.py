@@ -33,16 +33,14 @@ class Generators:
         return len(self._found)
 
     def search(
-        self,
-        roots: Mapping[str, Any],
-        depth: int = _DEPTH,
-        *,
-        avoiding: Any = (),
-        leaving: Collection[object] = (),
+        self, roots: Mapping[str, Any], *, avoiding: Any = (), leaving: Collection[object] = ()
     ) -> None:
+        self.add(reach.find(roots, KINDS, _DEPTH, avoiding=avoiding), leaving=leaving)
+
+    def add(self, generators: Mapping[str, Any], *, leaving: Collection[object]) -> None:
         known = {*map(id, (*self._found.values(), *leaving, *seeding.GLOBAL_GENERATORS))}
         twins: dict[tuple[str, bytes], str] = {}
-        for path, generator in reach.find(roots, KINDS, depth, avoiding=avoiding).items():
+        for path, generator in generators.items():
             if id(generator) not in known and not isinstance(generator, random.SystemRandom):
                 self._found[path] = generator
                 # Two in one object that were seeded alike, for an image and its mask say, stay so.

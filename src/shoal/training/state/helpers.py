@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from shoal.training.state import reach
 from shoal.training.state.attributes import is_portable, overwrite
 from shoal.training.state.marks import mark
+from shoal.training.state.names import Names
 
 _OTHERS = (nn.Module, Optimizer, LRScheduler, GradScaler, Dataset, DataLoader)
 """These must be tracked if they change, or are data."""
@@ -78,6 +79,7 @@ class Helpers:
         self._found: dict[str, Helper] = {}
         """By the path from a variable."""
         self._tracked: set[int] = set()
+        self._names = Names()
 
     def search(
         self,
@@ -103,7 +105,10 @@ class Helpers:
             ):
                 found[f"${path}"] = obj
         known = {id(helper.obj): helper for helper in self._found.values()}
-        self._found = {path: known.get(id(obj)) or Helper(obj) for path, obj in found.items()}
+        self._found = {
+            path: known.get(id(obj)) or Helper(obj)
+            for path, obj in self._names.assign(found).items()
+        }
 
     def begin_loop(self) -> None:
         for helper in self._found.values():

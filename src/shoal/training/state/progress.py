@@ -1,5 +1,7 @@
 """Where a job stands in its script. It travels with the state, to newcomers and checkpoints."""
 
+import math
+
 from msgspec import Struct
 
 from shoal.training.state.encoded import Encoded
@@ -39,8 +41,9 @@ class Result(Struct, frozen=True):
 
 
 class Progress(Struct):
-    history: list[dict[str, float] | None] = []
-    """The finished top-level calls: None for a `steps`, and the result of an `evaluate`."""
+    history: list[dict[str, float | str | None] | None] = []
+    """The finished top-level calls: None for a `steps`, and the result of an `evaluate`. JSON has
+    no infinity or NaN, so those are text, or null in a checkpoint of 0.1.0."""
     results: dict[int, Result] = {}
     """Those of the other calls, by their number."""
     step: int = 0
@@ -78,6 +81,10 @@ class Progress(Struct):
             return self.results[call].call
         return "run.steps" if self.history[call] is None else "run.evaluate"
 
+    def figures_of(self, call: int) -> dict[str, float]:
+        stored = self.history[call] or {}
+        return {name: math.nan if value is None else float(value) for name, value in stored.items()}
+
     def finish_step(self, *, ends_epoch: bool) -> None:
         self.step += 1
         if ends_epoch:
@@ -89,7 +96,11 @@ class Progress(Struct):
     def finish_call(self, result: dict[str, float] | Result | None) -> None:
         if isinstance(result, Result):
             self.results[self.call], result = result, {}
-        self.history.append(result)
+        self.history.append(
+            None
+            if result is None
+            else {k: v if math.isfinite(v) else str(v) for k, v in result.items()}
+        )
         self.order, self.sampler, self.streams = "", None, []
         self.epoch += self.offset > 0
         self.offset, self.first_step, self.first_epoch = 0, self.step, self.epoch

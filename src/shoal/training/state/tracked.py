@@ -18,6 +18,7 @@ from shoal.training.state import codec, optimizers, reach, shards
 from shoal.training.state.attributes import Attributes
 from shoal.training.state.helpers import Helpers
 from shoal.training.state.marks import Identities, is_dense, mark
+from shoal.training.state.names import Names
 from shoal.training.state.progress import PARAMETER_ORDER
 from shoal.training.state.snapshot import ModuleFlags, Outline, Snapshot
 from shoal.training.state.tensors import TensorSpec, dtype_name
@@ -54,6 +55,7 @@ class TrackedState:
         """The modules with all their descendants."""
         self.attributes, self.helpers = Attributes(), Helpers()
         self.framework: FrameworkState | None = None
+        self._names = Names()
         self._nearby: dict[str, nn.Module] = {}
         """The script's other modules, such as its loss, whose attributes are carried too."""
         self._shapes: dict[str, tuple[torch.dtype, torch.Size]] = {}
@@ -93,7 +95,7 @@ class TrackedState:
         self._sharded = shards.sharded_parts(self.modules.values())
         self.reshard()
         nearby = reach.find(variables, nn.Module, reach.NEARBY, avoiding=(Dataset, DataLoader))
-        self._nearby = {f"${path}": module for path, module in nearby.items()}
+        self._nearby = {f"${path}": module for path, module in self._names.assign(nearby).items()}
         self.parameters = self._find_parameters(must_be_held=True)
         self._shapes, self._finite = _shapes_of(self.parameters), []
         self._note_structure()
