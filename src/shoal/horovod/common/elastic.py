@@ -103,6 +103,8 @@ def run(func: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P],
             state.sync()
             return func(state, *args, **kwargs)
         _session = _session or ElasticSession.begin(world)
-        return _session.run(state, func.__name__, lambda: func(state, *args, **kwargs))
+        return _session.run(
+            state, getattr(func, "__name__", ""), lambda: func(state, *args, **kwargs)
+        )
 
     return recovering

@@ -167,7 +167,7 @@ class ElasticSession:
         """Returns the size that the job had when it stopped, or 0 if it never did."""
         if why_unsavable(state) or (commit := self._file.load()) is None:
             return 0
-        if commit.function not in ("", self._function):
+        if commit.function != self._function:
             raise ShoalError(
                 f"the job stopped in {commit.function}, and the script now begins with "
                 f"{self._function}; have it skip the elastic functions that it had finished"

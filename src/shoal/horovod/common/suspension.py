@@ -23,8 +23,8 @@ class Commit(NamedTuple):
     number: int
     size: int
     state: dict[str, Any]
-    function: str = ""
-    """The one under `elastic.run`. A file of 0.1.0 does not say."""
+    function: str
+    """The one under `elastic.run`."""
 
 
 def why_unsavable(state: object) -> str:
