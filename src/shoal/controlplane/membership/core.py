@@ -229,6 +229,8 @@ class Membership:
                 self._regroup(now)
                 self._actions += self._orders.changes()
                 self._watch_the_steps(now)
+            else:
+                self._notice_formation()  # Its reports may have come together with the exits.
         actions: list[Action] = [*self.event_log.take(), *self._actions]
         self._actions = []
         return [*actions, exit_policy.outcome] if exit_policy.outcome else actions
@@ -414,11 +416,14 @@ class Membership:
             return False
         return 0 < len(self.workers.lasting) < self.gangs.kept_size
 
+    def _notice_formation(self) -> None:
+        if self.generations.notice_formation():
+            assert self.generations.formed is not None
+            self.event_log.on_formation(self.generations.formed)
+
     def _regroup(self, now: float) -> None:
         generations = self.generations
-        if generations.notice_formation():
-            assert generations.formed is not None
-            self.event_log.on_formation(generations.formed)
+        self._notice_formation()
         suspect, saved = self.exit_policy.failures.suspect, self.checkpoints.furthest
         generations.advance(
             self.workers.replicas,
