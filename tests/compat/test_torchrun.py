@@ -162,7 +162,7 @@ def test_without_the_secret_no_node_joins(lab, node, port):
 
 
 def test_too_few_nodes_give_up_at_the_join_timeout(lab, port):
-    flags = *elastic(port, "2"), "--rdzv-conf=join_timeout=1", "--no-python", "true"
+    flags = *elastic(port, "2"), "--rdzv-conf=join_timeout=4", "--no-python", "true"
     result = shoal("torchrun", *flags)
     assert (result.returncode, "only 1 of 2 nodes joined" in result.stderr) == (1, True)
 

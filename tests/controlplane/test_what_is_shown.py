@@ -3,7 +3,7 @@
 import os
 import signal
 
-from tests.acts import gate, kill
+from tests.acts import expect_size, gate, kill
 from tests.harness import python, shoal
 
 CLASSIFIER = python("classifier.py")
@@ -68,7 +68,8 @@ def test_a_stalled_job_says_who_it_waits_for(lab):
 
 
 def test_a_new_coordinator_lets_a_leaving_worker_go(lab, calm):
-    acts = gate("hold", "compute", step=3, worker=1), gate("end", step=15, worker=0)
+    hold, end = gate("hold", "compute", step=3, worker=1), gate("end", step=15, worker=0)
+    acts = hold, expect_size(4, 1), end
     trial = lab.start(CLASSIFIER, acts, workers=2)
     trial.wait_for_act("gate")
     trial.job.scale(1, relative=False, timeout=0)

@@ -35,13 +35,17 @@ def is_first_time(step):
     return True
 
 
+def wait_for_orders():
+    link = elastic._session._link
+    link.wait_for(lambda orders: orders.generation > link.replica_status.generation)
+
+
 def disturb(step):
     act = ACTS.get(str(step))
     if act == "suspend":
         if hvd.rank() == 0:
             FolderJob.find(os.environ["SHOAL_JOB"]).request_suspension()
-        link = elastic._session._link
-        link.wait_for(lambda orders: orders.generation > link.replica_status.generation)
+        wait_for_orders()
     elif act == "lose rank 1":
         if hvd.rank() == 1 and is_first_time(step):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -49,6 +53,8 @@ def disturb(step):
         if act == "hang":
             time.sleep(1000)
         os.kill(os.getpid(), signal.Signals[act])
+        if act == "SIGTERM":
+            wait_for_orders()
 
 
 def resize(state):

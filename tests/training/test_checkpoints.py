@@ -139,7 +139,7 @@ def test_checkpoints_by_time(lab, out):
 
 
 def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
-    trial = lab.start(FREQUENT, [kill(None, None, "saving", after=11)], output_dir=suspended)
+    trial = lab.start(FREQUENT, [kill(None, None, "saving", after=10)], output_dir=suspended)
     assert trial.result() == calm(CLASSIFIER)["hash"]
     assert trial.events().count("resuming from the checkpoint of step 11") == 2
     assert saved_steps(suspended) == [15, 18, 20]

@@ -192,8 +192,13 @@ def test_stacks_show_where_each_replica_stands(lab, calm):
     command = python("classifier.py")
     trial = lab.start(command, [gate("look", "compute", step=3, rank=1)], workers=2)
     trial.wait_for_act("gate")
-    first, second = shoal("stacks", trial.name).stdout.split("\n\n")
-    assert first.startswith("worker-0, rank 0:") and "in run_round" in first
+
+    def stacks():
+        found = shoal("stacks", trial.name).stdout.split("\n\n")
+        return "in run_round" in found[0] and found
+
+    first, second = trial.wait_for(stacks, "rank 0 to wait for rank 1")
+    assert first.startswith("worker-0, rank 0:")
     assert second.startswith("worker-1, rank 1:") and "in _perform" in second
     trial.open_gate("look")
     assert trial.result() == calm(command)["hash"] and "run_round" not in trial.log()

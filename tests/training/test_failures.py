@@ -218,8 +218,11 @@ def test_a_leader_killed_in_the_ending_does_not_make_a_success_without_output(la
 
 
 def test_a_worker_that_keeps_dying_backs_off_and_the_rest_train(lab, calm):
-    acts = [kill(None, None, "start", worker=1, always=True), gate("seen", step=5)]
+    dying = kill(None, None, "start", worker=1, always=True)
+    acts = [gate("begin", "start", worker=1), dying, gate("seen", step=5)]
     trial = lab.start(CLASSIFIER, acts, workers=2, max_restarts=1)
+    trial.wait_for(lambda: trial.trace("start", worker=0))
+    trial.open_gate("begin")
     trial.wait_for_event("replacing it in 1 s")
     trial.open_gate("seen")
     assert trial.result() == calm(CLASSIFIER)["hash"]

@@ -92,12 +92,14 @@ def test_a_final_checkpoint_is_waited_for_and_then_fails_the_job(lab, calm, is_m
 
 def test_failing_checkpoints_are_shown_and_told_once(lab, calm):
     program = python("classifier.py", "--checkpoint-every", 1)
-    trial = lab.start(program, [gate("first", step=0), gate("later", step=15)])
+    acts = [gate("first", step=0), gate("failed", step=1), gate("later", step=15)]
+    trial = lab.start(program, acts)
     trial.wait_for_act("gate")
     with unwritable(trial):
         trial.open_gate("first")
-        trial.wait_for(lambda: len(trial.trace("act")) == 2)
         trial.wait_for(lambda: trial.job.stored_status().checkpoint_trouble)
+        trial.open_gate("failed")
+        trial.wait_for(lambda: len(trial.trace("act")) == 3)
         for command in (("get", trial.name), ("list",)):
             shown = shoal(*command).stdout
             assert re.search(r"checkpoints have failed for \d+s, since step 1: .*Not a dir", shown)
@@ -141,7 +143,8 @@ def test_metrics_that_are_never_written_fail_the_job(lab):
 
 
 def test_weights_that_are_not_finite_fail_the_job(lab):
-    body = "    if step.index == 7: model[0].weight.data *= torch.nan"
+    written = "run._manager.checkpoints.saver.flush()"
+    body = f"    if step.index == 7: {written}; model[0].weight.data *= torch.nan"
     script = SET_UP.replace("join()", "join(checkpoint_every=2)") + body
     status = lab.start(lab.script(script), workers=2).wait(State.FAILED)
     assert "model.0.weight is not finite after step 7" in status.message

@@ -110,7 +110,7 @@ def test_a_slow_peer_breaks_no_group_while_the_coordinator_is_away(lab, calm):
     )
     acts = [gate("slow", "compute", step=3, rank=1), gate("later", step=15, rank=0)]
     env = {"PYTHONPATH": f"{lab.folder}:{PROGRAMS}"}
-    trial = lab.start(CLASSIFIER, acts, workers=2, env=env, liveness_timeout=1.0)
+    trial = lab.start(CLASSIFIER, acts, workers=2, env=env, liveness_timeout=2.0)
     trial.wait_for_act("gate")
     (lab.folder / "away").touch()
     os.kill(trial.status().instances[0].pid, signal.SIGKILL)
