@@ -14,7 +14,7 @@ from benchmarks.processes import BenchmarkError
 
 def parse_arguments() -> argparse.Namespace:
     summaries = (
-        f"  {name:<12}{(measure.__doc__ or '').partition(chr(10))[0]}"
+        f"  {name:<15}{(measure.__doc__ or '').partition(chr(10))[0]}"
         for name, measure in MEASURES.items()
     )
     parser = argparse.ArgumentParser(
