@@ -4,6 +4,7 @@ import importlib.resources
 import re
 import sys
 import types
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -76,6 +77,16 @@ def test_each_device_has_its_own_library(libraries, kind, name):
     assert [used for used, library in libraries.items() if library.called] == [name]
     wait_until(lambda: libraries[name].return_value.abort.called)
     assert torch.accelerator.set_device_index.call_count == 2  # Once in each thread.
+
+
+def test_a_receive_outwaits_a_peer_that_computes_for_a_day(libraries):
+    connect("cuda")
+    assert libraries["nccl"].call_args.args[-1]._timeout > timedelta(days=1)
+
+    over_gloo, values = connect("cpu"), torch.ones(1)
+    over_gloo._backend = backend = mock.Mock(supports_coalescing=False)
+    over_gloo.swap([], [Receive(1, None, Piece(0, 4, values.dtype), values)])()
+    assert backend.recv.return_value.wait.call_args.args[0] > timedelta(days=1)
 
 
 def test_torchs_cache_is_emptied_before_nccl_allocates(libraries, monkeypatch):

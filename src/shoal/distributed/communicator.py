@@ -63,6 +63,8 @@ class Communicator:
         self._far: Transport | None = None
         self._routes: dict[bool, Routes] = {}
         self._early: EarlyExchange | None = None
+        self._early_stream = None if self._is_cpu else torch.Stream(device)
+        """One for all passes, since the allocator caches memory for each stream apart."""
         self.overlaps = False
         """Whether `begin_early` may be called. Shared memory alone leaves nothing to hide."""
         if len(self._hosts) > 1:
@@ -95,7 +97,8 @@ class Communicator:
         rank, routes = self._group.rank, self._routes_for(reducer.plan, sends_ahead=True)
         exchange = ReduceScatter(reducer, rank, routes, (self._near, self._far))
         schedule = routes, buckets, present, self._chunk_bytes
-        self._early = EarlyExchange(exchange, self._far, self.device, schedule, rank, purpose)
+        place = self.device, self._early_stream
+        self._early = EarlyExchange(exchange, self._far, place, schedule, rank, purpose)
         return self._early
 
     def finish_early(self, *, will_write: bool) -> None:

@@ -28,19 +28,20 @@ class EarlyExchange:
         self,
         exchange: ReduceScatter,
         far: Transport,
-        device: torch.device,
+        place: tuple[torch.device, torch.Stream | None],
         schedule: tuple[Routes, Sequence[Bucket], bytes, int],
         rank: int,
         purpose: int,
     ) -> None:
         """`schedule` has the routes, the buckets, their parameters and the size of a piece."""
-        self._exchange, self._far, self._device, self._rank = exchange, far, device, rank
+        self._exchange, self._far, self._rank = exchange, far, rank
+        self._device, stream = place
         self._routes, self._buckets, self._present, self._chunk_bytes = schedule
         self._send_sets, self._size = self._routes.send_sets, len(self._routes.plan.shares)
         self.nodes = {send_set[rank] for send_set in self._send_sets if rank in send_set}
         """Those of this replica that are sent as soon as they are whole."""
         self._released: SimpleQueue[list[torch.Event] | None] = SimpleQueue()
-        self._work = AbortableWork(lambda: self._run(purpose), device)
+        self._work = AbortableWork(lambda: self._run(purpose, stream), self._device)
 
     def release(self, written: list[torch.Event]) -> None:
         """The next node or bucket is in its buffer, once a device has passed those events."""
@@ -53,8 +54,7 @@ class EarlyExchange:
         """Never blocks. The transport is of no use afterwards."""
         self._released.put(None)
 
-    def _run(self, purpose: int) -> None:
-        stream = None if self._device.type == "cpu" else torch.Stream(self._device)
+    def _run(self, purpose: int, stream: torch.Stream | None) -> None:
         with stream or contextlib.nullcontext(), contextlib.closing(self._exchange):
             self._greet(purpose)
             exchange = self._exchange

@@ -22,9 +22,12 @@ from shoal.distributed.layout import Piece
 from shoal.distributed.relayed_store import RelayedStore
 from shoal.distributed.transport import Arrival, Receive, Send, reaching_a_peer
 
-_TIMEOUT = timedelta(minutes=10)
-"""Only frees an abandoned thread. Replicas are together before they swap, and the coordinator
-says who is dead."""
+_CONNECT_TIMEOUT = timedelta(minutes=10)
+"""Only frees an abandoned thread."""
+
+_SWAP_TIMEOUT = timedelta(days=7)
+"""With overlap, a receive waits for as long as its peer computes. The coordinator says who is
+dead."""
 
 CONNECT_PATIENCE = {"gloo": 60.0, "nccl": 300.0, "xccl": 300.0, "hccl": 300.0}
 """Seconds without news from any replica."""
@@ -53,10 +56,15 @@ class ProcessGroupTransport:
     and with the others `drain` does, so both need an AbortableWork."""
 
     def __init__(
-        self, group: Group, peers: frozenset[int], device: torch.device, host: str
+        self,
+        group: Group,
+        peers: frozenset[int],
+        device: torch.device,
+        host: str,
+        timeout: timedelta = _SWAP_TIMEOUT,
     ) -> None:
         """Collective."""
-        self.peers = peers
+        self.peers, self._timeout = peers, timeout
         self._rank, self._device, self.name = group.rank, device, BACKENDS[device.type]
         self.has_channels = self.name == "gloo"  # The others ignore tags.
         self._store = RelayedStore()
@@ -84,7 +92,10 @@ class ProcessGroupTransport:
         @reaching_a_peer(RuntimeError)
         def arrival() -> list[Tensor]:
             for work in works:
-                work.wait()  # On an accelerator the current stream does, and not this thread.
+                if self.name == "gloo":
+                    work.wait(self._timeout)
+                else:
+                    work.wait()  # The current stream does, and not this thread.
             if self.name != "gloo":
                 self._queued.extend(works)
                 self._reap()
@@ -164,7 +175,7 @@ class ProcessGroupTransport:
             options._devices = [gloo.create_device(interface=interface.partition(",")[0])]
         else:
             options._devices = [gloo.create_device(hostname=host)]
-        options._timeout, options._threads = _TIMEOUT, 1
+        options._timeout, options._threads = _CONNECT_TIMEOUT, 1
         return gloo(self._store, self._rank, size, options)
 
     def _open_nccl(self, size: int, host: str) -> Any:
@@ -175,11 +186,12 @@ class ProcessGroupTransport:
         torch.cuda.empty_cache()  # NCCL allocates by itself, and torch's cache may hold it all.
         options = _torch.ProcessGroupNCCL.Options()
         options.config.blocking = 0  # No other kind of communicator may be aborted at any time.
+        options._timeout = self._timeout
         return _torch.ProcessGroupNCCL(self._store, self._rank, size, options)
 
     def _open_xccl(self, size: int, _: str) -> Any:
         options = _torch.ProcessGroupXCCL.Options()
-        options.global_ranks_in_group = list(range(size))
+        options.global_ranks_in_group, options._timeout = list(range(size)), self._timeout
         return _torch.ProcessGroupXCCL(self._store, self._rank, size, options)
 
     def _open_hccl(self, size: int, _: str) -> Any:
@@ -187,10 +199,10 @@ class ProcessGroupTransport:
         importlib.import_module("habana_frameworks.torch.distributed.hccl")
         create, is_extended = _torch.Backend._plugins["HCCL"]
         if not is_extended:
-            return create(self._store, self._rank, size, _TIMEOUT)
+            return create(self._store, self._rank, size, self._timeout)
         options = _torch.distributed_c10d._DistributedBackendOptions()
         options.store, options.group_rank, options.group_size = self._store, self._rank, size
-        options.timeout, options.group_id = _TIMEOUT, "shoal"
+        options.timeout, options.group_id = self._timeout, "shoal"
         options.global_ranks_in_group = list(range(size))
         return create(options, None)
 

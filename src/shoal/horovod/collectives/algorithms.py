@@ -1,6 +1,7 @@
 """Moving the tensors of one collective between the ranks that take part in it."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from shoal.distributed.transport import Receive, Send
 from shoal.horovod.collectives.protocol import Kind, Op, Request
 
 _CPU = torch.device("cpu")
+_TIMEOUT = timedelta(minutes=10)
+"""Ranks have agreed on a collective before they move its tensors."""
 _FOLDS: dict[Op, Callable[[Tensor, Tensor], Tensor]] = {
     Op.SUM: torch.add,
     Op.AVERAGE: torch.add,
@@ -37,7 +40,7 @@ class Algorithms:
         """Collective. `nodes` has each rank's."""
         self._group, self._host, self._rank, self._nodes = group, host, group.rank, nodes
         others = frozenset(range(group.size)) - {group.rank}
-        self._wire = ProcessGroupTransport(group, others, _CPU, host) if others else None
+        self._wire = ProcessGroupTransport(group, others, _CPU, host, _TIMEOUT) if others else None
         self._communicators: dict[torch.device, tuple[Communicator, BufferPool]] = {}
 
     def close(self) -> None:

@@ -148,6 +148,7 @@ class Loader:
 
         def pin(loaded: Future[Any]) -> None:
             try:
+                torch.accelerator.set_device_index(self._device)  # A thread begins on device 0.
                 pinned.set_result(
                     map_tensors(loaded.result(), lambda x: x.pin_memory(), "pin_memory")
                 )
