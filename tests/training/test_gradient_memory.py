@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shoal.common.job.status import State
+from shoal.training.state.tensors import shares_storage
 
 SIZES = {"batch_size": 1, "global_batch_size": 8, "shuffle": False}
 
@@ -60,6 +61,34 @@ def test_gradients_that_overlap_are_added_apart(run, patches, is_sharded):
             step.backward(model(batch))
         torch.testing.assert_close(gradients(model), expected[step.index])
     assert not run._calls.workspace._pool.lends_copies
+
+
+def test_a_gradient_in_a_buffer_that_backward_fills_again_is_added_once(run):
+    """So it is with `torch.cuda.make_graphed_callables`."""
+    weight, buffer = (torch.zeros(4, device=run.device) for _ in range(2))
+
+    class Replayed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, weight, sample):
+            context.sample = sample
+            return weight.dot(sample)
+
+        @staticmethod
+        def backward(context, gradient):
+            return torch.mul(context.sample, gradient, out=buffer).detach(), None
+
+    run.track(model=(model := nn.ParameterList([weight])))
+    samples = torch.arange(32.0).view(8, 4)
+    for step in run.steps(samples, epochs=1, **SIZES):
+        for batch in step:
+            step.backward(Replayed.apply(model[0], batch[0]))
+        assert model[0].grad.tolist() == samples.mean(0).tolist()
+
+
+def test_a_gradient_with_memory_of_its_own_is_not_copied():
+    (layer := nn.Linear(4, 4))(torch.ones(2, 4)).sum().backward()
+    assert not shares_storage(layer.weight.grad)
+    assert shares_storage(layer.weight.grad[0])
 
 
 def test_the_script_may_rebind_a_gradients_data(run, patches):

@@ -24,6 +24,7 @@ from shoal.training.core.profiling import profiled
 from shoal.training.core.tally import Tally
 from shoal.training.replica.manager import ReplicaManager
 from shoal.training.state.buffers import NewBuffers
+from shoal.training.state.tensors import shares_storage
 
 Computed = tuple[Gradients, Tally]
 """All that a micro-batch has left, with its gradients in host memory."""
@@ -239,18 +240,17 @@ class Attempt:
     def _collect(self) -> None:
         """Takes the gradients off the parameters, so that autograd never adds in its own order."""
         fresh: Gradients = {}
-        storages = set()
         for index, parameter in enumerate(self._layout.parameters):
             if (gradient := parameter.grad) is None:
                 continue
             parameter.grad = None
             if gradient.is_sparse:
                 self.tally.add_sparse(index, gradient)
-            else:  # Autograd can hand two parameters views of one tensor, which may overlap.
-                storage = gradient.untyped_storage()
-                own = gradient.clone() if storage in storages else gradient
+            else:
+                # Autograd may give out a view: of another parameter's gradient, or of a buffer that
+                # the next backward pass fills again, as a CUDA graph's is.
+                own = gradient.clone() if shares_storage(gradient) else gradient
                 fresh[index] = own.resolve_conj().resolve_neg()
-                storages.add(storage)
         add_into(self._gradients, fresh)
 
     def _correction(self, record: CommitRecord) -> float:

@@ -80,6 +80,12 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return from_dlpack(flat.view(torch.uint8)).numpy().data
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """With any other tensor."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # The tensor, and that object.
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
