@@ -33,6 +33,8 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS, bias=False)
         self.head.weight = self.embedding.weight
         self.temperature = nn.Parameter(torch.tensor(1.0))
+        self.offsets = nn.Parameter(torch.zeros(WORDS, device=run.device))
+        """It stays whole."""
 
     def forward(self, words):
         hidden = self.embedding(words)
@@ -43,7 +45,7 @@ class Model(nn.Module):
             )
         if words[0, 0] % 4 == 0:  # Some micro-batches of a wave have its gradient, and some do not.
             hidden = hidden + self.rare(hidden)
-        return self.head(self.norm(hidden)).float() * self.temperature
+        return self.head(self.norm(hidden)).float() * self.temperature + self.offsets
 
 
 def loss_of(words):
@@ -63,11 +65,11 @@ policy = MixedPrecisionPolicy(torch.bfloat16 if "bf16" in variants else None)
 if "bf16" in variants:
     run.shard(model.norm)  # Its statistics are float32, so its weights must be.
 for part in (*model.blocks, model):
-    run.shard(part, mp_policy=policy)
+    run.shard(part, mp_policy=policy, ignored_params={model.offsets})
 if "meta" in variants:
     nn.init.ones_(model.temperature)
     nn.init.normal_(model.embedding.weight, std=0.2)
-optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach="foreach" in variants)
 scaler = torch.amp.GradScaler(run.device.type, growth_interval=2, enabled="scaler" in variants)
 state = {"losses": []}
 average = {name: weight.detach().clone() for name, weight in model.named_parameters()}

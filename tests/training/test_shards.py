@@ -37,8 +37,8 @@ def check_that_only_one_group_restarted(trial):
 @pytest.mark.parametrize(
     ("arguments", "shards"),
     [
-        ("6 meta bf16 weights twice", 4),
-        long("6 meta bf16 weights twice", 2),
+        ("6 meta bf16 weights twice foreach", 4),
+        long("6 meta bf16 weights twice foreach", 2),
         *(long(rest, k) for rest in ("8", "12 frozen checkpointing streams") for k in (2, 4)),
         long("6 scaler", 4),
         long("5 global", 2),
@@ -184,6 +184,10 @@ def test_an_optimizer_is_tried_on_split_weights(run, kind, is_elementwise):
     ("shard", "message"),
     [
         ("run.shard(model, mesh=1)", "run.shard takes no mesh"),
+        (
+            "run.shard(model, offload_policy=torch.distributed.fsdp.CPUOffloadPolicy())",
+            "run.shard takes no CPUOffloadPolicy",
+        ),
         ("run.shard(model.parameters())", "run.shard takes a module"),
         (
             "model.scale = nn.Parameter(torch.ones(3, device='meta')); run.shard(model)",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -26,6 +27,11 @@ def check_options(options: Mapping[str, Any], parameters: Iterable[Tensor]) -> N
                 f"run.shard takes no {name}: it splits each weight by rows, among the --shards "
                 "processes of a replica"
             )
+    if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
+        raise UsageError(
+            "run.shard takes no CPUOffloadPolicy: gradients are added up on the device that holds "
+            "their weights; give the job more --shards"
+        )
     asked = getattr(options.get("mp_policy"), "reduce_dtype", None)
     for parameter in parameters:
         if asked and parameter.requires_grad and asked.itemsize > parameter.itemsize:

@@ -15,6 +15,8 @@ from torch._C._distributed_c10d import FileStore
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
 
 from shoal.common.linux import create_memfd
 from shoal.distributed.shard_group import ShardGroup
@@ -87,6 +89,8 @@ class Sharding:
             tensor.detach().copy_(first)
         # It refuses a parameter with no rows, which can as well stay whole.
         scalars = {t for t in whole if isinstance(t, nn.Parameter) and not t.ndim}
+        for scalar in scalars:  # It moves only the parameters that it shards.
+            scalar.data = scalar.data.to(self.device)
         ignored = scalars | set(options.get("ignored_params") or ())
         options = options | {"mesh": mesh, "ignored_params": ignored}
         target: Any = modules if len(modules) > 1 else modules[0]
@@ -108,14 +112,15 @@ class Sharding:
         self._without_values = []
         if self.shards.size > 1:
             refusals.check_sharded(state.modules, self.shards.size)
-        if not is_deterministic:
-            yield
-            return
-        for name, optimizer in state.optimizers.items():
-            if self.shards.size > 1 and not getattr(optimizer, "fuses_whole_rows_only", False):
-                refusals.check_elementwise(name, optimizer)
-        # With one shard too, since the cure changes the bits of a run that has begun.
-        with refusals.refusing_stock_clipping():
+        with contextlib.ExitStack() as stack:
+            for name, optimizer in state.optimizers.items():
+                is_known = getattr(optimizer, "fuses_whole_rows_only", False)
+                if is_deterministic and self.shards.size > 1 and not is_known:
+                    refusals.check_elementwise(name, optimizer)
+                stack.enter_context(_stepping_whole_weights_too(optimizer))
+            # With one shard too, since the cure changes the bits of a run that has begun.
+            if is_deterministic:
+                stack.enter_context(refusals.refusing_stock_clipping())
             yield
 
     def unit_numbers(self, parameters: Sequence[Tensor]) -> list[int]:
@@ -185,6 +190,17 @@ class Sharding:
         """Of the sharded parameters, by their id."""
         parameters = (parameter for unit in self.units for parameter in unit.parameters)
         return {id(parameter): number for number, parameter in enumerate(parameters)}
+
+
+@contextlib.contextmanager
+def _stepping_whole_weights_too(optimizer: Optimizer) -> Iterator[None]:
+    """On a GPU one kernel takes all of a group's weights, and DTensor refuses plain ones there."""
+    with (
+        contextlib.ExitStack() as step,
+        optimizer.register_step_pre_hook(lambda *_: step.enter_context(implicit_replication())),
+        optimizer.register_step_post_hook(lambda *_: step.close()),
+    ):
+        yield
 
 
 def _unscale(operation: Any, arguments: Sequence[Any], _: object) -> None:
