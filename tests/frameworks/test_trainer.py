@@ -113,7 +113,8 @@ def test_an_ending_outlasts_its_leader_and_a_suspension(lab, finish):
     assert trial.result() == calm["hash"]
     assert trial.trace("finish", leader=True)[-1]["facts"] == calm["facts"]
     assert "the leader was lost after training" in trial.events()
-    assert (trial.scratch / "saved/final/model.safetensors").exists()
+    final, model = (trial.scratch / f"saved/{n}/model.safetensors" for n in ("final", "model"))
+    assert model.read_bytes() == final.read_bytes(), "one that skipped the training has saved"
 
 
 def test_the_seed_of_the_arguments_changes_the_dropout(finish):

@@ -223,6 +223,7 @@ before = trainer.evaluate()
 output = trainer.train(START_FROM)
 rig.point("trained")
 trainer.save_model(str(rig.FOLDER / "final"))
+trainer.model.save_pretrained(rig.FOLDER / "model")
 rig.point("saved")
 metrics = trainer.evaluate()
 predictions = trainer.predict(trainer.eval_dataset).predictions if trainer.compute_metrics else 0

@@ -67,6 +67,11 @@ class Adapter:
         return 0 if leads and not self._manager.departed else max(self.run.rank, 1)
 
     @property
+    def is_setting_up(self) -> bool:
+        """The script has yet to train, so all its processes have the same weights."""
+        return not (self._has_trained or self._is_in_a_call)
+
+    @property
     def driver(self) -> Driver | None:
         """While a step is open."""
         driver = self.run._loops.running

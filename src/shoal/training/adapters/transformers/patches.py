@@ -60,6 +60,8 @@ def install(virtual_devices: int | None = None) -> None:
             "accelerate.state": lambda module: _patch_accelerate(module.PartialState, it),
             "transformers.training_args": lambda m: _patch_arguments(m.TrainingArguments, it),
             "transformers.trainer": lambda module: _patch_trainer(module.Trainer, it),
+            "transformers.modeling_utils": lambda m: _patch_model(m.PreTrainedModel, it.adapter),
+            "peft.peft_model": lambda module: _patch_model(module.PeftModel, it.adapter),
         })  # fmt: skip
     known = _installation.devices.count if _installation.is_settled else _installation.given
     if virtual_devices and known and virtual_devices != known:
@@ -106,6 +108,15 @@ def _patch_arguments(arguments: type, it: _Installation) -> None:
     def world_size(*_: Any) -> int:
         it.devices.note_reader("size")
         return it.devices.count
+
+
+def _patch_model(kind: type, adapter: Adapter) -> None:
+    def on_the_leader(real: _Real, *args: Any, **kwargs: Any) -> Any:
+        """As on rank 0 under DDP. A replica that is catching up has untrained weights."""
+        return real(*args, **kwargs) if adapter.rank == 0 or adapter.is_setting_up else None
+
+    for name in ("save_pretrained", "push_to_hub"):
+        around(kind, name)(on_the_leader)
 
 
 def _patch_trainer(kind: type, it: _Installation) -> None:
