@@ -47,6 +47,9 @@ class Module(L.LightningModule):
         self.register_buffer("seen", torch.zeros(()))
         self.count, self.stats = 0, {{"count": 0, "most": 0.0}}
 
+    def on_test_epoch_start(self):
+        self.large = torch.zeros(())
+
     def training_step(self, batch, index):
         if index == 1:
             self.window.reset()
@@ -57,6 +60,7 @@ class Module(L.LightningModule):
         self.seen += len(batch)
 
     def test_step(self, batch):
+        self.large += (batch > 2).sum()
         if self.count < 16:
             self.count = self.count + len(batch)
         else:
@@ -72,7 +76,7 @@ class Module(L.LightningModule):
 class Writer(L.pytorch.callbacks.BasePredictionWriter):
     def write_on_epoch_end(self, trainer, module, predictions, indices):
         facts = module.window.compute().item(), module.seen.item(), module.count, module.stats
-        print("FOUND", json.dumps([*facts, predictions]))
+        print("FOUND", json.dumps([*facts, large, predictions]))
 
 {set_up}
 options |= {{"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}}
@@ -80,7 +84,9 @@ options |= {{"use_distributed_sampler": False, "num_sanity_val_steps": 0}}
 trainer, module = L.Trainer(max_epochs=1, callbacks=Writer("epoch"), **options), Module()
 data = torch.arange(16.0)[:, None]
 trainer.fit(module, DataLoader(data, batch_size), DataLoader(data, 4))
-for call in (trainer.test, trainer.test, trainer.predict):
+trainer.test(module, DataLoader(data, 4))
+large = module.large.item()
+for call in (trainer.test, trainer.predict):
     call(module, DataLoader(data, 4))
 """
 
@@ -89,7 +95,7 @@ def test_what_steps_keep_count_of_is_what_stock_lightning_finds(lab):
     ours = "import shoal.lightning as s; options, batch_size = dict(strategy=s.ShoalStrategy(2)), 2"
     found = printed_by(lab, BOOKKEEPING.format(set_up=ours), workers=2)
     assert found == printed_by(lab, BOOKKEEPING.format(set_up="options, batch_size = {}, 4"))
-    assert found[0][:4] == [114, 16, 16, {"count": 16, "most": 15}]
+    assert found[0][:5] == [114, 16, 16, {"count": 16, "most": 15}, 13]
 
 
 OWN_LOSS = """

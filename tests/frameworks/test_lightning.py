@@ -92,6 +92,14 @@ def test_a_checkpoint_of_lightning_goes_on_with_the_same_bits(lab, finish, step)
     assert min(entry["step"] for entry in resumed.trace("step")) == step
 
 
+def test_a_copy_of_the_weights_from_before_the_checkpoint_is_refused(lab):
+    first = lab.start(COMMAND, env=given(plain=True, max_epochs=1, anchors=True))
+    first.wait()
+    (path,) = first.scratch.rglob("step=3.ckpt")
+    resumed = lab.start(COMMAND, env=given(plain=True, anchors=True, start_from=str(path)))
+    assert "Classifier.anchor copies the weights" in resumed.wait(State.FAILED).message
+
+
 def test_a_job_resumes_between_fit_and_test(lab, finish):
     env = given(max_epochs=2)
     trial = lab.start(COMMAND, [{"do": "suspend", "at": "trained", "rank": 0}], env)

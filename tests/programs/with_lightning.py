@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 IS_PLAIN = rig.OPTIONS.pop("plain", False)
 """No dropout, and a fixed order."""
 EXTRAS = rig.OPTIONS.pop("extras", False)
+ANCHORS = rig.OPTIONS.pop("anchors", False)
 START_FROM = rig.OPTIONS.pop("start_from", None)
 DEVICES = rig.OPTIONS.pop("virtual_devices", 3)
 
@@ -46,9 +47,19 @@ class Images(L.LightningDataModule):
     predict_dataloader = val_dataloader
 
 
+class Average:
+    def __init__(self, net):
+        self.weights = [weight.detach().clone() for weight in net.parameters()]
+
+    def update(self, net):
+        for average, weight in zip(self.weights, net.parameters(), strict=True):
+            average.lerp_(weight.detach(), 0.1)
+
+
 class Classifier(L.LightningModule):
-    def __init__(self):
+    def __init__(self, pull=0.1):
         super().__init__()
+        self.save_hyperparameters(logger=False)
         self.net = nn.Sequential(
             *(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()),
             *(nn.Dropout(0 if IS_PLAIN else 0.2), nn.Linear(64, 3)),
@@ -59,6 +70,16 @@ class Classifier(L.LightningModule):
         )
         self.correlation = tm.PearsonCorrCoef()
         self.losses, self.labels, self.seen, self.worst = [], [], 0, 0.0
+        self.average = Average(self.net) if EXTRAS else None
+
+    def on_train_start(self):
+        if ANCHORS:
+            self.anchor = Average(self.net)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if EXTRAS:
+            self.average.update(self.net)
+            self.hparams.pull *= 1.1
 
     def on_after_batch_transfer(self, batch, _):
         return batch[0] * 2, batch[1]
@@ -67,6 +88,8 @@ class Classifier(L.LightningModule):
         rig.point("compute")
         loss = nn.functional.cross_entropy(logits := self.net(batch[0]), batch[1])
         loss = loss * (1 + EXTRAS * self.global_rank)
+        if EXTRAS:
+            loss = loss + self.hparams.pull * (self.net[0].weight * self.average.weights[0]).mean()
         self.accuracy(logits, batch[1])
         self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
         self.log("train_loss", loss, on_epoch=True, prog_bar=True)
@@ -74,7 +97,7 @@ class Classifier(L.LightningModule):
         return {"loss": loss, "logits": logits}
 
     def on_train_epoch_end(self):
-        self.log("losses", float(len(self.losses)))
+        self.log("losses", float(len(self.losses)), rank_zero_only=True)
         self.log("mean_loss", torch.stack(self.losses).mean())
         self.losses.clear()
 

@@ -10,12 +10,22 @@ from shoal.training.adapters.inspection import depends_on_the_rank, find_counter
 from shoal.training.state.encoded import Encoded
 
 
+class Meter:
+    def __init__(self):
+        self.sum, self.values = 0, []
+
+    def update(self, value):
+        self.sum += value
+        self.values.append(value)
+
+
 class Owner:
     def __init__(self):
         self.count, self.total, self.last = 0, torch.zeros(2), None
         self.seen, self.long, self.sums = [], list(range(2000)), {"a": 0}
         self.by_mode = {"train": defaultdict(list)}
-        self.cells = torch.zeros(2)
+        self.cells, self.meters, self.hits = torch.zeros(2), {"loss": Meter()}, 0
+        self.by_loader, self.by_class = [[], {"all": []}, torch.zeros(2)], [[] for _ in range(99)]
 
     def add(self, value):
         self.count += value
@@ -36,6 +46,21 @@ class Owner:
     def append_by_key(self, value):
         self.by_mode["train"][value % 3].append(value)
 
+    def append_by_index(self, value):
+        self.by_loader[0].append(value)
+        self.by_loader[1]["all"].append(value)
+        self.by_class[value - 1].append(value)
+
+    def add_by_index(self, value):
+        self.by_loader[2] += value
+
+    def add_to_a_meter(self, value):
+        self.meters["loss"].update(value)
+
+    @torch.inference_mode()
+    def add_in_inference_mode(self, value):
+        self.hits += torch.tensor(value)
+
     def create(self, value):
         vars(self).setdefault("late", {}).setdefault("items", []).append(value)
 
@@ -47,7 +72,8 @@ ACTIONS = [action for name, action in vars(Owner).items() if not name.startswith
 
 
 def contents(owner):
-    return Encoded.of(dict(sorted(vars(owner).items())), "").decode().__repr__()
+    table = vars(owner) | {"meters": vars(owner.meters["loss"])}
+    return Encoded.of(dict(sorted(table.items())), "").decode().__repr__()
 
 
 def record(effects, work):
@@ -104,4 +130,5 @@ def test_what_hooks_do_is_read_from_their_code():
     hooks = Hooks().ignores, Hooks().captures, Hooks().passes_on
     assert [reads_argument(hook, 1) for hook in hooks] == [False, True, True]
     assert [depends_on_the_rank(hook) for hook in hooks] == [True, False, False]
-    assert find_counters(Owner).keys() == {("count",), ("total",), ("sums", "a"), ("cells", 1)}
+    entries = {("sums", "a"), ("cells", 1), ("by_loader", 2)}
+    assert find_counters(Owner).keys() == {("count",), ("total",), ("hits",), *entries}

@@ -10,19 +10,48 @@ from shoal.errors import UsageError
 from shoal.training.adapters.data_attributes import DataAttributes
 from shoal.training.adapters.inspection import depends_on_the_rank
 from shoal.training.data.inputs import Data
-from shoal.training.state.helpers import Helper
+from shoal.training.state import codec, reach
+from shoal.training.state.helpers import Helper, may_hold_state, mirrors
 from shoal.training.state.marks import mark
 from shoal.training.state.tracked import TrackedState
 
 
 class _Owner(Helper):
+    """With the attributes of the helpers that it holds, and the entries of its `hparams`."""
+
+    def __init__(self, obj: object, ignoring: Collection[str], owners: Collection[object]) -> None:
+        super().__init__(obj, ignoring)
+        self._owners = set(map(id, owners))
+
+    def lacks_the_holder_of(self, name: str) -> bool:
+        return "." in name and not self._place_of(name)[0]
+
+    def _entries(self) -> dict[str, Any]:
+        entries = {name: value for name, value in self.table.items() if name not in self._ignoring}
+        return entries | {
+            f"{name}.{key}": item
+            for name, value in entries.items()
+            for key, item in self._table_within(value).items()
+            # In a helper, a flag or a name may stand for set-up that each process must do.
+            if isinstance(key, str)
+            and (isinstance(value, dict) or not isinstance(item, bool | str))
+        }
+
+    def _place_of(self, name: str) -> tuple[dict[str, Any], str]:
+        holder, is_within, key = name.partition(".")
+        return (
+            (self._table_within(self.table.get(holder)), key) if is_within else (self.table, name)
+        )
+
+    def _table_within(self, value: Any) -> dict[Any, Any]:
+        if isinstance(value, dict):
+            return {} if codec.is_a_plain_container(value) else value
+        is_a_helper = may_hold_state(value) and id(value) not in self._owners
+        return reach.attributes_of(value) if is_a_helper else {}
+
     def _marks(self) -> dict[str, object]:
         """Flags count here, and so does any write to a tensor."""
-        return {
-            name: (mark(value), mark(value, by_value=True))
-            for name, value in self.table.items()
-            if name not in self._ignoring
-        }
+        return {name: (mark(v), mark(v, by_value=True)) for name, v in self._entries().items()}
 
 
 class CarriedState(ABC):
@@ -39,9 +68,8 @@ class CarriedState(ABC):
     ) -> None:
         self._tracked, self.data = tracked, DataAttributes(data)
         self._callbacks = {f"{type(c).__name__} {n}": c for n, c in enumerate(callbacks)}
-        self._owners = {
-            n: _Owner(obj, ignoring) for n, obj in {**owners, **self._callbacks}.items()
-        }
+        every = {**owners, **self._callbacks}
+        self._owners = {name: _Owner(obj, ignoring, every.values()) for name, obj in every.items()}
 
     @abstractmethod
     def progress(self) -> dict[str, Any]: ...
@@ -58,17 +86,25 @@ class CarriedState(ABC):
             owner.end_loop()
 
     def summary(self) -> dict[str, Any]:
-        """All but the weights."""
-        attributes = {name: owner.values() for name, owner in self._owners.items()}
-        return {"progress": self.progress(), "attributes": attributes, "data": self.data.values()}
+        """All but the weights and their averages."""
+        state = self.state_dict()
+        attributes = {
+            owner: {k: v for k, v in values.items() if not self._is_like_the_weights(v)}
+            for owner, values in state["attributes"].items()
+        }
+        return state | {"attributes": attributes, "weights": {}}
 
     def state_dict(self) -> dict[str, Any]:
-        weights = {name: module.state_dict() for name, module in self.modules().items()}
-        return self.summary() | {"weights": weights}
+        return {
+            "progress": self.progress(),
+            "attributes": {name: owner.values() for name, owner in self._owners.items()},
+            "data": self.data.values(),
+            "weights": {name: module.state_dict() for name, module in self.modules().items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         modules = self.modules()
-        for name, weights in state.get("weights", {}).items():
+        for name, weights in state["weights"].items():
             if name not in modules:
                 raise UsageError(
                     f"the job has the module {name}, and this script has not built it; let the "
@@ -81,6 +117,12 @@ class CarriedState(ABC):
                     f"the job has the state of {name}, which this script lacks; keep the callbacks "
                     "in their order, and add new ones last"
                 )
+            for key, value in values.items():
+                if self._owners[name].lacks_the_holder_of(key) and self._is_like_the_weights(value):
+                    raise UsageError(
+                        f"the job has {key} of the {name}, and this script has not built that "
+                        "object; build it before the first step"
+                    )
             if values:
                 self._owners[name].adopt(values)
         self.data.adopt(state["data"])
@@ -115,3 +157,6 @@ class CarriedState(ABC):
                 f"{type(owner).__name__}.{hook} looks at the rank, so a new leader calls it again, "
                 "but it also changes the model or the optimizer; do that in another callback"
             )
+
+    def _is_like_the_weights(self, value: object) -> bool:
+        return mirrors(value, {parameter.shape for parameter in self._tracked.parameters.values()})

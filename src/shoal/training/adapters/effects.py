@@ -5,9 +5,10 @@ recorded, and every replica then makes those of all the batches, in order.
 """
 
 import contextlib
+import functools
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -15,30 +16,38 @@ from torch import Tensor
 
 from shoal.training.adapters.inspection import find_counters
 from shoal.training.data.batches import map_tensors
+from shoal.training.state import reach
 from shoal.training.state.attributes import Held, is_portable
+from shoal.training.state.helpers import may_hold_state
 
 Path = tuple[Any, ...]
-"""The owner's number, an attribute's name, and then the keys into dicts."""
+"""The owner's number, an attribute's name, and then the keys into dicts, lists and meters."""
 Change = tuple[Literal["create", "extend", "add", "set"], Path, Any]
 
 _DEPTH = 4
 _COPIED_ITEMS = 1024
 """Of a longer list or dict, only growth is seen."""
+_OPENED_ITEMS = 32
+"""The items of a longer list are records, which stay as they are, unless they are lists too."""
 _NUMBERS = (int, float, Tensor, np.ndarray, np.number)
+_DATA = (*_NUMBERS, str, type(None), list, tuple, dict, deque, set)
 _ABSENT = object()
 
 
 class Effects:
     def __init__(self, owners: Iterable[object], ignoring: Collection[str]) -> None:
         self._owners, self._ignoring = list(owners), frozenset(ignoring)
-        self._counters = [find_counters(type(owner)) for owner in self._owners]
+        self._counters: Callable[[type], Any] = functools.cache(find_counters)
         self._copies: dict[Path, Held] = {}
+        self._earlier: dict[Path, Held] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Change]]:
         """The list is filled on the way out."""
         changes: list[Change] = []
+        self._earlier, self._copies = self._copies, {}
         openings = [self._open(vars(owner), (n,)) for n, owner in enumerate(self._owners)]
+        self._earlier = {}
         yield changes
         for number, (owner, opening) in enumerate(zip(self._owners, openings, strict=True)):
             changes += self._undo(vars(owner), opening, (number,))
@@ -47,16 +56,18 @@ class Effects:
         for kind, (number, *keys, key), value in changes:
             table = vars(self._owners[number])
             for outer in keys:
-                table = table[outer]
-            if kind == "create":
-                table.setdefault(key, value)
+                table = _table_of(table[outer])
+            if kind == "set" or (isinstance(table, dict) and key not in table):
+                table[key] = list(value) if kind == "extend" else value
             elif kind == "extend":
-                table.setdefault(key, []).extend(value)
-            else:
-                table[key] = table.get(key, 0) + value if kind == "add" else value
+                table[key].extend(value)
+            elif kind == "add":
+                table[key] = table[key] + value
 
     def _open(self, value: Any, path: Path) -> Any:
         """What it takes to see a change to `value`, and to undo it."""
+        if len(path) < _DEPTH and _is_a_meter(value):
+            value = vars(value)
         if isinstance(value, dict) and len(path) < _DEPTH:
             items = value.items() if len(value) <= _COPIED_ITEMS else ()
             return len(value), {
@@ -65,12 +76,18 @@ class Effects:
                 if len(path) > 1 or key not in self._ignoring
             }
         if isinstance(value, list):
-            return len(value), value[:] if len(value) <= _COPIED_ITEMS else None
+            old = value[:] if len(value) <= _COPIED_ITEMS else None
+            nests = (
+                old and len(path) < _DEPTH and (len(old) <= _OPENED_ITEMS or type(old[0]) is list)
+            )
+            inner = [self._open(item, (*path, n)) for n, item in enumerate(value)] if nests else []
+            return len(value), old, inner
         if not isinstance(value, Tensor | np.ndarray | deque | set):
             return None
-        held = self._copies.get(path)
+        held = self._earlier.get(path)
         if not (held and held.value is value and held.is_intact(thorough=False)):
-            held = self._copies[path] = Held(value, is_buffer=False)
+            held = Held(value, is_buffer=False)
+        self._copies[path] = held
         return held
 
     def _undo(self, value: Any, opening: Any, path: Path) -> Iterator[Change]:
@@ -81,9 +98,14 @@ class Effects:
                 opening.repair()
                 yield self._replacement(path, value, new)
         elif isinstance(value, list):
-            yield from _undo_list(value, opening[0], opening[1], path)
+            length, old, inner = opening
+            own = list(_undo_list(value, length, old, path))
+            within = [
+                c for n, each in enumerate(inner) for c in self._undo(old[n], each, (*path, n))
+            ]
+            yield from own if own and own[0][0] == "set" else own + within
         elif opening:
-            yield from self._undo_dict(value, opening[0], opening[1], path)
+            yield from self._undo_dict(_table_of(value), opening[0], opening[1], path)
 
     def _undo_dict(
         self, table: dict[Any, Any], length: int, items: dict[Any, Any], path: Path
@@ -93,24 +115,38 @@ class Effects:
         for key, (old, opening) in items.items():
             yield from self._undo(old, opening, (*path, key)) if table.get(key) is old else ()
             # What is not plain data stays, as this process's own cache.
-            if (new := table.get(key, _ABSENT)) is not old and (new is _ABSENT or is_portable(new)):
+            if (new := table.get(key, _ABSENT)) is old:
+                continue
+            if new is _ABSENT or is_portable(new := _ordinary(new)):
                 table[key] = old
                 yield self._replacement((*path, key), old, None if new is _ABSENT else new)
         for key in added:
-            new, place = table[key], (*path, key)
+            new, place = _ordinary(table[key]), (*path, key)
             if isinstance(new, list):
                 yield "extend", place, _detached(table.pop(key))
             elif isinstance(new, dict) and is_portable(new):
                 inner = list(self._undo_dict(table.pop(key), 0, {}, place))
                 yield from (("create", place, new), *inner)
             elif is_portable(new):
-                yield self._replacement(place, 0, table.pop(key))
+                del table[key]
+                yield self._replacement(place, 0, new)
 
     def _replacement(self, path: Path, old: Any, new: Any) -> Change:
         is_a_sum = isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS)
-        if is_a_sum and _is_counted(self._counters[path[0]], path[1:]):
+        if is_a_sum and self._is_a_counter(path):
             return "add", path, _detached(new - old)
         return "set", path, _detached(new)
+
+    def _is_a_counter(self, path: Path) -> bool:
+        """By the methods of the innermost object on the way to it."""
+        place: Any = self._owners[path[0]]
+        holder, depth = place, 1
+        for number, key in enumerate(path[1:-1], start=2):
+            table = _table_of(place)
+            place = table.get(key, {}) if isinstance(table, dict) else table[key]
+            if not isinstance(place, dict | list):
+                holder, depth = place, number
+        return _is_counted(self._counters(type(holder)), path[depth:])
 
 
 def find_contested(batches: Iterable[list[Change]]) -> str | None:
@@ -130,6 +166,23 @@ def of_another_device(changes: list[Change], summed: Collection[str] = ()) -> li
     """In training, values and counters are those of the first virtual device, as under DDP they
     are rank 0's. So a count of steps does not run faster than it does there."""
     return [c for c in changes if c[0] in ("create", "extend") or c[1][1] in summed]
+
+
+def _is_a_meter(value: object) -> bool:
+    """An object of the script's own that holds only data, such as a running mean."""
+    if isinstance(value, (dict, list, type)) or not (table := reach.attributes_of(value)):
+        return False
+    holds_data = all(isinstance(item, _DATA) for item in table.values())
+    return holds_data and reach.is_users(type(value)) and may_hold_state(value)
+
+
+def _table_of(value: Any) -> Any:
+    return value if isinstance(value, dict | list) else vars(value)
+
+
+def _ordinary(value: Any) -> Any:
+    """A tensor that was made in inference mode has no version, so no change to it would be seen."""
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def _undo_list(

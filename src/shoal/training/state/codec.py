@@ -34,6 +34,11 @@ def label(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def is_a_plain_container(value: object) -> bool:
+    """A subclass of one is not."""
+    return type(value) in (*_NAMES, collections.deque, collections.defaultdict)
+
+
 def encode(value: Any, path: Path, keep: Callable[[Path, Tensor], int]) -> Any:
     """`keep` stores a tensor, and returns its number."""
     kind = type(value)

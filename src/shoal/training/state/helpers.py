@@ -44,26 +44,34 @@ class Helper:
         """In a loop. What the script does between loops, a newcomer does too."""
         if self._opening is None:
             return self.moved
-        opening = self._opening
+        opening, entries = self._opening, self._entries()
         # A replica's processes must carry the same values, and each sees only its own rows change.
         return self.moved | {
             name
             for name, now in self._marks().items()
-            if now != opening.get(name) or _is_sharded(self.table[name])
+            if now != opening.get(name) or _is_sharded(entries[name])
         }
 
     def fingerprint(self) -> object:
         return mark({k: v for k, v in self.table.items() if k not in self._ignoring})
 
     def values(self) -> dict[str, Any]:
-        names = sorted(self.changed() & self.table.keys())
-        return {name: self.table[name] for name in names if is_portable(self.table[name])}
+        entries = self._entries()
+        names = sorted(self.changed() & entries.keys())
+        return {name: entries[name] for name in names if is_portable(entries[name])}
 
     def adopt(self, values: Mapping[str, Any]) -> None:
         self.moved.update(values)
         for name, value in values.items():
-            if not overwrite(self.table.get(name), value):
-                self.table[name] = value
+            table, key = self._place_of(name)
+            if not overwrite(table.get(key), value):
+                table[key] = value
+
+    def _entries(self) -> Mapping[str, Any]:
+        return self.table
+
+    def _place_of(self, name: str) -> tuple[dict[str, Any], str]:
+        return self.table, name
 
     def _marks(self) -> dict[str, object]:
         # A flag or a name may stand for set-up that each process must do for itself.
@@ -137,19 +145,26 @@ class Helpers:
             self._found[path].adopt(moved[path])
 
 
+def may_hold_state(obj: object) -> bool:
+    """Of an attribute of a framework's module or callback, such as a meter or a weight average."""
+    kind = type(obj)
+    is_stateful = hasattr(kind, "load_state_dict") or reach.is_users(kind)
+    return is_stateful and not issubclass(kind, _OTHERS)
+
+
 def _is_a_helper(obj: object, served: set[int], shapes: set[Any]) -> bool:
     if type(obj) is dict:
-        return _mirrors(obj, shapes)
+        return mirrors(obj, shapes)
     values = list(reach.attributes_of(obj).values())
     # One that runs the loop may skip work by what it remembers, which a newcomer has yet to do.
     if not values or any(map(reach.is_shoals, values)):
         return False
     return hasattr(type(obj), "load_state_dict") or any(
-        id(value) in served or _mirrors(value, shapes) for value in values
+        id(value) in served or mirrors(value, shapes) for value in values
     )
 
 
-def _mirrors(value: object, shapes: set[Any]) -> bool:
+def mirrors(value: object, shapes: set[Any]) -> bool:
     """Whether it holds tensors like the parameters."""
     items = _items_of(value)
     if not items or any(type(item) not in (Tensor, DTensor) for item in items):

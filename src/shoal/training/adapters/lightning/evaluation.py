@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from shoal.common.control.progress_page import Activity
@@ -30,6 +31,7 @@ from shoal.training.core import evaluation
 from shoal.training.core.draws import Draws
 from shoal.training.data import seeding
 from shoal.training.patching import replaced
+from shoal.training.state.encoded import Encoded
 from shoal.training.state.marks import mark
 
 _STAGES = {"validate": "validation", "test": "test", "predict": "predict"}
@@ -41,6 +43,9 @@ def adapt(trainer: Any) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         loop.__class__ = _Evaluation
     trainer.predict_loop.__class__ = _Prediction
+    # A change to a tensor that was made in inference mode cannot be seen.
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
 
 
 def replay_or(adapter: Adapter, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -90,10 +95,10 @@ class _SharedOut:
             loaders = range(len(self.max_batches))
             records = [self._gather(batches, stage, loader) for loader in loaders]
             trainer.strategy._adapter.notice_the_leader()
-            every = [record for own in records for record in own]
+            every = [record.decode() for own in records for record in own]
             buffer = next((record["buffer"] for record in every if record["buffer"]), None)
             if not (name := buffer or find_contested(record["changes"] for record in every)):
-                self._data_fetcher = _Gathered(batches, records)
+                self._data_fetcher = _Gathered(batches, records, trainer.strategy.root_device)
                 return
             obstacle = f"each batch sets {name} anew"
         adapter = trainer.strategy._adapter
@@ -113,7 +118,7 @@ class _SharedOut:
         reader = batches.find_reader(start, 0) or batches.find_reader(end, 1)
         return reader and f"{reader} reads each"
 
-    def _gather(self, batches: Batches, stage: str, number: int) -> list[Record]:
+    def _gather(self, batches: Batches, stage: str, number: int) -> list[Encoded]:
         trainer, adapter, limit = (
             self.trainer,
             self.trainer.strategy._adapter,
@@ -140,8 +145,7 @@ class _SharedOut:
             dataclasses.replace(data, stays_on_the_cpu=True),
             None if math.isinf(limit) else int(limit),
         )
-        gathered = evaluation.gather(adapter.calls, data, compute, self._draws, most)
-        return [record.decode(adapter.run.device) for record in gathered]
+        return evaluation.gather(adapter.calls, data, compute, self._draws, most)
 
 
 class _Evaluation(_SharedOut, EvaluationLoop):
@@ -155,11 +159,14 @@ class _Prediction(_SharedOut, PredictionLoop):
 class _Gathered(StepFetcher):
     """Gives the loop itself in place of each batch, and so finds its way to `replay_or`."""
 
-    def __init__(self, batches: Batches, records: list[list[Record]]) -> None:
+    def __init__(
+        self, batches: Batches, records: list[list[Encoded]], device: torch.device
+    ) -> None:
         super().__init__()
         self._batches, self._left = batches, sum(map(len, records))
+        # The device has room for one batch's outputs, and maybe not for all.
         self._places: Iterator[tuple[int, int, Record]] = (
-            (loader, index, record)
+            (loader, index, record.decode(device))
             for loader, own in enumerate(records)
             for index, record in enumerate(own)
         )

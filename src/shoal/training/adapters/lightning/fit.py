@@ -33,7 +33,8 @@ def adapt(trainer: Any) -> None:
     def restore_later(path: Any = None, *args: Any, **kwargs: Any) -> None:
         """Only a job that starts afresh loads `ckpt_path`, and only its loop knows that."""
         if trainer.state.fn == "fit":
-            loop.start_from = path and functools.partial(restore, path, *args, **kwargs)
+            load = functools.partial(restore, path, *args, **kwargs)
+            loop.start_from = path and refusals.refusing_stale_copies(trainer, load)
         else:
             restore(path, *args, **kwargs)
 

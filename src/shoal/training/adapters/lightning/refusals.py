@@ -1,14 +1,19 @@
 """The options and callbacks of Lightning with which the promise cannot be kept."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from shoal.errors import UsageError
 from shoal.training.adapters.adapter import Adapter
-from shoal.training.adapters.lightning.library import pl
+from shoal.training.adapters.lightning.library import MODULES_OWN, pl
 from shoal.training.adapters.sharding.refusals import check_step, compiled
+from shoal.training.state import reach
+from shoal.training.state.helpers import mirrors
+from shoal.training.state.marks import mark
 
 _CALLBACKS = {
     "BatchSizeFinder": "would let a device's free memory choose the global batch",
@@ -81,3 +86,38 @@ def _check_training(trainer: Any, module: Any) -> None:
     for name, reason in _CALLBACKS.items():
         if any(isinstance(callback, getattr(pl.callbacks, name)) for callback in trainer.callbacks):
             raise UsageError(f"{name} {reason}; leave it out")
+
+
+def refusing_stale_copies(trainer: Any, load: Callable[[], None]) -> Callable[[], None]:
+    """Lightning would load `ckpt_path` now. Until Shoal does, a hook that copies the weights finds
+    the initial ones."""
+    known = _mark_copies(trainer).keys()
+
+    def checked() -> None:
+        before = _mark_copies(trainer)
+        load()
+        for name, now in _mark_copies(trainer).items():
+            if name not in known and now == before.get(name):
+                raise UsageError(
+                    f"{name} copies the weights as they were before ckpt_path was loaded, which "
+                    "comes after on_train_start; restore that copy in on_load_checkpoint, or load "
+                    "the weights before fit"
+                )
+
+    return checked
+
+
+def _mark_copies(trainer: Any) -> dict[str, object]:
+    shapes, marks = {p.shape for p in trainer.lightning_module.parameters()}, {}
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        for name, value in vars(owner).items():
+            is_a_module = isinstance(value, nn.Module)
+            parts = (
+                [value.state_dict()]
+                if is_a_module
+                else [value, *reach.attributes_of(value).values()]
+            )
+            copies = [part for part in parts if mirrors(part, shapes)]
+            if copies and name not in MODULES_OWN:
+                marks[f"{type(owner).__name__}.{name}"] = mark(copies)
+    return marks

@@ -75,7 +75,8 @@ class FitProgress(CarriedState):
         """What `self.log` has gathered under one name in this epoch."""
         meta, table = result.meta, vars(result)
         path = None if result.is_tensor else self._metrics.path_of(result.value)
-        options = {name: getattr(meta, name) for name in (*LOG_OPTIONS, "logger")}
+        options = {name: getattr(meta, name) for name in (*LOG_OPTIONS, "logger", "enable_graph")}
+        options["rank_zero_only"] = meta.sync.rank_zero_only  # A later call must have the same.
         return {
             "key": (meta.fx, meta.name),
             "metric": path,
