@@ -26,6 +26,7 @@ test-clusters: tools
 test-long: tools .tools/apptainer/bin/apptainer
 	tests/clusters/install.sh mariadb-server slurmdbd
 	$(PYTEST) -m long tests --ignore tests/clusters --ignore tests/frameworks
+	$(INSTALL) mlflow-skinny wandb
 	$(PYTEST) -m long tests/frameworks
 	$(BIN)/pytest -q -m long tests/clusters
 

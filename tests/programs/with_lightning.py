@@ -7,7 +7,7 @@ import lightning as L
 import torch
 import torchmetrics as tm
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 IS_PLAIN = rig.OPTIONS.pop("plain", False)
 """No dropout, and a fixed order."""
 EXTRAS = rig.OPTIONS.pop("extras", False)
+TRACKS = rig.OPTIONS.pop("tracks", False)
 ANCHORS = rig.OPTIONS.pop("anchors", False)
 START_FROM = rig.OPTIONS.pop("start_from", None)
 DEVICES = rig.OPTIONS.pop("virtual_devices", 3)
@@ -181,6 +182,8 @@ options = {
 if EXTRAS:
     options["callbacks"] += [Watcher(), WeightAveraging()]
     options["plugins"] += [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**18))]
+if TRACKS:
+    options["logger"] = [WandbLogger(save_dir=rig.FOLDER), MLFlowLogger()]
 if not rig.IS_STOCK:
     from shoal.lightning import ShoalStrategy
 
