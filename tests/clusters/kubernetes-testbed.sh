@@ -289,7 +289,10 @@ start_controllers() {
   start kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
     --service-account-private-key-file "$S/pki/sa.key" --root-ca-file "$S/pki/ca.crt" \
     --flex-volume-plugin-dir /var/lib/kubelet/flex --kube-api-qps 200 --kube-api-burst 300
-  start kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0
+  # When a claim is bound, the scheduler may retry its pod before its own cache of claims has the
+  # news. It then leaves the pod for five minutes by default, which is longer than a test waits.
+  start kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
+    --pod-max-in-unschedulable-pods-duration 5s
   start coredns -conf "$S/Corefile"
 }
 

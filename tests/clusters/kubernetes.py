@@ -187,7 +187,8 @@ class Namespace:
 
     def describe(self):
         """For a test that has failed."""
-        everything = self.kubectl("get", "elasticjobs,mpijobs,pods", "-o", "wide", status=None)
+        kinds = "elasticjobs,mpijobs,pods,persistentvolumeclaims,events"
+        everything = self.kubectl("get", kinds, "-o", "wide", status=None)
         logs = self.kubectl("logs", "-l", "shoal.dev/owner", "--prefix", "--tail=40", status=None)
         operator = self.cluster.run(
             "kubectl", "logs", "-n", "shoal-system", "deploy/shoal-operator"
