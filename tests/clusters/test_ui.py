@@ -202,6 +202,15 @@ def test_a_bad_loss_and_the_failure_of_every_replica_are_marked(lab, link, page)
     expect(page.locator("text.non-finite")).to_have_count(0)
 
 
+def test_an_eviction_is_shown_in_the_list_and_on_the_jobs_page(lab, link, page):
+    trial = lab.start(python("faulty.py", "--workers", 1, "--since", 2), workers=3)
+    trial.wait()
+    page.goto(link)
+    expect(page.locator(".warning")).to_have_text("evicted a worker")
+    page.get_by_role("link", name=trial.name).click()
+    expect(page.locator(".notice.bad")).to_have_text(re.compile("worker-1: .* computes wrongly"))
+
+
 @pytest.mark.long
 def test_a_sharded_job_is_shown_by_its_groups(lab, link, page):
     acts = [gate("first", step=3), gate("second", step=6)]

@@ -12,6 +12,9 @@ from tests.frameworks.conftest import metrics_of, resume
 from tests.harness import EXAMPLES, PROGRAMS, python, shoal
 
 PLAIN = {"dropout": 0.0}
+needs_a_model = pytest.mark.skipif(
+    "PRETRAINED" not in os.environ, reason="make test-pretrained names the model"
+)
 
 
 def adapted(kind, devices=3):
@@ -148,9 +151,21 @@ def test_the_example_from_a_cold_start(lab):
     assert float(re.search(r"accuracy ([\d.]+), weights", trial.log())[1]) > 0.4
 
 
-@pytest.mark.skipif("PRETRAINED" not in os.environ, reason="make test-pretrained names the model")
+@needs_a_model
 def test_a_pretrained_model(disturb):
     disturb(adapted("sft"))
+
+
+@needs_a_model
+def test_the_pretrained_example_writes_one_adapter_at_any_size(lab):
+    def train(workers):
+        script = str(EXAMPLES / "trainer_sft.py"), str(EXAMPLES.parent / "LICENSE"), f"{workers}"
+        options = "--steps=2", f"--model={os.environ['PRETRAINED']}"
+        adapter = sys.executable, "-m", "shoal.transformers", "--virtual-devices=2"
+        assert lab.start([*adapter, *script, *options], workers=workers).wait().step == 2
+        return (lab.folder / f"{workers}/adapter_model.safetensors").read_bytes()
+
+    assert train(1) == train(2)
 
 
 @pytest.mark.long
