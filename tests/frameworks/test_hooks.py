@@ -98,6 +98,79 @@ def test_what_steps_keep_count_of_is_what_stock_lightning_finds(lab):
     assert found[0][:5] == [114, 16, 16, {"count": 16, "most": 15}, 13]
 
 
+RUNNING_MEAN = """
+import json, lightning as L, shoal.lightning, torch
+from torch.utils.data import DataLoader
+
+class Mean:
+    def __init__(self):
+        self.count, self.value = 0, 0.0
+
+    def update(self, value):
+        self.count += 1
+        self.value += (value - self.value) / self.count
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.means = torch.nn.Linear(1, 1), [Mean(), Mean()]
+
+    def training_step(self, batch):
+        self.means[0].update(batch.item())
+        return self.layer(batch).mean()
+
+    def validation_step(self, batch):
+        self.means[1].update(batch.item())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+for accumulation in (1, 3):
+    module, data = Module(), DataLoader(torch.arange(1.0, 7.0)[:, None])
+    L.Trainer(
+        strategy=shoal.lightning.ShoalStrategy(1), accumulate_grad_batches=accumulation,
+        max_epochs=1, num_sanity_val_steps=0, use_distributed_sampler=False, logger=False,
+        enable_checkpointing=False, enable_progress_bar=False,
+    ).fit(module, data, data)
+    print("FOUND", json.dumps([mean.value for mean in module.means]))
+"""
+
+
+def test_a_running_mean_is_right_or_named_under_lightning(lab):
+    trial = lab.start(lab.script(RUNNING_MEAN))
+    assert "Mean.value is computed from the count" in trial.wait(State.FAILED).message
+    assert re.findall("FOUND (.*)", trial.log()) == ["[3.5, 3.5]"]
+
+
+SMOOTHED_LOSS = """
+import shoal.transformers, torch, transformers as hf
+shoal.transformers.install(virtual_devices=2)
+
+class Trainer(hf.Trainer):
+    smooth = 0.0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss = model(inputs["input"]).square().mean()
+        self.smooth = 0.9 * self.smooth + loss.item()
+        return (loss, dict()) if return_outputs else loss
+
+arguments = hf.TrainingArguments("out", max_steps=1, save_strategy="no", label_names=["input"])
+arguments.gradient_accumulation_steps = {accumulation}
+data = [dict(input=torch.ones(1))] * 64
+trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=data, eval_dataset=data)
+trainer.train()
+print("FOUND the end of training")
+trainer.evaluate()
+"""
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_moving_average_is_named_under_trainer(lab, accumulation):
+    trial = lab.start(lab.script(SMOOTHED_LOSS.format(accumulation=accumulation)))
+    assert "Trainer.smooth is computed from the smooth" in trial.wait(State.FAILED).message
+    assert ("FOUND the end" in trial.log()) == (accumulation == 1)
+
+
 OWN_LOSS = """
 {set_up}
 import json, torch, transformers as hf

@@ -1,12 +1,15 @@
 import copy
 import random
-from collections import defaultdict
+import textwrap
+from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from shoal.training.adapters.assignments import find_counters
 from shoal.training.adapters.effects import Effects, find_contested, of_another_device
-from shoal.training.adapters.inspection import depends_on_the_rank, find_counters, reads_argument
+from shoal.training.adapters.inspection import depends_on_the_rank, reads_argument
 from shoal.training.state.encoded import Encoded
 
 
@@ -107,6 +110,66 @@ def test_values_that_may_build_on_each_other_are_found():
     word = record(effects, lambda: (setattr(owner, "last", "a word"), owner.add(1)))
     found = list(map(find_contested, ([one], [one, one], [one, two], [word, word], [one, word])))
     assert found == [None, "last", "last", None, "last"]
+
+
+STEPS = [
+    "self.last = x",
+    "self.last = output.last",
+    "self.last = x * 2; self.sum += self.last; self.items.append(self.last)",
+    "self.last, self.mean = x, x + 1; self.n += 1",
+    "self.n += 1\nif self.n % 2: str(self.n)\nself.sum += x",
+    "self.n += 1; text = f'{self.n}'; self.sum += x",
+    "self.sum += x * self.rate",
+    "self.table['sum'] += x; self.table['last'] = x",
+    "if 'new' not in self.table: self.table['new'] = 0\nself.table['new'] += x",
+    "if self.cache is None: self.cache = [1, 2]\nself.sum += x",
+    "if not self.is_ready: self.last = 7; self.is_ready = True",
+    "self.n += 1; self.mean += (x - self.mean) / self.n",
+    "self.n += 1; delta = x - self.mean; self.mean += delta / 2",
+    "low, high = self.mean - x, self.mean + x; self.sum += high; self.mean += 1",
+    "self.sum += x; self.n += 1; self.mean = self.sum / self.n",
+    "self.sum += x; self.items.append(self.sum)",
+    "self.n = self.n + 1",
+    "self.rate *= 0.5",
+    "self.mean = 0.9 * self.mean + 0.1 * x",
+    "self.last = max(self.last, x)",
+    "if x > self.last:\n    str(x)\n    self.last = x",
+    "self.table['last'] = max(self.table['last'], x)",
+    "if len(self.items) < 2: self.items.append(x)",
+    "self.n += 1; self.sum += x\nif self.n == 2: str(self.sum); self.sum = 0",
+    "self.window.append(x)",
+    "self.cells[int(x)] = x",
+    "self.cells.add_(x)",
+]
+OWNER = """
+class Owner:
+    def __init__(self):
+        self.n, self.sum, self.mean, self.last, self.rate = 0, 0.0, 0.0, 0.0, 2.0
+        self.items, self.window, self.table = [], deque(maxlen=9), dict(sum=0, last=0)
+        self.cells, self.cache, self.is_ready = torch.zeros(4), None, False
+
+    def end_the_epoch(self):
+        self.sum = self.sum / self.n
+
+    def step(self, x, output):
+"""
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_batches_are_found_to_depend_on_each_other_just_when_replaying_them_is_wrong(step):
+    exec(OWNER + textwrap.indent(step, " " * 8), names := {"torch": torch, "deque": deque})
+    in_order, replayed = names["Owner"](), names["Owner"]()
+    effects, batches = Effects([replayed], ()), []
+    for x in (3.0, 2.0, 1.0):
+        in_order.step(x, output := SimpleNamespace(last=x))
+        with effects.recording() as changes:
+            replayed.step(x, output)
+        batches.append(changes)
+    cause = effects.find_dependence(batches)
+    assert effects.find_dependence(batches[:1]) is None
+    for changes in batches:
+        effects.apply(changes)
+    assert (cause is None) == (repr(vars(replayed)) == repr(vars(in_order))), cause
 
 
 def test_other_devices_only_append():

@@ -14,7 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from shoal.training.adapters.inspection import find_counters
+from shoal.errors import UsageError
+from shoal.training.adapters.assignments import find_counters, find_sources
 from shoal.training.data.batches import map_tensors
 from shoal.training.state import reach
 from shoal.training.state.attributes import Held, is_portable
@@ -22,7 +23,8 @@ from shoal.training.state.helpers import may_hold_state
 
 Path = tuple[Any, ...]
 """The owner's number, an attribute's name, and then the keys into dicts, lists and meters."""
-Change = tuple[Literal["create", "extend", "add", "set"], Path, Any]
+Change = tuple[Literal["create", "extend", "add", "set", "edit"], Path, Any]
+"""An edit is any other change in place, and carries the whole of the changed object."""
 
 _DEPTH = 4
 _COPIED_ITEMS = 1024
@@ -38,6 +40,7 @@ class Effects:
     def __init__(self, owners: Iterable[object], ignoring: Collection[str]) -> None:
         self._owners, self._ignoring = list(owners), frozenset(ignoring)
         self._counters: Callable[[type], Any] = functools.cache(find_counters)
+        self._sources: Callable[[type], Any] = functools.cache(find_sources)
         self._copies: dict[Path, Held] = {}
         self._earlier: dict[Path, Held] = {}
 
@@ -57,12 +60,37 @@ class Effects:
             table = vars(self._owners[number])
             for outer in keys:
                 table = _table_of(table[outer])
-            if kind == "set" or (isinstance(table, dict) and key not in table):
+            if kind in ("set", "edit") or (isinstance(table, dict) and key not in table):
                 table[key] = list(value) if kind == "extend" else value
             elif kind == "extend":
                 table[key].extend(value)
             elif kind == "add":
                 table[key] = table[key] + value
+
+    def find_dependence(self, batches: Iterable[list[Change]]) -> str | None:
+        """How one of these batches needed to see what an earlier one did, which it could not."""
+        changed: set[Path] = set()
+        for changes in batches:
+            values = [(kind, path) for kind, path, value in changes if not _is_a_word(value)]
+            for kind, path in values if changed else ():
+                holder, depth = self._holder_of(path)
+                name = f"{type(holder).__name__}.{path[depth]}"
+                if kind == "edit" and path in changed:
+                    return f"several batches change {name} in place"
+                sources = self._sources(type(holder)).get((path[depth], kind == "add"), ())
+                for source in sorted(sources):
+                    if (*path[:depth], source) in changed:
+                        return f"{name} is computed from the {source} that the last batch left"
+            changed |= {path[:n] for _, path in values for n in range(2, len(path) + 1)}
+        return None
+
+    def refuse_dependence(self, batches: Iterable[list[Change]]) -> None:
+        if cause := self.find_dependence(batches):
+            raise UsageError(
+                f"{cause}, but batches that are accumulated or evaluated together do not see each "
+                "other's changes; have them only append to a list or add to a sum with +=, and "
+                "compute the rest where it is read, such as in a property or a hook"
+            )
 
     def _open(self, value: Any, path: Path) -> Any:
         """What it takes to see a change to `value`, and to undo it."""
@@ -96,14 +124,14 @@ class Effects:
             if not opening.is_intact(thorough=False):
                 new = Held(value, is_buffer=False).copy
                 opening.repair()
-                yield self._replacement(path, value, new)
+                yield self._replacement(path, value, new, "edit")
         elif isinstance(value, list):
             length, old, inner = opening
             own = list(_undo_list(value, length, old, path))
             within = [
                 c for n, each in enumerate(inner) for c in self._undo(old[n], each, (*path, n))
             ]
-            yield from own if own and own[0][0] == "set" else own + within
+            yield from own if own and own[0][0] == "edit" else own + within
         elif opening:
             yield from self._undo_dict(_table_of(value), opening[0], opening[1], path)
 
@@ -131,14 +159,20 @@ class Effects:
                 del table[key]
                 yield self._replacement(place, 0, new)
 
-    def _replacement(self, path: Path, old: Any, new: Any) -> Change:
+    def _replacement(
+        self, path: Path, old: Any, new: Any, otherwise: Literal["set", "edit"] = "set"
+    ) -> Change:
         is_a_sum = isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS)
         if is_a_sum and self._is_a_counter(path):
             return "add", path, _detached(new - old)
-        return "set", path, _detached(new)
+        return otherwise, path, _detached(new)
 
     def _is_a_counter(self, path: Path) -> bool:
-        """By the methods of the innermost object on the way to it."""
+        holder, depth = self._holder_of(path)
+        return _is_counted(self._counters(type(holder)), path[depth:])
+
+    def _holder_of(self, path: Path) -> tuple[object, int]:
+        """The innermost object on the way, and where in the path the name of its attribute is."""
         place: Any = self._owners[path[0]]
         holder, depth = place, 1
         for number, key in enumerate(path[1:-1], start=2):
@@ -146,7 +180,7 @@ class Effects:
             place = table.get(key, {}) if isinstance(table, dict) else table[key]
             if not isinstance(place, dict | list):
                 holder, depth = place, number
-        return _is_counted(self._counters(type(holder)), path[depth:])
+        return holder, depth
 
 
 def find_contested(batches: Iterable[list[Change]]) -> str | None:
@@ -154,9 +188,8 @@ def find_contested(batches: Iterable[list[Change]]) -> str | None:
     `self.best = max(self.best, x)` or `self.seen = self.seen + 4`, unless it is the same word."""
     values: dict[Path, Any] = {}
     for kind, path, value in itertools.chain.from_iterable(batches):
-        if kind == "set":
-            is_a_word = value is None or isinstance(value, bool | str)
-            if path in values and not (is_a_word and _is_alike(values[path], value)):
+        if kind in ("set", "edit"):
+            if path in values and not (_is_a_word(value) and _is_alike(values[path], value)):
                 return str(path[1])
             values[path] = value
     return None
@@ -189,7 +222,7 @@ def _undo_list(
     items: list[Any], length: int, old: list[Any] | None, path: Path
 ) -> Iterator[Change]:
     if old is not None and (len(items) < length or any(map(_differ, items, old))):
-        yield "set", path, _detached(items)
+        yield "edit", path, _detached(items)
         items[:] = old
     elif len(items) > length:
         yield "extend", path, _detached(items[length:])
@@ -200,6 +233,10 @@ def _is_counted(counters: dict[Path, bool], target: Path) -> bool:
     if len(target) == 1:  # A tensor counts if any of its entries does.
         return any(is_added_to for known, is_added_to in counters.items() if known[:1] == target)
     return counters.get(target[:2], counters.get(target[:1], False))
+
+
+def _is_a_word(value: object) -> bool:
+    return value is None or isinstance(value, bool | str)
 
 
 def _is_alike(one: object, other: object) -> bool:

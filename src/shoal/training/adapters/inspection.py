@@ -4,13 +4,10 @@ import dis
 import inspect
 import re
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 _RANK = re.compile(r"rank|zero$|process_index|main_process|should_(save|log)|logger")
-_SUBSCRIPTS = ("COPY", "STORE_SUBSCR")
-"""What follows the key in `x[key] += y`, and in `x[key] = y`."""
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 def reads_argument(hook: Callable[..., Any], position: int) -> bool:
@@ -41,37 +38,6 @@ def names(method: Callable[..., Any], name: str) -> bool:
 def calls_its_parent(method: Callable[..., Any]) -> bool:
     code = _code_of(method)
     return code is not None and not {"super", "Trainer"}.isdisjoint(code.co_names)
-
-
-def find_counters(kind: type) -> dict[tuple[Any, ...], bool]:
-    """Whether its methods add to an attribute, as in `self.seen += n` or `self.sums[key] += x`, or
-    to one entry, as in `self.sums["loss"] += x`. An entry that they only assign is no counter."""
-    counters: dict[tuple[Any, ...], bool] = {}
-    for ancestor in kind.__mro__:
-        if ancestor.__module__.partition(".")[0] in ("torch", "lightning", "transformers"):
-            continue
-        for method in vars(ancestor).values():
-            if isinstance(method, FunctionType) and (code := _code_of(method)):
-                steps = list(dis.get_instructions(code))
-                sums = {_start(each) for each in steps if each.argrepr in ("+=", "-=")}
-                for load, key, use in zip(steps, steps[1:], steps[2:], strict=False):
-                    if load.opname != "LOAD_ATTR":
-                        continue
-                    is_entry = key.opname in _CONSTANTS and use.opname in _SUBSCRIPTS
-                    target = (load.argval, key.argval) if is_entry else (load.argval,)
-                    if _start(load) in sums:
-                        counters[target] = True
-                    elif is_entry and use.opname == "STORE_SUBSCR":
-                        counters.setdefault(target, False)
-    return counters
-
-
-def _start(instruction: dis.Instruction) -> object:
-    """A statement and its target begin at the same place."""
-    return instruction.positions and (
-        instruction.positions.lineno,
-        instruction.positions.col_offset,
-    )
 
 
 def _code_of(function: Callable[..., Any]) -> CodeType | None:

@@ -33,7 +33,7 @@ class Batches:
         }
         self.metrics = Metrics(held | {"module": module})
         own = [c for c in self.callbacks if not type(c).__module__.startswith(pl.__name__)]
-        self._effects = Effects([module, *own], MODULES_OWN)
+        self.effects = Effects([module, *own], MODULES_OWN)
 
     def transfer(self, batch: Any, loader: int = 0) -> Any:
         trainer = self._trainer
@@ -59,7 +59,7 @@ class Batches:
             replaced(loop, _results=logs),
             replaced(trainer.strategy, _device_in_hand=device),
             replaced(connector, _current_fx=connector._current_fx),
-            self._effects.recording() as record["changes"],
+            self.effects.recording() as record["changes"],
             self.metrics.recording() as record["metrics"],
         ):
             logs.batch = self.transfer(data, loader)
@@ -75,7 +75,7 @@ class Batches:
         together: dict[object, list[Record]] = {}
         self.metrics.apply([record["metrics"] for record in records])
         for device, record in enumerate(records):
-            self._effects.apply(
+            self.effects.apply(
                 of_another_device(record["changes"]) if device else record["changes"]
             )
             self._trainer.should_stop |= record["stops"]

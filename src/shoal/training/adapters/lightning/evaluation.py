@@ -97,10 +97,14 @@ class _SharedOut:
             trainer.strategy._adapter.notice_the_leader()
             every = [record.decode() for own in records for record in own]
             buffer = next((record["buffer"] for record in every if record["buffer"]), None)
-            if not (name := buffer or find_contested(record["changes"] for record in every)):
+            changes = [record["changes"] for record in every]
+            name = buffer or find_contested(changes)
+            obstacle = (
+                f"each batch sets {name} anew" if name else batches.effects.find_dependence(changes)
+            )
+            if not obstacle:
                 self._data_fetcher = _Gathered(batches, records, trainer.strategy.root_device)
                 return
-            obstacle = f"each batch sets {name} anew"
         adapter = trainer.strategy._adapter
         if adapter.leads and adapter.run.world_size > 1 and obstacle != self._told:
             self._told = obstacle

@@ -56,6 +56,9 @@ class StepBatches(StepFetcher):
             optimization._optimizer_zero_grad(self._batch_idx, optimizer)
             current = self._driver.begin_pass(is_a_mean=False)
             self._records = self._trainer.strategy._adapter.compute(current, self._compute)
+            self._batches.effects.refuse_dependence(
+                record["changes"] for record in self._records[:: self._devices]
+            )
         records = self._records[self._turn * self._devices :][: self._devices]
         self._batches.replay(records)
         losses = [record["loss"] for record in records if record["loss"] is not None]

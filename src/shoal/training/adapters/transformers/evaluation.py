@@ -60,6 +60,7 @@ def evaluate(
         replay = _Replay(adapted, dataloader, functools.partial(gather, draws), effects)
         with replaced(trainer, prediction_step=replay.step, preprocess_logits_for_metrics=None):
             output = real(trainer, replay, description, only_loss, ignore_keys, metric_key_prefix)
+        adapted.effects.refuse_dependence(record["changes"] for record in effects)
         trainer.callback_handler.eval_dataloader = dataloader
         return output
 

@@ -35,7 +35,9 @@ def compute_gradients(adapted: AdaptedTrainer, driver: Driver, model: Any) -> No
         record["flos"] = float(trainer.floating_point_ops(inputs))
         return Contribution(loss / devices, 1 / count, record)
 
-    for index, record in enumerate(adapted.adapter.compute(current, compute)):
+    records = adapted.adapter.compute(current, compute)
+    adapted.effects.refuse_dependence(record["changes"] for record in records[::devices])
+    for index, record in enumerate(records):
         state.num_input_tokens_seen += record["tokens"]
         trainer.current_flos += record["flos"]
         adapted.replay(record, is_first_device=index % devices == 0)

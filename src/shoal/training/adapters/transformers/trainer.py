@@ -32,7 +32,7 @@ class AdaptedTrainer:
         self.own = {*own, *_SET_BY_THE_LOOP}
         self.reporting = Reporting(adapter, trainer)
         self.start_from: Any = None
-        self._effects = Effects([trainer], self.own)
+        self.effects = Effects([trainer], self.own)
         self._logs: list[dict[str, Any]] | None = None
 
     def shard(self) -> None:
@@ -52,7 +52,7 @@ class AdaptedTrainer:
         """Undoes what one batch does to the Trainer. `replay` does it on every replica."""
         control, record = vars(self.trainer.control), dict[str, Any]()
         before, self._logs = dict(control), []
-        with self._effects.recording() as changes:
+        with self.effects.recording() as changes:
             yield record
         record["changes"], record["logs"], self._logs = changes, self._logs, None
         record["wishes"] = [name for name in control if control[name] and not before[name]]
@@ -60,7 +60,7 @@ class AdaptedTrainer:
 
     def replay(self, record: dict[str, Any], *, is_first_device: bool = True) -> None:
         trainer, changes = self.trainer, record["changes"]
-        self._effects.apply(
+        self.effects.apply(
             changes if is_first_device else of_another_device(changes, [_TRL_TOKENS])
         )
         for _, path, _ in changes:
