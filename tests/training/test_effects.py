@@ -1,14 +1,15 @@
 import copy
 import random
 import textwrap
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from shoal.training.adapters.assignments import find_counters
-from shoal.training.adapters.effects import Effects, find_contested, of_another_device
+from shoal.training.adapters.dependence import find_contested, find_dependence
+from shoal.training.adapters.effects import Effects, of_another_device
 from shoal.training.adapters.inspection import depends_on_the_rank, reads_argument
 from shoal.training.state.encoded import Encoded
 
@@ -137,6 +138,20 @@ STEPS = [
     "self.table['last'] = max(self.table['last'], x)",
     "if len(self.items) < 2: self.items.append(x)",
     "self.n += 1; self.sum += x\nif self.n == 2: str(self.sum); self.sum = 0",
+    "self.n += 1\nif x == 2: self.n = 0",
+    "self.n += 1\nif self.n % 2 == 0: self.items.append(x)",
+    "self.late = getattr(self, 'late', 0) + 1",
+    "self.late = getattr(output, 'last', 0) + 1; self.n += getattr(self, 'rate')",
+    "if self.cache is None: self.cache = x",
+    "if self.cache is None: self.cache = torch.ones(2)",
+    "if 'new' not in self.table: self.table['new'] = x",
+    "self.text += str(x)",
+    "self.text = str(x)",
+    "self.items.append(x)",
+    "self.items += [x]",
+    "self.tally.update([1, x])",
+    "self.counts[x > 1] += 1",
+    "self.counts.append(x); self.counts.pop(0)",
     "self.window.append(x)",
     "self.cells[int(x)] = x",
     "self.cells.add_(x)",
@@ -147,9 +162,12 @@ class Owner:
         self.n, self.sum, self.mean, self.last, self.rate = 0, 0.0, 0.0, 0.0, 2.0
         self.items, self.window, self.table = [], deque(maxlen=9), dict(sum=0, last=0)
         self.cells, self.cache, self.is_ready = torch.zeros(4), None, False
+        self.text, self.tally, self.counts = "", Counter(), [0, 0]
 
     def end_the_epoch(self):
         self.sum = self.sum / self.n
+        if len(self.items) > 4:
+            self.items = self.items[-4:]
 
     def step(self, x, output):
 """
@@ -157,7 +175,10 @@ class Owner:
 
 @pytest.mark.parametrize("step", STEPS)
 def test_batches_are_found_to_depend_on_each_other_just_when_replaying_them_is_wrong(step):
-    exec(OWNER + textwrap.indent(step, " " * 8), names := {"torch": torch, "deque": deque})
+    exec(
+        OWNER + textwrap.indent(step, " " * 8),
+        names := {"torch": torch, "deque": deque, "Counter": Counter},
+    )
     in_order, replayed = names["Owner"](), names["Owner"]()
     effects, batches = Effects([replayed], ()), []
     for x in (3.0, 2.0, 1.0):
@@ -165,11 +186,20 @@ def test_batches_are_found_to_depend_on_each_other_just_when_replaying_them_is_w
         with effects.recording() as changes:
             replayed.step(x, output)
         batches.append(changes)
-    cause = effects.find_dependence(batches)
-    assert effects.find_dependence(batches[:1]) is None
+    cause = find_dependence(effects, batches)
+    assert find_dependence(effects, batches[:1]) is None
     for changes in batches:
         effects.apply(changes)
     assert (cause is None) == (repr(vars(replayed)) == repr(vars(in_order))), cause
+
+
+@pytest.mark.parametrize("key", ["loss", "new"])
+def test_a_meter_that_a_batch_builds_is_taken_back_and_named(key):
+    owner = Owner()
+    effects, before = Effects([owner], ()), dict(owner.meters)
+    changes = record(effects, lambda: owner.meters.update({key: Meter()}))
+    assert owner.meters == before
+    assert find_dependence(effects, [changes]) == "a batch builds a meter in Owner.meters"
 
 
 def test_other_devices_only_append():

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 _FRAMEWORKS = ("torch", "lightning", "transformers")
 _SUBSCRIPTS = ("COPY", "STORE_SUBSCR")
@@ -15,6 +15,24 @@ _SUBSCRIPTS = ("COPY", "STORE_SUBSCR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STATEMENT_ENDS = ("STORE_ATTR", "STORE_SUBSCR", "POP_TOP")
 _SUMS = ("+=", "-=")
+
+
+class Reads(NamedTuple):
+    flows: set[tuple[str, str]]
+    """An attribute that is read, and one that is changed with its help."""
+    guards: set[str]
+    """Those that are asked `is None` or `in` before the change, to build a value only once."""
+
+
+class _Statement(NamedTuple):
+    """One that sets, adds to or extends an attribute, as a whole or in one entry."""
+
+    name: str
+    change: str
+    sources: set[str]
+    """The attributes that reach it directly, through a variable or through an enclosing `if`."""
+    guards: set[str]
+    is_whole: bool
 
 
 def find_counters(kind: type) -> dict[tuple[Any, ...], bool]:
@@ -36,31 +54,36 @@ def find_counters(kind: type) -> dict[tuple[Any, ...], bool]:
     return counters
 
 
-def find_sources(kind: type) -> dict[tuple[str, bool], set[str]]:
-    """The attributes that each one is computed from, by its name and by whether only the methods
-    that add to it count. A sum is often divided at the epoch's end, which no batch does."""
-    sources: dict[tuple[str, bool], set[str]] = defaultdict(set)
+def find_reads(kind: type) -> dict[tuple[str, str], Reads]:
+    """By a change, such as `("add", "count")`, what the methods that can make it read. That a batch
+    has made the change is the only sign of which methods it has run."""
+    found: dict[tuple[str, str], Reads] = defaultdict(lambda: Reads(set(), set()))
     # TRL's one such value is its count of tokens, which the Trainer adapter puts right.
     for code in _methods(kind, skipping=(*_FRAMEWORKS, "trl")):
-        statements = list(_statements(code))
-        counters = {name for name, _, operator in statements if operator in _SUMS}
-        for name, read, _ in statements:
-            sources[name, False] |= read
-            if name in counters:
-                sources[name, True] |= read
-    return dict(sources)
+        statements = [] if code.co_name.endswith("init__") else list(_statements(code))
+        flows = {(source, each.name) for each in statements for source in each.sources}
+        whole = {each.name for each in statements if each.is_whole and each.change == "set"}
+        for name, change, _, guards, is_whole in statements:
+            found[change, name].flows.update(flows)
+            found[change, name].guards.update(guards)
+            if change == "add":
+                found["extend", name].flows.update(flows)
+                if is_whole:  # What is no number, such as text, is replaced by +=.
+                    found["set", name].flows.add((name, name))
+                if name in whole:  # A reset is recorded as a difference from the opening value.
+                    found["add", name].flows.add((name, name))
+    return dict(found)
 
 
-def _statements(code: CodeType) -> Iterator[tuple[str, set[str], str | None]]:
-    """For each that assigns to an attribute or calls its method: the attribute, those that reach it
-    directly, through a variable or through an enclosing `if`, and the operator in `x += y`."""
-    steps = list(dis.get_instructions(code))
+def _statements(code: CodeType) -> Iterator[_Statement]:
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     own = _own_attributes(steps, code.co_varnames[0])
     operators = {_start(each): each.argrepr for each in steps if _is_in_place(each)}
+    appends = {_start(each) for each in steps if each.argval in ("append", "extend")}
     targets = {_start(each) for each in steps if each.opname in _STATEMENT_ENDS}
     variables: dict[str, set[str]] = {}
     assigned: dict[str, set[str]] = {}
-    conditions: list[tuple[int, set[str]]] = []
+    conditions: list[tuple[int, set[str], bool]] = []
     read: set[str] = set()
     is_used = False
     for before, step in itertools.pairwise(steps):
@@ -70,33 +93,40 @@ def _statements(code: CodeType) -> Iterator[tuple[str, set[str], str | None]]:
         if is_used and (loaded or step.opname.startswith("LOAD")):  # `a, b = x` stores x twice.
             read, is_used = set(), False
         read = read.union(*(variables.get(name, ()) for name in loaded))
-        name = own.get(_start(step))
-        if name and step.opname == "LOAD_ATTR" and _start(step) not in targets:
+        name = own.get(start := _start(step))
+        if name and step.opname.startswith("LOAD") and start not in targets:
             read = read | {name}
         elif step.opname.startswith("POP_JUMP"):
-            # `x is None` and `key not in x` usually guard a value that is built once.
-            if "NONE" in step.opname or before.opname == "CONTAINS_OP":
-                is_used = True
-            else:
-                conditions.append((step.argval, read))
+            is_used = "NONE" in step.opname or before.opname == "CONTAINS_OP"
+            conditions.append((step.argval, read, is_used))
         elif step.opname in _STATEMENT_ENDS:
             is_used = True
-            if name:
-                every = read.union(*(names for end, names in conditions if step.offset < end))
-                # After `self.loss = f(x)`, reading `self.loss` is reading what f was given.
-                every = set().union(*({n} if n == name else assigned.get(n, {n}) for n in every))
-                operator = operators.get(_start(step))
-                if step.opname == "STORE_ATTR" and not operator:
-                    assigned[name] = every
-                yield name, every if operator in (None, *_SUMS) else every | {name}, operator
+            if not name or (step.opname == "POP_TOP" and start not in appends):
+                continue
+            sources, guards = set(read), set[str]()
+            for end, names, is_a_guard in conditions:
+                (guards if is_a_guard else sources).update(names if step.offset < end else ())
+            # After `self.loss = f(x)`, reading `self.loss` is reading what f was given.
+            sources = set().union(*({n} if n == name else assigned.get(n, {n}) for n in sources))
+            change, is_whole = "set", step.opname == "STORE_ATTR"
+            if step.opname == "POP_TOP":
+                change = "extend"
+            elif operators.get(start) in _SUMS:
+                change = "add"
+            elif start in operators:
+                sources.add(name)
+            elif is_whole:
+                assigned[name] = sources
+            yield _Statement(name, change, sources, guards, is_whole)
 
 
 def _own_attributes(steps: list[dis.Instruction], self_name: str) -> dict[object, str]:
     """By the place at which `self.name` begins, as do `self.name[key]` and `self.name.f()`."""
     own: dict[object, str] = {}
-    steps = [each for each in steps if each.opname not in ("COPY", "EXTENDED_ARG")]
-    for before, step in itertools.pairwise(steps):
-        if step.opname in ("LOAD_ATTR", "STORE_ATTR") and _variables(before)[1][-1:] == [self_name]:
+    steps = [each for each in steps if each.opname not in ("COPY", "PUSH_NULL")]
+    for first, before, step in zip(steps, steps[1:], steps[2:], strict=False):
+        is_named = step.opname in ("LOAD_ATTR", "STORE_ATTR") or first.argval == "getattr"
+        if is_named and _variables(before)[1][-1:] == [self_name]:
             own[_start(step)] = step.argval
     return own
 

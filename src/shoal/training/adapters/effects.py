@@ -7,15 +7,14 @@ recorded, and every replica then makes those of all the batches, in order.
 import contextlib
 import functools
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
-from shoal.errors import UsageError
-from shoal.training.adapters.assignments import find_counters, find_sources
+from shoal.training.adapters.assignments import Reads, find_counters, find_reads
 from shoal.training.data.batches import map_tensors
 from shoal.training.state import reach
 from shoal.training.state.attributes import Held, is_portable
@@ -23,8 +22,9 @@ from shoal.training.state.helpers import may_hold_state
 
 Path = tuple[Any, ...]
 """The owner's number, an attribute's name, and then the keys into dicts, lists and meters."""
-Change = tuple[Literal["create", "extend", "add", "set", "edit"], Path, Any]
-"""An edit is any other change in place, and carries the whole of the changed object."""
+Change = tuple[Literal["create", "extend", "add", "set", "edit", "build"], Path, Any]
+"""An edit is any other change in place, and carries the whole of the changed object. A new
+meter is no plain data, so a build carries nothing and cannot be applied."""
 
 _DEPTH = 4
 _COPIED_ITEMS = 1024
@@ -40,7 +40,7 @@ class Effects:
     def __init__(self, owners: Iterable[object], ignoring: Collection[str]) -> None:
         self._owners, self._ignoring = list(owners), frozenset(ignoring)
         self._counters: Callable[[type], Any] = functools.cache(find_counters)
-        self._sources: Callable[[type], Any] = functools.cache(find_sources)
+        self.reads_of: Callable[[type], dict[tuple[str, str], Reads]] = functools.cache(find_reads)
         self._copies: dict[Path, Held] = {}
         self._earlier: dict[Path, Held] = {}
 
@@ -56,7 +56,7 @@ class Effects:
             changes += self._undo(vars(owner), opening, (number,))
 
     def apply(self, changes: Iterable[Change]) -> None:
-        for kind, (number, *keys, key), value in changes:
+        for kind, (number, *keys, key), value in (c for c in changes if c[0] != "build"):
             table = vars(self._owners[number])
             for outer in keys:
                 table = _table_of(table[outer])
@@ -66,31 +66,6 @@ class Effects:
                 table[key].extend(value)
             elif kind == "add":
                 table[key] = table[key] + value
-
-    def find_dependence(self, batches: Iterable[list[Change]]) -> str | None:
-        """How one of these batches needed to see what an earlier one did, which it could not."""
-        changed: set[Path] = set()
-        for changes in batches:
-            values = [(kind, path) for kind, path, value in changes if not _is_a_word(value)]
-            for kind, path in values if changed else ():
-                holder, depth = self._holder_of(path)
-                name = f"{type(holder).__name__}.{path[depth]}"
-                if kind == "edit" and path in changed:
-                    return f"several batches change {name} in place"
-                sources = self._sources(type(holder)).get((path[depth], kind == "add"), ())
-                for source in sorted(sources):
-                    if (*path[:depth], source) in changed:
-                        return f"{name} is computed from the {source} that the last batch left"
-            changed |= {path[:n] for _, path in values for n in range(2, len(path) + 1)}
-        return None
-
-    def refuse_dependence(self, batches: Iterable[list[Change]]) -> None:
-        if cause := self.find_dependence(batches):
-            raise UsageError(
-                f"{cause}, but batches that are accumulated or evaluated together do not see each "
-                "other's changes; have them only append to a list or add to a sum with +=, and "
-                "compute the rest where it is read, such as in a property or a hook"
-            )
 
     def _open(self, value: Any, path: Path) -> Any:
         """What it takes to see a change to `value`, and to undo it."""
@@ -127,7 +102,7 @@ class Effects:
                 yield self._replacement(path, value, new, "edit")
         elif isinstance(value, list):
             length, old, inner = opening
-            own = list(_undo_list(value, length, old, path))
+            own = self._undo_list(value, length, old, path)
             within = [
                 c for n, each in enumerate(inner) for c in self._undo(old[n], each, (*path, n))
             ]
@@ -148,6 +123,9 @@ class Effects:
             if new is _ABSENT or is_portable(new := _ordinary(new)):
                 table[key] = old
                 yield self._replacement((*path, key), old, None if new is _ABSENT else new)
+            elif self._is_a_running_meter(new):
+                table[key] = old
+                yield "build", (*path, key), None
         for key in added:
             new, place = _ordinary(table[key]), (*path, key)
             if isinstance(new, list):
@@ -158,6 +136,31 @@ class Effects:
             elif is_portable(new):
                 del table[key]
                 yield self._replacement(place, 0, new)
+            elif self._is_a_running_meter(new):
+                del table[key]
+                yield "build", place, None
+
+    def _undo_list(
+        self, items: list[Any], length: int, old: list[Any] | None, path: Path
+    ) -> list[Change]:
+        changes: list[Change] = []
+        if old is not None and (len(items) < length or any(map(_differ, items, old))):
+            changes = [
+                self._replacement((*path, n), before, after)
+                for n, (before, after) in enumerate(zip(old, items, strict=False))
+                if before is not after
+            ]
+            if len(items) != length or any(kind != "add" for kind, _, _ in changes):
+                changes = [("edit", path, _detached(items))]
+            items[:] = old
+        elif len(items) > length:
+            changes = [("extend", path, _detached(items[length:]))]
+            del items[length:]
+        return changes
+
+    def _is_a_running_meter(self, value: object) -> bool:
+        """Unlike a record, it has a method that changes it."""
+        return _is_a_meter(value) and bool(self.reads_of(type(value)))
 
     def _replacement(
         self, path: Path, old: Any, new: Any, otherwise: Literal["set", "edit"] = "set"
@@ -168,10 +171,12 @@ class Effects:
         return otherwise, path, _detached(new)
 
     def _is_a_counter(self, path: Path) -> bool:
-        holder, depth = self._holder_of(path)
+        holder, depth = self.holder_of(path)
+        if isinstance(vars(holder).get(path[depth]), Counter):
+            return True
         return _is_counted(self._counters(type(holder)), path[depth:])
 
-    def _holder_of(self, path: Path) -> tuple[object, int]:
+    def holder_of(self, path: Path) -> tuple[object, int]:
         """The innermost object on the way, and where in the path the name of its attribute is."""
         place: Any = self._owners[path[0]]
         holder, depth = place, 1
@@ -181,18 +186,6 @@ class Effects:
             if not isinstance(place, dict | list):
                 holder, depth = place, number
         return holder, depth
-
-
-def find_contested(batches: Iterable[list[Change]]) -> str | None:
-    """An attribute that several batches set. Each may have meant to build on the last one's, as in
-    `self.best = max(self.best, x)` or `self.seen = self.seen + 4`, unless it is the same word."""
-    values: dict[Path, Any] = {}
-    for kind, path, value in itertools.chain.from_iterable(batches):
-        if kind in ("set", "edit"):
-            if path in values and not (_is_a_word(value) and _is_alike(values[path], value)):
-                return str(path[1])
-            values[path] = value
-    return None
 
 
 def of_another_device(changes: list[Change], summed: Collection[str] = ()) -> list[Change]:
@@ -218,29 +211,10 @@ def _ordinary(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
-def _undo_list(
-    items: list[Any], length: int, old: list[Any] | None, path: Path
-) -> Iterator[Change]:
-    if old is not None and (len(items) < length or any(map(_differ, items, old))):
-        yield "edit", path, _detached(items)
-        items[:] = old
-    elif len(items) > length:
-        yield "extend", path, _detached(items[length:])
-        del items[length:]
-
-
 def _is_counted(counters: dict[Path, bool], target: Path) -> bool:
     if len(target) == 1:  # A tensor counts if any of its entries does.
         return any(is_added_to for known, is_added_to in counters.items() if known[:1] == target)
     return counters.get(target[:2], counters.get(target[:1], False))
-
-
-def _is_a_word(value: object) -> bool:
-    return value is None or isinstance(value, bool | str)
-
-
-def _is_alike(one: object, other: object) -> bool:
-    return type(one) is type(other) and one == other
 
 
 def _differ(one: object, other: object) -> bool:

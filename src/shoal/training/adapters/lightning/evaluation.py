@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from shoal.common.control.progress_page import Activity
 from shoal.training.adapters.adapter import Adapter
-from shoal.training.adapters.effects import find_contested
+from shoal.training.adapters.dependence import find_contested, find_dependence
 from shoal.training.adapters.lightning.batches import Batches, Record
 from shoal.training.adapters.lightning.library import (
     EvaluationLoop,
@@ -100,7 +100,9 @@ class _SharedOut:
             changes = [record["changes"] for record in every]
             name = buffer or find_contested(changes)
             obstacle = (
-                f"each batch sets {name} anew" if name else batches.effects.find_dependence(changes)
+                f"each batch sets {name} anew"
+                if name
+                else find_dependence(batches.effects, changes)
             )
             if not obstacle:
                 self._data_fetcher = _Gathered(batches, records, trainer.strategy.root_device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.errors import UsageError
 from shoal.training.adapters.adapter import Contribution
+from shoal.training.adapters.dependence import refuse_dependence
 from shoal.training.adapters.lightning import refusals
 from shoal.training.adapters.lightning.batches import Batches, Record
 from shoal.training.adapters.lightning.library import AutomaticOptimization, StepFetcher, call
@@ -56,9 +57,8 @@ class StepBatches(StepFetcher):
             optimization._optimizer_zero_grad(self._batch_idx, optimizer)
             current = self._driver.begin_pass(is_a_mean=False)
             self._records = self._trainer.strategy._adapter.compute(current, self._compute)
-            self._batches.effects.refuse_dependence(
-                record["changes"] for record in self._records[:: self._devices]
-            )
+            first_devices = [record["changes"] for record in self._records[:: self._devices]]
+            refuse_dependence(self._batches.effects, first_devices)
         records = self._records[self._turn * self._devices :][: self._devices]
         self._batches.replay(records)
         losses = [record["loss"] for record in records if record["loss"] is not None]

@@ -13,6 +13,7 @@ from accelerate.state import GradientState
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import EvalLoopOutput
 
+from shoal.training.adapters.dependence import refuse_dependence
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer, data_of_prepared
 from shoal.training.adapters.virtual_devices import PerDevice
 from shoal.training.core import evaluation
@@ -60,7 +61,6 @@ def evaluate(
         replay = _Replay(adapted, dataloader, functools.partial(gather, draws), effects)
         with replaced(trainer, prediction_step=replay.step, preprocess_logits_for_metrics=None):
             output = real(trainer, replay, description, only_loss, ignore_keys, metric_key_prefix)
-        adapted.effects.refuse_dependence(record["changes"] for record in effects)
         trainer.callback_handler.eval_dataloader = dataloader
         return output
 
@@ -118,4 +118,6 @@ class _Replay(PerDevice):
         self._adapted.replay(self._record)
         if self._record["changes"]:
             self._effects.append({"changes": self._record["changes"], "logs": [], "wishes": []})
+        if self.end_of_dataloader:
+            refuse_dependence(self._adapted.effects, [each["changes"] for each in self._effects])
         return self._record["result"]

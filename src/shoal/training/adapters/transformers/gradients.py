@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from shoal.training.adapters.adapter import Contribution
+from shoal.training.adapters.dependence import refuse_dependence
 from shoal.training.adapters.transformers.trainer import AdaptedTrainer
 from shoal.training.core.driver import Driver
 from shoal.training.core.passes import MicroBatch, Pass
@@ -36,7 +37,7 @@ def compute_gradients(adapted: AdaptedTrainer, driver: Driver, model: Any) -> No
         return Contribution(loss / devices, 1 / count, record)
 
     records = adapted.adapter.compute(current, compute)
-    adapted.effects.refuse_dependence(record["changes"] for record in records[::devices])
+    refuse_dependence(adapted.effects, [record["changes"] for record in records[::devices]])
     for index, record in enumerate(records):
         state.num_input_tokens_seen += record["tokens"]
         trainer.current_flos += record["flos"]
