@@ -152,6 +152,10 @@ STEPS = [
     "self.tally.update([1, x])",
     "self.counts[x > 1] += 1",
     "self.counts.append(x); self.counts.pop(0)",
+    "if not self.is_ready: self.last = x; self.is_ready = True",
+    "self.items.append(x)\nif len(self.items) > 2: self.items.pop(0)",
+    "self.items.append(x)\nif len(self.items) > 2: del self.items[0]",
+    "self.counts.append(x); self.counts = []",
     "self.window.append(x)",
     "self.cells[int(x)] = x",
     "self.cells.add_(x)",
@@ -180,12 +184,13 @@ def test_batches_are_found_to_depend_on_each_other_just_when_replaying_them_is_w
         names := {"torch": torch, "deque": deque, "Counter": Counter},
     )
     in_order, replayed = names["Owner"](), names["Owner"]()
-    effects, batches = Effects([replayed], ()), []
+    effects, batches, opening = Effects([replayed], ()), [], repr(vars(replayed))
     for x in (3.0, 2.0, 1.0):
         in_order.step(x, output := SimpleNamespace(last=x))
         with effects.recording() as changes:
             replayed.step(x, output)
         batches.append(changes)
+        assert repr(vars(replayed)) == opening
     cause = find_dependence(effects, batches)
     assert find_dependence(effects, batches[:1]) is None
     for changes in batches:

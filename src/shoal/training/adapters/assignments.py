@@ -13,7 +13,8 @@ _FRAMEWORKS = ("torch", "lightning", "transformers")
 _SUBSCRIPTS = ("COPY", "STORE_SUBSCR")
 """What follows the key in `x[key] += y`, and in `x[key] = y`."""
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_STATEMENT_ENDS = ("STORE_ATTR", "STORE_SUBSCR", "POP_TOP")
+_STATEMENT_ENDS = ("STORE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "POP_TOP")
+_CALLS = dict.fromkeys(("append", "extend"), "extend") | dict.fromkeys(("pop", "clear"), "edit")
 _SUMS = ("+=", "-=")
 
 
@@ -25,7 +26,7 @@ class Reads(NamedTuple):
 
 
 class _Statement(NamedTuple):
-    """One that sets, adds to or extends an attribute, as a whole or in one entry."""
+    """One that changes an attribute, as a whole or in one entry."""
 
     name: str
     change: str
@@ -79,7 +80,7 @@ def _statements(code: CodeType) -> Iterator[_Statement]:
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     own = _own_attributes(steps, code.co_varnames[0])
     operators = {_start(each): each.argrepr for each in steps if _is_in_place(each)}
-    appends = {_start(each) for each in steps if each.argval in ("append", "extend")}
+    calls = {_start(each): _CALLS[each.argval] for each in steps if str(each.argval) in _CALLS}
     targets = {_start(each) for each in steps if each.opname in _STATEMENT_ENDS}
     variables: dict[str, set[str]] = {}
     assigned: dict[str, set[str]] = {}
@@ -101,7 +102,7 @@ def _statements(code: CodeType) -> Iterator[_Statement]:
             conditions.append((step.argval, read, is_used))
         elif step.opname in _STATEMENT_ENDS:
             is_used = True
-            if not name or (step.opname == "POP_TOP" and start not in appends):
+            if not name or (step.opname == "POP_TOP" and start not in calls):
                 continue
             sources, guards = set(read), set[str]()
             for end, names, is_a_guard in conditions:
@@ -109,8 +110,8 @@ def _statements(code: CodeType) -> Iterator[_Statement]:
             # After `self.loss = f(x)`, reading `self.loss` is reading what f was given.
             sources = set().union(*({n} if n == name else assigned.get(n, {n}) for n in sources))
             change, is_whole = "set", step.opname == "STORE_ATTR"
-            if step.opname == "POP_TOP":
-                change = "extend"
+            if not step.opname.startswith("STORE"):
+                change = calls.get(start, "edit")
             elif operators.get(start) in _SUMS:
                 change = "add"
             elif start in operators:

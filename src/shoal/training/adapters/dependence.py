@@ -25,8 +25,6 @@ def find_dependence(effects: Effects, batches: Iterable[list[Change]]) -> str | 
     """How one of these batches needed to see what an earlier one did, which it could not."""
     earlier: dict[Path, Any] = {}
     for changes in batches:
-        # A flag that is raised after a value has been built would look like a source of it.
-        changes = [c for c in changes if c[0] == "build" or not isinstance(c[2], bool | None)]
         for change in changes:
             if cause := _dependence_of(effects, change, earlier):
                 return cause
@@ -39,8 +37,8 @@ def refuse_dependence(effects: Effects, batches: Iterable[list[Change]]) -> None
     if cause := find_dependence(effects, batches):
         raise UsageError(
             f"{cause}, but batches are computed apart and do not see each other's changes; in "
-            "a batch only append to lists and add to sums with +=, and do the rest in a "
-            "property or a hook"
+            "a batch only append to lists and add to sums with +=, and do the rest in "
+            "__init__, a property or a hook"
         )
 
 
@@ -54,10 +52,14 @@ def _dependence_of(effects: Effects, change: Change, earlier: dict[Path, Any]) -
         return f"several batches change {owner}.{name} in place"
     if not (reads := effects.reads_of(type(holder)).get((kind, name))):
         return None
+    is_guarded = name in reads.guards
     for source, target in sorted(reads.flows):
-        if (*path[:depth], source) in earlier:
+        if (place := (*path[:depth], source)) not in earlier:
+            continue
+        if not isinstance(earlier[place], bool):
             return f"{owner}.{target} is computed from the {source} that the last batch left"
-    is_built_again = kind == "set" and name in reads.guards and path in earlier
+        is_guarded |= target == name  # By a flag, which says that the value has been built.
+    is_built_again = kind == "set" and is_guarded and path in earlier
     if is_built_again and Encoded.of(value, name) != Encoded.of(earlier[path], name):
         return f"{owner}.{name} is meant to keep the first batch's value"
     return None

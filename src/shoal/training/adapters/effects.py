@@ -94,7 +94,6 @@ class Effects:
         return held
 
     def _undo(self, value: Any, opening: Any, path: Path) -> Iterator[Change]:
-        """Of an object that is still in its place."""
         if isinstance(opening, Held):
             if not opening.is_intact(thorough=False):
                 new = Held(value, is_buffer=False).copy
@@ -116,11 +115,12 @@ class Effects:
         recent = itertools.islice(table, length if length > _COPIED_ITEMS else 0, None)
         added = [k for k in recent if k not in items and (len(path) > 1 or k not in self._ignoring)]
         for key, (old, opening) in items.items():
-            yield from self._undo(old, opening, (*path, key)) if table.get(key) is old else ()
-            # What is not plain data stays, as this process's own cache.
+            # Also if it has been replaced, since it is put back.
+            within = list(self._undo(old, opening, (*path, key)))
             if (new := table.get(key, _ABSENT)) is old:
-                continue
-            if new is _ABSENT or is_portable(new := _ordinary(new)):
+                yield from within
+            # What is not plain data stays, as this process's own cache.
+            elif new is _ABSENT or is_portable(new := _ordinary(new)):
                 table[key] = old
                 yield self._replacement((*path, key), old, None if new is _ABSENT else new)
             elif self._is_a_running_meter(new):
