@@ -50,6 +50,8 @@ def ends():
 
 
 def meet(threads, client, server, token=TOKEN):
+    """Both ends are done when this returns or raises, so their taps are complete."""
+
     def admit():
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(server.hang_up)
@@ -57,7 +59,12 @@ def meet(threads, client, server, token=TOKEN):
             on_failure.pop_all()
 
     admitted = threads.submit(admit)
-    client.introduce(token)
+    try:
+        client.introduce(token)
+    except Exception:
+        client.socket.shutdown(socket.SHUT_WR)
+        admitted.exception()
+        raise
     admitted.result()
 
 
@@ -65,10 +72,11 @@ def test_nothing_is_readable_while_both_ends_send_and_receive_at_once(threads, e
     meet(threads, *ends)
     chance = random.Random(0)
     messages = [SECRET * chance.choice((0, 1, 655, 656, 12_000)) for _ in range(40)]
-    for end in ends:
-        threads.submit(lambda end=end: [end.send(message) for message in messages])
+    said = [threads.submit(lambda end=end: [end.send(each) for each in messages]) for end in ends]
     heard = [threads.submit(lambda end=end: [end.receive(bytes) for _ in messages]) for end in ends]
     assert [each.result() for each in heard] == [messages] * 2
+    for sender in said:
+        sender.result()  # A tap records after it sends.
     assert not any(SECRET in end.socket.sent or TOKEN.encode() in end.socket.sent for end in ends)
 
 
