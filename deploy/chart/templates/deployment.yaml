@@ -13,6 +13,7 @@ spec:
       labels: {app.kubernetes.io/name: shoal-operator}
     spec:
       serviceAccountName: shoal-operator
+      terminationGracePeriodSeconds: 2
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}

@@ -7,6 +7,9 @@ from shoal.kubernetes.operator.pod_groups import GangScheduler
 NAME = "shoal-operator"
 USUAL_NAMESPACE = "shoal-system"
 
+_GRACE = 2
+"""It has nothing to save. As a container's first process it does not hear a SIGTERM while Python
+starts, and its successor would then wait out the whole grace period."""
 _RBAC = names.ROLE.api_version
 _WATCH = ["get", "list", "watch"]
 _RULES = [
@@ -82,6 +85,7 @@ def _replica(image: str, arguments: list[str]) -> Object:
     }
     pod = {
         "serviceAccountName": NAME,
+        "terminationGracePeriodSeconds": _GRACE,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": 65532,
