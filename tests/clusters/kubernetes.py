@@ -98,6 +98,17 @@ class Cluster:
         self.run("kubectl", "wait", "crd", "--all", "--for=condition=Established")
 
     @contextlib.contextmanager
+    def no_operator(self):
+        operator = "-n", "shoal-system", "deploy/shoal-operator"
+        self.run("kubectl", "scale", *operator, "--replicas=0")
+        try:
+            self.run("kubectl", "wait", "-n", "shoal-system", "pods", "--all", "--for=delete")
+            yield
+        finally:
+            self.run("kubectl", "scale", *operator, "--replicas=1")
+            self.run("kubectl", "rollout", "status", *operator)
+
+    @contextlib.contextmanager
     def no_default_storage_class(self):
         annotate = "kubectl", "annotate", "--overwrite", "storageclass/standard"
         claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "a"}}

@@ -1,8 +1,6 @@
 """PodGroups on a real API server. Neither Volcano nor the coscheduling plugin runs here, so their
 definitions are written from their documented fields, and no pod is held back for its group."""
 
-import contextlib
-
 import pytest
 
 from shoal.common.documents.schema import QUANTITY, TEXT, WHOLE, record, table
@@ -30,17 +28,6 @@ def definition(group, version, **fields):
     }
 
 
-@contextlib.contextmanager
-def without_the_usual_operator(cluster):
-    scale = "kubectl", "scale", "-n", "shoal-system", "deploy/shoal-operator"
-    cluster.run(*scale, "--replicas=0")
-    try:
-        cluster.run("kubectl", "wait", "-n", "shoal-system", "pods", "--all", "--for=delete")
-        yield
-    finally:
-        cluster.run(*scale, "--replicas=1")
-
-
 def install(space, scheduler):
     values = f"--set=image={SHOAL_IMAGE},clusterWide=false,gangScheduling={scheduler}"
     space.run("helm", "install", "shoal", ROOT / "deploy/chart", values, "-n", space.name)
@@ -51,7 +38,7 @@ def groups(space, group):
 
 
 def test_an_operator_of_one_namespace_serves_jobs_and_gives_them_pod_groups(space):
-    with without_the_usual_operator(space.cluster):
+    with space.cluster.no_operator():
         space.submit(*SIZES, *IDLE)
         assert "no operator has taken it up" in space.status()["message"]
         space.apply(mpi_job("mpi", "true", 2, runPolicy={"schedulingPolicy": POLICY}))
@@ -70,7 +57,7 @@ def test_an_operator_of_one_namespace_serves_jobs_and_gives_them_pod_groups(spac
 @pytest.mark.long
 def test_volcano_is_asked_for_each_jobs_minimum(space):
     mpi = mpi_job("mpi", "sleep 999", 2, runPolicy={"schedulingPolicy": POLICY})
-    with without_the_usual_operator(space.cluster):
+    with space.cluster.no_operator():
         space.apply(definition(VOLCANO, "v1beta1", queue=TEXT, priorityClassName=TEXT), mpi)
         space.submit(*SIZES, f"--annotation={VOLCANO}/queue-name=lab", *IDLE)
         install(space, "volcano")
