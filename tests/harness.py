@@ -38,6 +38,16 @@ def wait_until(condition, what="a condition", rest=0.04):
     return found
 
 
+@contextlib.contextmanager
+def running(command, **options):
+    """The process is killed at the end of the block."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def shoal(*arguments, **options):
     command = forks.command("shoal", *map(str, arguments))
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)

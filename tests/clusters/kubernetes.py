@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 SHOAL_IMAGE, PLAIN_IMAGE, BUSYBOX = (
     f"testbed.invalid/{name}:1" for name in ("shoal", "host", "busybox")
 )
+OPERATOR = "-n", "shoal-system", "deploy/shoal-operator"
 _SCRIPT = Path(__file__).with_name("kubernetes-testbed.sh")
 _BIN = Path(sys.executable).parent
 _IS_DEFAULT = "storageclass.kubernetes.io/is-default-class"
@@ -99,14 +100,13 @@ class Cluster:
 
     @contextlib.contextmanager
     def no_operator(self):
-        operator = "-n", "shoal-system", "deploy/shoal-operator"
-        self.run("kubectl", "scale", *operator, "--replicas=0")
+        self.run("kubectl", "scale", *OPERATOR, "--replicas=0")
         try:
             self.run("kubectl", "wait", "-n", "shoal-system", "pods", "--all", "--for=delete")
             yield
         finally:
-            self.run("kubectl", "scale", *operator, "--replicas=1")
-            self.run("kubectl", "rollout", "status", *operator)
+            self.run("kubectl", "scale", *OPERATOR, "--replicas=1")
+            self.run("kubectl", "rollout", "status", *OPERATOR)
 
     @contextlib.contextmanager
     def no_default_storage_class(self):
@@ -201,9 +201,7 @@ class Namespace:
         kinds = "elasticjobs,mpijobs,pods,persistentvolumeclaims,events"
         everything = self.kubectl("get", kinds, "-o", "wide", status=None)
         logs = self.kubectl("logs", "-l", "shoal.dev/owner", "--prefix", "--tail=40", status=None)
-        operator = self.cluster.run(
-            "kubectl", "logs", "-n", "shoal-system", "deploy/shoal-operator"
-        )
+        operator = self.cluster.run("kubectl", "logs", *OPERATOR)
         return everything.stdout + logs.stdout + operator.stdout
 
     def close(self):

@@ -7,6 +7,8 @@ import sys
 
 from tests.clusters.kubernetes import wait_until
 from tests.clusters.test_kubernetes import IDLE
+from tests.harness import running
+from tests.kubernetes.kubeconfig import write_kubeconfig
 
 DIAL = """import sys
 from shoal.kubernetes import names
@@ -24,24 +26,8 @@ PROXY_PORT = 8001
 """In the cluster's own network, where nothing else listens on it."""
 
 
-def environment_with(space, cluster, user):
-    config = {
-        "clusters": [{"name": "a", "cluster": cluster}],
-        "users": [{"name": "a", "user": user}],
-        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
-        "current-context": "a",
-    }
-    (path := space.folder / "kubeconfig").write_text(json.dumps(config))
-    return "env", f"KUBECONFIG={path}"
-
-
-@contextlib.contextmanager
-def running(space, *words, **options):
-    with subprocess.Popen(space.cluster.command(*words), env=space.env, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def environment_with(space, cluster, user=None):
+    return "env", f"KUBECONFIG={write_kubeconfig(space.folder, cluster, user)}"
 
 
 def test_a_refusal_is_known_by_its_code_and_not_by_a_name(space):
@@ -66,15 +52,15 @@ def test_a_refusal_is_known_by_its_code_and_not_by_a_name(space):
 
 @contextlib.contextmanager
 def proxy(space):
-    command = "kubectl", "proxy", f"--port={PROXY_PORT}"
-    with running(space, *command, stdout=subprocess.PIPE) as process:
+    command = space.cluster.command("kubectl", "proxy", f"--port={PROXY_PORT}")
+    with running(command, env=space.env, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline().startswith(b"Starting to serve")
         yield process
 
 
 def test_a_watch_whose_proxy_dies_misses_nothing(space):
     output = space.folder / "output"
-    through_proxy = environment_with(space, {"server": f"http://127.0.0.1:{PROXY_PORT}"}, {})
+    through_proxy = environment_with(space, {"server": f"http://127.0.0.1:{PROXY_PORT}"})
     follow = *through_proxy, "no_proxy=127.0.0.1", sys.executable, "-u", "-c", FOLLOW, space.name
 
     def wait_for(text):
@@ -83,7 +69,7 @@ def test_a_watch_whose_proxy_dies_misses_nothing(space):
     with (
         output.open("w") as file,
         proxy(space) as first,
-        running(space, *follow, stdout=file, stderr=file),
+        running(space.cluster.command(*follow), env=space.env, stdout=file, stderr=file),
     ):
         wait_for("saw kube-root-ca.crt")
         space.kubectl("create", "configmap", "before")

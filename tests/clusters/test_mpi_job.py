@@ -6,7 +6,7 @@ import sys
 
 import yaml
 
-from tests.clusters.kubernetes import BUSYBOX, PLAIN_IMAGE, wait_until
+from tests.clusters.kubernetes import BUSYBOX, OPERATOR, PLAIN_IMAGE, wait_until
 from tests.harness import EXAMPLES, shoal
 
 SLEEP = {"name": "worker", "image": BUSYBOX, "command": ["sleep", "999"]}
@@ -166,7 +166,7 @@ def test_another_operators_mpi_jobs_are_left_to_it(space):
         wait_until(lambda: "left to" in space.shoal("operator", "manifests").stderr, "discovery")
         assert "MPIJob" not in space.shoal("operator", "manifests").stdout
         space.apply(mpi_job("job", "true"))
-        logs = "kubectl", "logs", "-n", "shoal-system", "deploy/shoal-operator"
+        logs = "kubectl", "logs", *OPERATOR
         wait_until(
             lambda: "left to that one" in space.run(*logs, status=None).stdout, "the operator"
         )

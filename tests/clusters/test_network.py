@@ -1,7 +1,6 @@
 """Hosts that have only IPv6, and what their switch can read."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 from tests.acts import expect_size, gate, kill
 from tests.clusters.test_torchrun import torchrun
-from tests.harness import python, wait_until
+from tests.harness import python, running, wait_until
 
 WITH_SECRETS = """import classifier, rig, torch
 def join(join=rig.join, **options):
@@ -54,12 +53,9 @@ def overheard(bed, tmp_path):
         wait_until(lambda: b"end of the capture" in frames.read_bytes(), "the capture to catch up")
         return frames.read_bytes()
 
-    with subprocess.Popen([*inside, sys.executable, "-P", script, frames]) as capture:
-        try:
-            wait_until(frames.exists, "the capture to begin")
-            yield read
-        finally:
-            capture.kill()
+    with running([*inside, sys.executable, "-P", script, frames]):
+        wait_until(frames.exists, "the capture to begin")
+        yield read
 
 
 def test_a_job_grows_and_loses_its_leader_with_nothing_overheard(site, bed, calm, overheard):

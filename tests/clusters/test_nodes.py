@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.clusters.kubernetes import Cluster, wait_until
+from tests.clusters.kubernetes import OPERATOR, Cluster, wait_until
 from tests.clusters.test_kubernetes import elastic_job, events, trace
 from tests.clusters.test_mpi_job import mpi_job
 from tests.harness import PROGRAMS, python
@@ -27,7 +27,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def cluster(tmp_path_factory):
     """One for each test, which ruins it."""
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.run("kubectl", "rollout", "status", "-n", "shoal-system", "deploy/shoal-operator")
+        cluster.run("kubectl", "rollout", "status", *OPERATOR)
         cluster.run("kubectl", "cordon", "node1")
         cluster.add_node("node2")
         yield cluster

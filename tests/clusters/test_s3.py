@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import socket
-import subprocess
 
 import fsspec
 import pytest
@@ -13,7 +12,7 @@ import torch
 
 from shoal.common.job.status import State
 from tests.acts import gate, suspend
-from tests.harness import python, shoal, wait_until
+from tests.harness import python, running, shoal, wait_until
 from tests.training.test_day_two import LOOP, SET_UP, listed
 from tests.training.test_unsaved_work import classifier_after
 
@@ -55,9 +54,6 @@ def server(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-    process.files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
 
     def accepts_writes():
         assert process.poll() is None, (folder / "log").read_text()
@@ -67,12 +63,13 @@ def server(tmp_path_factory, monkeypatch):
             return True
         return False
 
-    try:
+    with (
+        (folder / "log").open("w") as log,
+        running(command, cwd=folder, stdout=log, stderr=log) as process,
+    ):
+        process.files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         wait_until(accepts_writes, "the S3 server")
         yield process
-    finally:
-        process.kill()
-        process.wait()
 
 
 def test_suspend_resume_and_download(lab, calm, server, monkeypatch):

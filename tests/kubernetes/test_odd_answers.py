@@ -11,6 +11,7 @@ from shoal.kubernetes import names
 from shoal.kubernetes.api import Api
 from shoal.kubernetes.informer import Informer
 from tests.harness import PATIENCE
+from tests.kubernetes.kubeconfig import write_kubeconfig
 
 
 class Answers(BaseHTTPRequestHandler):
@@ -35,13 +36,7 @@ def server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Answers) as server:
         server.lists = 0
         cluster = {"server": f"http://127.0.0.1:{server.server_port}"}
-        config = {
-            "clusters": [{"name": "a", "cluster": cluster}],
-            "contexts": [{"name": "a", "context": {"cluster": "a", "namespace": "team"}}],
-            "current-context": "a",
-        }
-        (tmp_path / "config").write_text(json.dumps(config))
-        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.setenv("KUBECONFIG", write_kubeconfig(tmp_path, cluster))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
