@@ -32,3 +32,8 @@ def gate(name, at="step", **place):
 
 def suspend(step):
     return {"do": "suspend", "at": "step", "step": step, "rank": 0}
+
+
+def lag(at):
+    """The leader stalls at an uneven commit, until the others have stopped waiting for it."""
+    return {"do": "lag", "at": at, "rank": 0}

@@ -3,6 +3,7 @@
 The acts come as JSON in $ACTS; `tests/acts.py` builds them.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -16,17 +17,20 @@ import torch
 
 import shoal
 from shoal.client.folder_job import FolderJob
+from shoal.common.control.connection import wait_at_most
 from shoal.distributed.early_exchange import EarlyExchange
 from shoal.distributed.group import Group
 from shoal.distributed.process_group import ProcessGroupTransport
 from shoal.distributed.reduce_scatter import ReduceScatter
 from shoal.distributed.shared_memory import SharedMemory
-from shoal.distributed.topic import Passing
+from shoal.distributed.topic import EndingLoop, Passing, Stopping
+from shoal.distributed.transport import reaching_a_peer
 from shoal.training.replica import relay
 
 ACTS = json.loads(os.environ.get("ACTS", "[]"))
 SCRATCH = Path(os.environ.get("SCRATCH", "."))
 WORKER = int(os.environ.get("SHOAL_WORKER", "0").rpartition("-")[2])
+UNEVEN_COMMITS = {Passing: "commit", Stopping: "stopping", EndingLoop: "last commit"}
 run = None
 current_step = -1
 received = []
@@ -161,6 +165,12 @@ def _perform(act):
             raise ValueError("this was planned")
         case "gate":  # Reading a pipe blocks until the test has opened and closed it.
             subprocess.run(["cat", SCRATCH / f"gate-{act['name']}"], check=True)
+        case "lag":  # Until another member has left, and the rest have given the group up.
+            wait_for_orders()
+            for link in run._manager.group._links:
+                with contextlib.suppress(ConnectionError):
+                    link.wait = wait_at_most(None)
+                    link.read_into(memoryview(bytearray(1)))
         case "hang":
             threading.Event().wait()
         case "meet":
@@ -181,33 +191,30 @@ def _hook(owner, method, name):
     setattr(owner, method, hooked)
 
 
-def _commit_unevenly(run_round, barrier):
-    """Adds the point "commit": rank 0 has let rank 1 finish the round, and nobody else."""
-    voting = False
+def _commit_unevenly(manager):
+    """Adds points at which rank 0 has let rank 1 finish a round, and nobody else."""
+    run_round, vote, name = manager.run_round, manager._vote, None
 
-    def hooked_round(self, topic, report, decide, kinds, finish=None, *rest):
-        def finish_and_vote(verdict):
-            nonlocal voting
-            finish(verdict)
-            voting = isinstance(topic, Passing)
+    def hooked_round(self, topic, report, *arguments, **options):
+        nonlocal name
+        is_an_audit = isinstance(topic, EndingLoop) and report is not None
+        name = None if is_an_audit else UNEVEN_COMMITS.get(type(topic))
+        return run_round(self, topic, report, *arguments, **options)
 
-        return run_round(self, topic, report, decide, kinds, finish and finish_and_vote, *rest)
-
-    def hooked_barrier(self):
-        nonlocal voting
-        is_vote, voting = voting, False
-        if self.rank or not is_vote:
-            return barrier(self)
-        mark = memoryview(bytearray(1))
-        for link in self._links:
-            link.read_into(mark)
-        for rank, link in enumerate(self._links, start=1):
-            link.write(mark)
-            if rank == 1:
-                point("commit")
+    def hooked_vote(self):
+        if not (name and self.leads):
+            return vote(self)
+        mark, links = memoryview(bytearray(1)), self.group._links
+        with reaching_a_peer():
+            for link in links:
+                link.read_into(mark)
+            for rank, link in enumerate(links, start=1):
+                link.write(mark)
+                if rank == 1:
+                    point(name)
         return None
 
-    return hooked_round, hooked_barrier
+    manager.run_round, manager._vote = hooked_round, hooked_vote
 
 
 def _send_half(hand_out):
@@ -258,10 +265,8 @@ def install_hooks(points):
 
     if "exchange" in points:
         _hook(ReduceScatter, "_gather", "exchange")
-    if "commit" in points:
-        ReplicaManager.run_round, Group.barrier = _commit_unevenly(
-            ReplicaManager.run_round, Group.barrier
-        )
+    if points & set(UNEVEN_COMMITS.values()):
+        _commit_unevenly(ReplicaManager)
     if points & {"donating", "donated"}:
         Group.hand_out = _send_half(Group.hand_out)
         _hook(relay, "_write", "donating")

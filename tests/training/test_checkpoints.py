@@ -23,7 +23,7 @@ from shoal.training.replica.job_state import JobState
 from shoal.training.replica.link import Link
 from shoal.training.state.tracked import TrackedState
 from tests import forks
-from tests.acts import gate, kill, send, suspend
+from tests.acts import gate, kill, lag, send, suspend
 from tests.harness import python, shoal, wait_until
 
 CLASSIFIER = python("classifier.py")
@@ -219,6 +219,23 @@ def test_a_warning_signal_stops_all_on_one_step_with_one_checkpoint(lab, whom):
     trial.wait(State.SUSPENDED)
     assert {trial.trace("step", worker=worker)[-1]["step"] for worker in range(3)} == {6}
     assert saved_steps(trial.job.folder.output) == [7]
+
+
+def test_a_replica_that_misses_the_vote_to_stop_does_not_save_again(lab):
+    trial = lab.start(CLASSIFIER, [suspend(6), lag("stopping")], workers=3)
+    trial.wait(State.SUSPENDED)
+    assert trial.trace("act", do="lag")
+    assert saved_steps(trial.job.folder.output) == [7]
+
+
+def test_a_replica_that_misses_the_last_vote_does_not_lead_a_second_ending(lab, calm):
+    trial = lab.start(CLASSIFIER, [lag("last commit")], workers=3)
+    assert trial.result() == calm(CLASSIFIER)["hash"]
+    assert trial.trace("act", do="lag")
+    assert (len(trial.trace("finish", leader=True)), saved_steps(trial.job.folder.output)) == (
+        1,
+        [20],
+    )
 
 
 def test_a_departure_does_not_run_what_follows_the_script(lab):

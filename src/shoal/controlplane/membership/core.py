@@ -424,6 +424,8 @@ class Membership:
     def _regroup(self, now: float) -> None:
         generations = self.generations
         self._notice_formation()
+        if self.exit_policy.has_concluded:
+            generations.conclude()
         suspect, saved = self.exit_policy.failures.suspect, self.checkpoints.furthest
         generations.advance(
             self.workers.replicas,

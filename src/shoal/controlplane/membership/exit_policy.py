@@ -32,7 +32,7 @@ class ExitPolicy:
         self.cannot_save = ""
         self.needed = spec.min_workers
         """The workers without which the job gets no further."""
-        self._concluded = False
+        self.has_concluded = False
         """A leader has run the script's ending and exited 0."""
         self._first_to_finish: Replica | None = None
         """The replica that finished the script after the fewest rounds."""
@@ -40,7 +40,7 @@ class ExitPolicy:
     @property
     def is_winding_up(self) -> bool:
         """The job is suspending or has finished its script, so nothing more is started."""
-        return self.suspending or self._concluded
+        return self.suspending or self.has_concluded
 
     def fail(self, message: str, traceback: str = "") -> None:
         self.outcome = self.outcome or Finish(State.FAILED, 1, message, traceback)
@@ -80,7 +80,7 @@ class ExitPolicy:
             self.fail(fault)
         elif end.code == 0 and replica.has_trained and not failure:
             replica.finished = True
-            self._concluded |= status.rank == 0
+            self.has_concluded |= status.rank == 0
             first = self._first_to_finish
             if first is None or replica.progress.rounds < first.progress.rounds:
                 self._first_to_finish = replica
@@ -101,7 +101,7 @@ class ExitPolicy:
         is_queued = bool(self._spec.slurm) and not worker.is_connected
         delay = back_off(worker.crashes, self._spec.conventions.cool_down, is_queued=is_queued)
         worker.start_after = now + delay
-        if not self._concluded and self._is_a_setback(worker, victims):
+        if not self.has_concluded and self._is_a_setback(worker, victims):
             after = max((r.recoveries for r in victims), default=self.failures.recoveries)
             self.failures.record(death, after)
             is_horovodrun = self._spec.conventions.tool == "horovodrun"
@@ -121,7 +121,7 @@ class ExitPolicy:
         self._first_to_finish = None
         finished = [replica for replica in replicas if replica.finished]
         all_finished = 0 < len(finished) == len(replicas) and (self.uses_shoal or gang_has_finished)
-        if self._concluded or (all_finished and not self.has_trained):
+        if self.has_concluded or (all_finished and not self.has_trained):
             # One that was removed a moment ago may still be running its `finally` blocks.
             if not any(
                 r.is_running and r.worker.is_connected and r.status.phase is Phase.GONE

@@ -64,6 +64,7 @@ class Generations:
         self._timer = Timer()
         self._first_ready_at: float | None = None
         """Of the newcomers that wait for others."""
+        self._has_concluded = False
         self.stalls = 0
         """Generations in a row that broke though all their members were alive."""
 
@@ -72,6 +73,11 @@ class Generations:
         if number > self._number:
             self._first_number = self._number = number
             self._has_unknown_past = True
+
+    def conclude(self) -> None:
+        """A leader has run the script's ending. A replica that missed the last commit must not
+        regroup now: it would lead, and run the ending again."""
+        self._has_concluded = True
 
     def notice_formation(self) -> bool:
         """Whether the current generation has formed since the last call."""
@@ -131,14 +137,17 @@ class Generations:
     def assignment(self, replica: Replica) -> Assignment | None:
         if self.current is None:
             return None
-        rank, leader = self.current.ranks.get(replica), self.current.members[0]
+        rank = None if self._has_concluded else self.current.ranks.get(replica)
+        leader = self.current.members[0]
+        # Not before it has said where it stalled, which shows whether it went on too far.
+        is_left_behind = self._has_concluded and replica.status.phase is Phase.STALLED
         return Assignment(
             generation=self.current.number,
             rank=rank,
             size=len(self.current.members),
             leader=(leader.worker.host, leader.status.port),
             mode=self.current.mode,
-            dismissed=rank is None and replica.worker.leaving is not None,
+            dismissed=is_left_behind or (rank is None and replica.worker.leaving is not None),
             void=self._void,
             save_at=self.current.save_at,
             host=replica.worker.host,

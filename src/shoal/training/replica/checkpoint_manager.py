@@ -100,6 +100,10 @@ class CheckpointManager:
                 )
         return True
 
+    def count_as_saved(self) -> None:
+        """The leader has said that the present state is in a checkpoint."""
+        self.saver.saved = self._job.progress.step, self._job.progress.call
+
     def save_unless_another_has(self) -> None:
         progress = self._job.progress
         if self._any(not self.saver.store.holds((progress.step, progress.call), progress.timeline)):

@@ -249,10 +249,15 @@ class ReplicaManager:
     def _save_to_stop(self) -> bool:
         """False if that failed, and the job has been told to go on."""
         pause = functools.partial(self.link.pause, unless=self._is_newer)
+
+        def take_note(is_saved: bool) -> None:
+            if is_saved:  # Others may go before the commit comes, and leave this one to lead.
+                self.checkpoints.count_as_saved()
+
         while True:
             is_saved = self.rank != 0 or self.checkpoints.save_or_fail(pause)
             with contextlib.suppress(RedoError):
-                return self.run_round(Stopping(), is_saved, all, (bool, bool))
+                return self.run_round(Stopping(), is_saved, all, (bool, bool), take_note)
             if self._mode is not Mode.STOP:
                 return False
 
