@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from functools import partial
 
 import yaml
 
@@ -141,21 +142,58 @@ def test_resizing_and_suspension(space):
     assert space.wait_for_workers(2) == discovered()
     space.shoal("suspend", "job")
     wait_until(lambda: not space.objects("pods"), "all pods to go")
-    # As Kueue does when it admits a job.
-    flavor = {
-        "nodeSelector": {"kubernetes.io/os": "linux"},
-        "tolerations": [{"operator": "Exists"}],
-    }
-    template = {"metadata": {"labels": {"flavor": "spot"}}, "spec": flavor}
-    edit = json.dumps({"spec": {"mpiReplicaSpecs": {"Launcher": {"template": template}}}})
-    space.kubectl("patch", "mpijob/job", "--type=merge", f"--patch={edit}")
     space.shoal("resume", "job")
     space.wait_for_workers(2)
-    (launcher,) = space.objects("pods", "-l", "flavor=spot").values()
-    assert {key: launcher["spec"][key] for key in flavor} == flavor
-    assert space.objects("jobs")["job-launcher"]["spec"]["podReplacementPolicy"] == "Failed"
     space.shoal("delete", "job")
     assert list(space.objects("pods,jobs,services,secrets,configmaps")) == ["kube-root-ca.crt"]
+
+
+def test_a_job_is_admitted_evicted_and_admitted_again_as_by_kueue(space):
+    """Kueue is not run. This writes and reads the fields that its MPIJob integration does."""
+    its_pods = "training.kubeflow.org/job-name=job,training.kubeflow.org/operator-name=mpi-operator"
+    gate = [{"name": "kueue.x-k8s.io/topology"}]
+
+    def update(suspend, metadata, spec):
+        template = {"template": {"metadata": metadata, "spec": spec}}
+        roles = dict.fromkeys(("Launcher", "Worker"), template)
+        edit = json.dumps({"spec": {"runPolicy": {"suspend": suspend}, "mpiReplicaSpecs": roles}})
+        space.kubectl("patch", "mpijob/job", "--type=merge", f"--patch={edit}")
+
+    def active():
+        counts = space.objects("mpijobs")["job"]["status"]["replicaStatuses"]
+        return sum(role["active"] for role in counts.values())
+
+    def admitted_pods(flavor):
+        pods = space.objects("pods", "-l", f"{its_pods},flavor={flavor}")
+        return len(pods) == 3 and pods
+
+    policy = {"launcherCreationPolicy": "AtStartup", "runPolicy": {"suspend": True}}
+    space.apply(mpi_job("job", "sleep 999", 2, **policy))
+    space.kubectl("wait", "mpijob/job", "--for=condition=Suspended", "--timeout=60s")
+    assert (active(), space.objects("pods")) == (0, {})
+    for flavor in ("spot", "reserved"):
+        placement = {
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "tolerations": [{"key": flavor, "operator": "Exists"}],
+            "schedulingGates": gate,
+        }
+        metadata = {
+            "labels": {"flavor": flavor},
+            "annotations": {"kueue.x-k8s.io/workload": flavor},
+        }
+        update(False, metadata, placement)
+        for name, pod in wait_until(partial(admitted_pods, flavor), "the pods").items():
+            assert pod["metadata"]["annotations"]["kueue.x-k8s.io/workload"] == flavor
+            assert pod["spec"]["nodeSelector"] == placement["nodeSelector"]
+            assert placement["tolerations"][0] in pod["spec"]["tolerations"]
+            assert pod["spec"]["schedulingGates"] == gate
+            ungate = json.dumps({"spec": {"schedulingGates": None}})
+            space.kubectl("patch", f"pod/{name}", "--type=merge", f"--patch={ungate}")
+        space.kubectl("wait", "mpijob/job", "--for=condition=Running", "--timeout=60s")
+        wait_until(lambda: active() == 3, "all pods to be counted")
+        assert space.objects("jobs")["job-launcher"]["spec"]["podReplacementPolicy"] == "Failed"
+        update(True, dict.fromkeys(metadata), dict.fromkeys(placement))
+        wait_until(lambda: not active(), "the quota to be free")
 
 
 def test_another_operators_mpi_jobs_are_left_to_it(space):

@@ -19,6 +19,7 @@ LAST_APPLIED_ANNOTATION = "kubectl.kubernetes.io/last-applied-configuration"
 """kubectl's copy of the whole file, with the values of its variables."""
 MPI_JOB_LABEL = "training.kubeflow.org/job-name"
 MPI_ROLE_LABEL = "training.kubeflow.org/job-role"
+MPI_OPERATOR_LABEL = "training.kubeflow.org/operator-name"
 MPI_INDEX_LABEL = "training.kubeflow.org/replica-index"
 
 FILESERVER_PORT = 7463

@@ -128,6 +128,7 @@ def _launchers_digest(job: Object) -> str:
 def _pod(job: Object, role: str, host: str, restarts: str) -> tuple[Object, Object, Object]:
     name, replicas = job["metadata"]["name"], job["spec"]["mpiReplicaSpecs"][role]
     metadata, spec, container = from_template(replicas["template"], labels(job, role.lower()))
+    metadata["labels"][names.MPI_OPERATOR_LABEL] = "mpi-operator"  # Kueue selects pods by it.
     spec |= {"hostname": host, "subdomain": name}
     spec["restartPolicy"] = replicas.get("restartPolicy", restarts)
     use_cluster_dns(spec)
