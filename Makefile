@@ -23,7 +23,7 @@ test-clusters: tools
 	PATH="$(CURDIR)/.tools/seaweedfs/bin:$$PATH" $(PYTEST) -n 3 tests/clusters -m 'not kubernetes and not long'
 	$(PYTEST) tests/clusters -m 'kubernetes and not long'
 
-test-long: tools .tools/apptainer/bin/apptainer
+test-long: tools .tools/apptainer/bin/apptainer .tools/nfs/initrd
 	tests/clusters/install.sh mariadb-server slurmdbd
 	$(PYTEST) -m long tests --ignore tests/clusters --ignore tests/frameworks
 	$(INSTALL) mlflow-skinny wandb
@@ -68,6 +68,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 
 .tools/apptainer/bin/apptainer:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/apptainer -c conda-forge apptainer
+
+.tools/nfs/initrd: tests/clusters/nfs-testbed.sh
+	tests/clusters/nfs-testbed.sh install .tools/nfs
 
 .tools/.debian: tests/clusters/install.sh
 	tests/clusters/install.sh

@@ -1,7 +1,5 @@
 """Whether a job's workers or coordinator still run, as far as this host can tell."""
 
-import contextlib
-
 from shoal.common.job import processes
 from shoal.common.job.store import JobFolder
 from shoal.common.job.term import Process, Term
@@ -21,10 +19,13 @@ def has_live_processes(folder: JobFolder) -> bool:
         return True
     if known and all(map(processes.is_here, known)):
         return False
-    with contextlib.suppress(OSError, ShoalError):
-        timeout = folder.read_record().spec.liveness_timeout
-        return folder.age_of_term(term.number) < _GIVEN_UP_AFTER + timeout
-    return False
+    try:
+        overdue = folder.age_of_term(term.number) - _GIVEN_UP_AFTER
+        return overdue < 0 or overdue < folder.read_record().spec.liveness_timeout
+    except (FileNotFoundError, ShoalError):  # The job was deleted, or is damaged.
+        return False
+    except OSError:  # A file server's trouble says nothing of the job.
+        return True
 
 
 def processes_of(term: Term) -> list[Process]:

@@ -1,7 +1,10 @@
 """What is different about a folder on a network file system."""
 
+import contextlib
 import errno
 import functools
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -32,3 +35,35 @@ def reopening(read: Callable[[], T]) -> T:
             if error.errno != errno.ESTALE:
                 raise
     return read()
+
+
+def read_bytes(path: Path) -> bytes:
+    with contextlib.suppress(FileNotFoundError):
+        return reopening(path.read_bytes)
+    _forget_misses(path)
+    return reopening(path.read_bytes)
+
+
+def is_dir(path: Path) -> bool:
+    if not path.is_dir():
+        _forget_misses(path)
+    return path.is_dir()
+
+
+def remove_tree(path: Path) -> None:
+    """On NFS, a file that is open on this host only gets a hidden name until it is closed. The
+    folders above such a file stay."""
+    shutil.rmtree(path, ignore_errors=True)
+    try:
+        shutil.rmtree(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE, errno.EBUSY, errno.ENOTEMPTY):
+            raise
+
+
+def _forget_misses(path: Path) -> None:
+    """An NFS client remembers for up to a minute that a name was missing, unless its folder is
+    opened."""
+    for folder in reversed(path.parents):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))

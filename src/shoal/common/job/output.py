@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal.common.job import s3
+from shoal.common.job import network_fs, s3
 from shoal.common.job.store import home
 from shoal.common.linux import try_lock
 from shoal.errors import UsageError, missing_extra
@@ -60,7 +60,7 @@ def claim(output_dir: str, owner: str) -> int | None:
 def is_shared(output_dir: str, owner: str) -> bool:
     """Whether this host sees the folder that `owner` claimed, and not another of that name."""
     try:
-        return is_url(output_dir) or _lock_file(output_dir).read_text() == owner
+        return is_url(output_dir) or network_fs.read_bytes(_lock_file(output_dir)) == owner.encode()
     except OSError:
         return False
 

@@ -16,7 +16,8 @@ ELSEWHERE = "checkpoints/elsewhere.json"
 def furthest_in(folder: Path) -> tuple[int, int] | None:
     """In the latest timeline, or else among a Horovod program's commits."""
     with contextlib.suppress(OSError):
-        manifests = folder.glob(f"{layout.FOLDER}/*/{layout.MANIFEST}")
+        # Listed, and not looked up by name: NFS would remember that a draft had no manifest.
+        manifests = (p for p in folder.glob(f"{layout.FOLDER}/*/*") if p.name == layout.MANIFEST)
         if entries := [
             entry for path in manifests if (entry := layout.Entry.parse(path.parent.name))
         ]:

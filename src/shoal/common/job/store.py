@@ -105,12 +105,12 @@ class JobFolder:
     @classmethod
     def all(cls) -> Iterator["JobFolder"]:
         jobs = home() / "jobs"
-        for path in jobs.iterdir() if jobs.is_dir() else ():
+        for path in jobs.iterdir() if network_fs.is_dir(jobs) else ():
             if not path.name.startswith("."):
                 yield cls(path)
 
     def exists(self) -> bool:
-        return self.path.is_dir()
+        return network_fs.is_dir(self.path)
 
     def create(
         self, record: JobRecord, status: JobStatus, term: Term, payload: bytes = b""
@@ -135,9 +135,10 @@ class JobFolder:
         return True
 
     def remove(self) -> None:
-        hidden = Path(tempfile.mkdtemp(prefix=".deleted-", dir=self.path.parent))
-        self.path.rename(hidden / self.name)
-        shutil.rmtree(hidden)
+        hidden = self.path.rename(self.path.with_name(f".deleted-{secrets.token_hex(8)}"))
+        network_fs.remove_tree(hidden)
+        for remains in self.path.parent.glob(".deleted-*"):  # Of jobs that were deleted earlier.
+            shutil.rmtree(remains, ignore_errors=True)
 
     @property
     def log(self) -> Path:
@@ -223,9 +224,7 @@ class JobFolder:
 
     def read(self, file: str, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(
-                network_fs.reopening((self.path / file).read_bytes), type=kind
-            )
+            return msgspec.json.decode(network_fs.read_bytes(self.path / file), type=kind)
         except (OSError, msgspec.DecodeError) as error:
             if not self.exists():
                 raise UsageError(f"job {self.name!r} was deleted") from None

@@ -1,0 +1,43 @@
+"""Whether a job lives whose processes are on another host."""
+
+import errno
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from shoal.common.job.liveness import has_live_processes
+from shoal.common.job.spec import JobSpec
+from shoal.common.job.store import JobFolder, JobRecord
+from shoal.common.job.term import Process, Term
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = JobFolder(tmp_path)
+    (tmp_path / "terms").mkdir()
+    spec = JobSpec(name="job", command=("true",), working_dir="/", liveness_timeout=100)
+    folder.write_record(JobRecord.new(spec))
+    folder.write_term(Term(1, "job", holder=Process(1, 0.0, "elsewhere")))
+    return folder
+
+
+@pytest.mark.parametrize(("age", "lives"), [(0, True), (100, True), (200, False)])
+def test_it_lives_until_its_lease_has_long_run_out(folder, age, lives):
+    os.utime(folder.path / "terms/1", (time.time() - age,) * 2)
+    assert has_live_processes(folder) is lives
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
+@pytest.mark.parametrize(("call", "file"), [("stat", "1"), ("read_bytes", "job.json")])
+def test_a_file_servers_error_is_not_its_death(folder, monkeypatch, call, file, number):
+    real = getattr(Path, call)
+
+    def failing(path, **options):
+        if path.name == file:
+            raise OSError(number, os.strerror(number))
+        return real(path, **options)
+
+    monkeypatch.setattr(Path, call, failing)
+    assert has_live_processes(folder)
