@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import resource
+import select
 import socket
 import subprocess
 import sys
@@ -169,6 +170,35 @@ listener, wait = network.listen(network.LOOPBACK, 0), wait_at_most(30)
 threading.Thread(target=lambda: Connection(listener.accept()[0], wait).admit("x")).start()
 Connection.dial(listener.getsockname(), "x", wait)
 print({"ssl", "cryptography"} & set(sys.modules))"""
+
+
+def tcp_pair():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+
+@pytest.mark.parametrize("pair", [socket.socketpair, tcp_pair])
+@pytest.mark.parametrize("is_answered", [False, True])
+def test_a_peers_last_messages_outlast_its_reset(pair, is_answered):
+    async def listen(ours, theirs):
+        reader, writer = await asyncio.open_connection(sock=ours)
+        stream = Stream(reader, writer)
+        stream.send("left unread, which makes a reset of the closing")
+        select.select([theirs], [], [])
+        theirs.sendall(wire.frame("one") + wire.frame("two"))
+        theirs.close()
+        hang_up = select.poll()
+        hang_up.register(ours, select.POLLHUP)
+        hang_up.poll()
+        if is_answered:
+            stream.send("too late")
+        with contextlib.suppress(OSError):
+            await writer.wait_closed()
+        assert [await stream.receive(str), await stream.receive(str)] == ["one", "two"]
+        with pytest.raises(ConnectionResetError):
+            await stream.receive(str)
+
+    asyncio.run(listen(*pair()))
 
 
 def test_one_host_pays_nothing_for_it():

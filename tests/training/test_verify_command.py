@@ -84,7 +84,7 @@ def test_the_rerun_stops_in_good_order(lab, monkeypatch):
         return ends[0]
 
     verification.verify(trial.job, "0", print, watch)
-    assert [(end.status, end.step) for end in ends] == [(State.SUSPENDED, 4)]
+    assert [(end.status, end.step) for end in ends] == [(State.SUSPENDED, 4)], ends
 
 
 SHARDED = """

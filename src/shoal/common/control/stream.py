@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING, Any, cast
 
 from shoal.common import network
 from shoal.common.control import wire
@@ -16,11 +17,33 @@ _CONNECT_TIMEOUT = 2.5
 """Callers try again, which is quicker than the kernel's ever longer waits."""
 
 
+class _ReadToTheEnd(asyncio.Protocol):
+    """asyncio drops what is unread when a write fails or the peer resets the connection. Those
+    are the last messages of a process that has exited, and they say why it did."""
+
+    def __init__(self, transport: asyncio.BaseTransport) -> None:
+        self._inner = cast(asyncio.Protocol, transport.get_protocol())
+        self._socket = transport.get_extra_info("socket")
+
+    def data_received(self, data: bytes) -> None:
+        self._inner.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        with contextlib.suppress(OSError):  # The transport closes the socket only after this.
+            while exc and (data := os.read(self._socket.fileno(), _CHUNK)):
+                self._inner.data_received(data)
+        self._inner.connection_lost(None)
+
+
 class Stream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
         self._session: Session | None = None
+        writer.transport.set_protocol(_ReadToTheEnd(writer.transport))
 
     @classmethod
     async def dial(cls, address: Address, token: str) -> "Stream":

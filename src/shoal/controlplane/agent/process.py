@@ -69,6 +69,7 @@ class ReplicaProcess:
         self._assignment: Assignment | None = None
         self._link: Stream | None = None
         self._readers: list[asyncio.Task[None]] = []
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._stopping = self._is_orphaned = False
 
@@ -178,6 +179,7 @@ class ReplicaProcess:
     async def on_ended(self, code: int) -> None:
         # What it said last explains its end, so that goes first. A process that it detached
         # may keep the pipes open for ever.
+        self._ended.set_result(None)
         await asyncio.wait(self._readers, timeout=_DRAIN_TIMEOUT)
         stderr_tail = "\n".join(self._last_lines)[-_LAST_CHARACTERS:] if code else ""
         was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
@@ -190,7 +192,9 @@ class ReplicaProcess:
             while True:
                 message = await link.receive(ReplicaStatus | FromReplica)
                 if not isinstance(message, ReplicaStatus):
-                    await self._forward(message)
+                    # A slow coordinator holds up a live process, but not a dead one's last status.
+                    either = asyncio.ensure_future(self._forward(message)), self._ended
+                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 else:
                     self.status = message
                     self._on_change()
