@@ -35,6 +35,11 @@ def test_a_replica_whose_writers_lose_each_other_is_replaced(simulate, seed, sha
     assert "cut" in [fault for _, _, fault in simulate(seed, shards)[0]]
 
 
+@pytest.mark.parametrize(("seed", "cause"), [(31723, "death"), (58497, "cut")])
+def test_a_shards_late_file_does_not_make_a_failed_save_look_damaged(simulate, seed, cause):
+    assert cause in [fault for _, _, fault in simulate(seed, 3)[0]]
+
+
 def test_a_schedule_can_be_replayed(simulate):
     assert [simulate(seed) for seed in range(10)] == [simulate(seed) for seed in range(10)]
 

@@ -97,14 +97,16 @@ class Catalog:
                 os.close(fd)
 
     @contextlib.contextmanager
-    def adding(self, entry: Entry) -> Iterator[None]:
-        """Round the writing of its files and its `commit`. If that raises, nothing is left."""
+    def adding(self, entry: Entry, writers: int = 1) -> Iterator[None]:
+        """Round the writing of its files and its `commit`. If that raises, nothing is left, unless
+        another writer may yet put an object there. With no draft that would look like damage, so
+        the empty draft is then left for `prune`."""
         try:
             self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
             self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
             yield
         except BaseException as error:
-            self.remove(entry)
+            self.remove(entry, keep_draft=writers > 1 and not self.is_local)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.remove_unfinished()
             raise
@@ -154,10 +156,12 @@ class Catalog:
             if not self.is_finished(entry):
                 self.remove(entry)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: Entry, *, keep_draft: bool = False) -> None:
         with contextlib.suppress(Exception):
             # The draft last: without it, what a kill leaves here would look like damage.
             for name in sorted(self.names_in(entry.folder), key=layout.DRAFT.__eq__):
+                if keep_draft and name == layout.DRAFT:
+                    return
                 self.files.rm(f"{self.root}/{entry.folder}/{name}", recursive=True)
             self.files.rm(f"{self.root}/{entry.folder}", recursive=True)
 

@@ -80,7 +80,7 @@ class CheckpointStore:
 
             def begin() -> None:
                 if is_first:
-                    adding.enter_context(self.catalog.adding(entry))
+                    adding.enter_context(self.catalog.adding(entry, shards.size))
 
             def commit() -> None:
                 if is_first:
