@@ -1,4 +1,10 @@
-"""The checkpoints of one output, as files: listing, checking, adding and removing them."""
+"""The checkpoints of one output, as files: listing, checking, adding and removing them.
+
+An object store cannot turn a late writer away: a shard, or a replica that was given up for dead,
+may put a file in a folder that has been removed. With no draft beside it, that looks like a damaged
+checkpoint. So where such a writer may exist only `prune` removes a draft, behind a good checkpoint,
+and what is not whole never takes the place of what is.
+"""
 
 import contextlib
 import errno
@@ -40,6 +46,13 @@ class Catalog:
         """One that has lost its manifest since is finished, and damaged."""
         names = self.names_in(entry.folder)
         return layout.MANIFEST in names or (bool(names) and layout.DRAFT not in names)
+
+    def is_whole(self, entry: Entry) -> bool:
+        """It has a manifest, and the files which that names. They are not read."""
+        try:
+            return self.files_of(entry).checksums.keys() <= set(self.names_in(entry.folder))
+        except DamageError:
+            return False
 
     def names_in(self, folder: str) -> list[str]:
         return list(self.sizes_in(folder))
@@ -98,21 +111,22 @@ class Catalog:
 
     @contextlib.contextmanager
     def adding(self, entry: Entry, writers: int = 1) -> Iterator[None]:
-        """Round the writing of its files and its `commit`. If that raises, nothing is left, unless
-        another writer may yet put an object there. With no draft that would look like damage, so
-        the empty draft is then left for `prune`."""
+        """Round the writing of its files and its `commit`. If that raises, nothing is left but
+        the draft that other `writers` need."""
         try:
             self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
             self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
             yield
         except BaseException as error:
-            self.remove(entry, keep_draft=writers > 1 and not self.is_local)
+            self.remove(entry, may_be_written=writers > 1)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.remove_unfinished()
             raise
 
     def commit(self, entry: Entry, sealed: bytes) -> None:
         draft = f"{entry.folder}/{layout.DRAFT}"
+        if layout.DRAFT not in self.names_in(entry.folder):
+            raise FileNotFoundError(f"{entry.folder} was removed while it was being written")
         with self.writing(f"{entry.folder}/{layout.MANIFEST}", draft=draft) as file:
             file.write(sealed)
         if not self.is_local:
@@ -133,20 +147,19 @@ class Catalog:
 
     def prune(self, saved: Entry, keep: int) -> None:
         """Only what lies at or before a checkpoint that is known to be good may go."""
-        positions: set[layout.Position] = set()
-        names = {saved.name} - {""}
-        for entry in self.all():
-            if entry.timeline != saved.timeline or entry.position > saved.position:
-                continue
-            if not self.is_finished(entry):
-                self.remove(entry)
-            elif entry.name:
-                if entry.name in names and entry != saved:
-                    self.remove(entry)
-                names.add(entry.name)
-            elif entry.position in positions or len(positions) < keep:
-                positions.add(entry.position)
+        earlier = [entry for entry in self.all() if entry.timeline == saved.timeline]
+        earlier = [entry for entry in earlier if entry.position <= saved.position]
+        whole = set(filter(self.is_whole, earlier))
+        positions = sorted({entry.position for entry in whole if not entry.name}, reverse=True)
+        oldest_kept = positions[keep - 1] if len(positions) >= keep else (-1, -1)
+        newest_of = {e.name: e for e in sorted(whole, key=lambda e: (e.position, e == saved))}
+        for entry in earlier:
+            if entry.name:
+                newest = newest_of.get(entry.name, entry)
+                is_replaced = entry != newest and entry.position <= newest.position
             else:
+                is_replaced = entry.position < oldest_kept
+            if is_replaced or not (entry in whole or self.is_finished(entry)):
                 self.remove(entry)
         self._prune_frozen()
 
@@ -154,13 +167,13 @@ class Catalog:
         """For want of room. A writer that was killed leaves one, and `prune` needs a success."""
         for entry in self.all():
             if not self.is_finished(entry):
-                self.remove(entry)
+                self.remove(entry, may_be_written=True)
 
-    def remove(self, entry: Entry, *, keep_draft: bool = False) -> None:
+    def remove(self, entry: Entry, *, may_be_written: bool = False) -> None:
         with contextlib.suppress(Exception):
             # The draft last: without it, what a kill leaves here would look like damage.
             for name in sorted(self.names_in(entry.folder), key=layout.DRAFT.__eq__):
-                if keep_draft and name == layout.DRAFT:
+                if name == layout.DRAFT and may_be_written and not self.is_local:
                     return
                 self.files.rm(f"{self.root}/{entry.folder}/{name}", recursive=True)
             self.files.rm(f"{self.root}/{entry.folder}", recursive=True)
