@@ -22,10 +22,10 @@ def has_live_processes(folder: JobFolder) -> bool:
     try:
         overdue = folder.age_of_term(term.number) - _GIVEN_UP_AFTER
         return overdue < 0 or overdue < folder.read_record().spec.liveness_timeout
-    except (FileNotFoundError, ShoalError):  # The job was deleted, or is damaged.
-        return False
-    except OSError:  # A file server's trouble says nothing of the job.
-        return True
+    except (OSError, ShoalError) as error:
+        # A job that was deleted or damaged is over, but a file server's trouble says nothing of it.
+        cause = error.__cause__ or error
+        return isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
 
 
 def processes_of(term: Term) -> list[Process]:

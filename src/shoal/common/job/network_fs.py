@@ -45,8 +45,9 @@ def read_bytes(path: Path) -> bytes:
 
 
 def is_dir(path: Path) -> bool:
-    if not path.is_dir():
-        _forget_misses(path)
+    if path.is_dir():
+        return True
+    _forget_misses(path)
     return path.is_dir()
 
 
