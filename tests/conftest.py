@@ -1,6 +1,7 @@
 import contextlib
 import gc
-import os
+import hashlib
+import json
 import sys
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,9 @@ from shoal.common.job.store import JobFolder
 from shoal.common.spawn import client
 from tests import forks
 from tests import template as shared_template
-from tests.harness import PROGRAMS, Lab, WarmPython, wait_until
+from tests.harness import Lab, WarmPython, environment_of_jobs, wait_until
+
+_TEMPLATE = pytest.StashKey()
 
 
 def pytest_collection_finish():
@@ -30,15 +33,26 @@ def whole_exits(monkeypatch):
     monkeypatch.setenv(shared_template.WHOLE_EXITS, "1")
 
 
+def start_template():
+    with mock.patch.object(client, "module_command", as_shared_template):
+        return client.Template.start(())
+
+
+def pytest_configure_node(node):
+    """Gives all of pytest's workers one template."""
+    if _TEMPLATE not in node.config.stash:
+        with environment_of_jobs():
+            node.config.stash[_TEMPLATE] = shared = start_template()
+        node.config.add_cleanup(shared.stop)
+    node.workerinput["template"] = node.config.stash[_TEMPLATE].address
+
+
 @pytest.fixture(scope="session")
-def template():
+def template(request):
     """Imports torch once for all jobs, which would otherwise take seconds each."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONUNBUFFERED", "1")
-        patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
-        with mock.patch.object(client, "module_command", as_shared_template):
-            shared = client.Template.start(())
-        yield shared
+    with environment_of_jobs():
+        given = getattr(request.config, "workerinput", {}).get("template")
+        yield (shared := client.Template(given) if given else start_template())
     shared.stop()
 
 
@@ -74,19 +88,26 @@ def warm_python(template):
         yield python
 
 
-_calm_runs = {}
+@pytest.fixture(scope="session")
+def calm_runs(tmp_path_factory, worker_id):
+    """A folder that pytest's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
 
 
 @pytest.fixture
-def calm(lab):
+def calm(lab, calm_runs):
     """The oracle: the final record of the same command on one undisturbed worker."""
 
     def run(command):
-        if tuple(command) not in _calm_runs:
+        record = calm_runs / f"calm-{hashlib.sha256(repr(command).encode()).hexdigest()}"
+        if not record.exists():
             trial = lab.start(command)
             trial.wait()
             losses = [entry.get("loss") for entry in trial.trace("step")]
-            _calm_runs[tuple(command)] = trial.trace("finish")[0] | {"losses": losses}
-        return _calm_runs[tuple(command)]
+            draft = trial.scratch / "record"
+            draft.write_text(json.dumps(trial.trace("finish")[0] | {"losses": losses}))
+            draft.replace(record)
+        return json.loads(record.read_text())
 
     return run

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from subprocess import CompletedProcess
 from tempfile import TemporaryFile
 
 import psutil
+import pytest
 
 from shoal.client import submission
+from shoal.common.job import processes
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.common.spawn.client import Spawner
@@ -32,10 +35,13 @@ PATIENCE = int(os.environ.get("SHOAL_TEST_PATIENCE", "150"))
 
 def wait_until(condition, what="a condition", rest=0.04):
     deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
+    while True:
+        began = time.monotonic()
+        if found := condition():
+            return found
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(rest)
-    return found
+        # A condition that starts a process must leave the cores to the job that it waits for.
+        time.sleep(max(rest, min(time.monotonic() - began, 0.5)))
 
 
 @contextlib.contextmanager
@@ -46,6 +52,15 @@ def running(command, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def environment_of_jobs():
+    """A warm process serves only jobs whose Python settings are its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONUNBUFFERED", "1")
+        patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
+        yield patch
 
 
 def shoal(*arguments, **options):
@@ -94,14 +109,26 @@ class Trial:
         return self.job.status()
 
     def wait(self, expected=State.SUCCEEDED):
+        self._wait_for_the_coordinator(deadline := time.monotonic() + PATIENCE)
         try:
-            status = self.job.wait(PATIENCE)
+            status = self.job.wait(deadline - time.monotonic())
         except ShoalError as error:
             error.add_note(f"{self.status().instances}\n{self.log()[-3000:]}")
             raise
         assert status.status is expected, self.log()
-        assert self.job.folder.daemon_log.read_text() == ""
+        complaints = self.job.folder.daemon_log.read_text()
+        assert not complaints, complaints
         return status
+
+    def _wait_for_the_coordinator(self, deadline):
+        """That costs nothing, unlike asking for the status. It may stand by after the job."""
+        term = self.job.folder.read_term()
+        if not (term and term.hosts and (holder := term.holder) and processes.find(holder)):
+            return
+        with contextlib.suppress(ProcessLookupError), os.fdopen(os.pidfd_open(holder.pid)) as end:
+            while not select.select([end], [], [], 1)[0] and time.monotonic() < deadline:
+                if not self.job.stored_status().status.is_active:
+                    return
 
     def wait_for(self, condition, what="a condition"):
         def check():

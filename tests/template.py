@@ -13,6 +13,7 @@ import signal
 import socket
 import threading
 import traceback
+import weakref
 
 from shoal.common.job.command import execute
 from shoal.common.spawn import server, warm
@@ -27,7 +28,7 @@ _AGENT = "shoal.controlplane.agent"
 _PRELOAD = (
     f"{_AGENT}.agent",
     "shoal.client.folder_job",
-    "fsspec",
+    "fsspec.implementations.local",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization",
 )
@@ -55,6 +56,18 @@ def _execute(command, env):
     os._exit(0)
 
 
+def _preload(preload=warm.preload):
+    preload()
+    _imports_finalizers.extend(each for each in weakref.finalize._registry if each.atexit)
+    _finalize_imports_at_exit(False)
+
+
+def _finalize_imports_at_exit(is_wanted):
+    """They unregister each of torch's operators."""
+    for finalizer in _imports_finalizers:
+        finalizer.atexit = is_wanted
+
+
 def _shed_what_exec_would():
     for fd in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
         with contextlib.suppress(OSError):
@@ -67,14 +80,18 @@ def _shed_what_exec_would():
 
 if __name__ == "__main__":
     _own_settings = read_at_start(os.environb)
+    _imports_finalizers = []
     warm._PRELOAD += _PRELOAD
-    server.execute = _execute
+    warm.preload, server.execute = _preload, _execute
     status = 0
     try:
         runpy.run_module("shoal.common.spawn")
     except SystemExit as leaving:
         if not isinstance(status := leaving.code or 0, int) or WHOLE_EXITS in os.environ:
             raise
+    finally:
+        if WHOLE_EXITS in os.environ:
+            _finalize_imports_at_exit(True)
     if WHOLE_EXITS not in os.environ:
         threading._shutdown()
         atexit._run_exitfuncs()

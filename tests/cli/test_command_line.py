@@ -19,7 +19,7 @@ from shoal.common.control.connection import Connection, wait_at_most
 from shoal.common.control.messages import Abort
 from shoal.common.job.status import State
 from tests.acts import gate, kill
-from tests.harness import EXAMPLES, python, shoal, wait_until
+from tests.harness import python, shoal, wait_until
 
 pytestmark = pytest.mark.usefixtures("whole_exits")
 
@@ -221,9 +221,3 @@ def test_a_warm_start_looks_like_a_cold_one(lab, real_starts):
     assert set(warm.stdout.splitlines()) == set(cold.stdout.splitlines())
     assert len(set(re.findall(r"\] (\d+)", warm.stderr))) == 2
     assert (lab.folder / "warm").read_text() == "flushed"
-
-
-def test_the_mnist_example_learns(lab):
-    trial = lab.start([sys.executable, str(EXAMPLES / "mnist.py"), "--epochs", "3"], workers=2)
-    trial.wait()
-    assert float(re.search(r"accuracy (\S+)", trial.log())[1]) >= 0.95

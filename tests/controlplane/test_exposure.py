@@ -17,11 +17,20 @@ def listening(processes):
     return {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN}
 
 
+FORMS_A_GROUP = """
+import pathlib, signal, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+pathlib.Path("formed").touch()
+signal.pause()
+"""
+
+
 @pytest.mark.parametrize("start", ["warm", "cold"])
 def test_a_plain_programs_store_is_on_loopback(lab, start):
-    command = python("plain_ddp.py")
+    command = lab.script(FORMS_A_GROUP)
     trial = lab.start(command if start == "warm" else ["env", *command], procs=2)
-    trial.wait_for((lab.folder / "checkpoint.pt").exists)
+    trial.wait_for((lab.folder / "formed").exists)
     assert listening(lab.processes()) == {"127.0.0.1"}
 
 

@@ -10,7 +10,9 @@ import signal
 import socket
 import struct
 import sys
+import types
 
+from shoal.backends import local
 from shoal.cli.main import COMMAND_MODULES
 from shoal.common import linux
 from shoal.common.job import launch
@@ -22,7 +24,6 @@ PRELOAD = (
     "shoal.compat.etjob.launcher",
     "shoal.controlplane.agent.agent",
     "shoal.controlplane.coordinator.server",
-    "shoal.backends.local",
     "fsspec",
     "yaml",
 )
@@ -64,6 +65,8 @@ def run_for(stub):
     os.environb.clear()
     os.environb.update(env)
     launch.module_command = forks.daemon_command
+    if local.TEMPLATE_VARIABLE in os.environ:  # It is up already, so any program's agents use it.
+        local.warm = types.SimpleNamespace(python_call=lambda *_: True)
     sys.argv = argv
     runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
 

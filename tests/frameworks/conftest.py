@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import sys
 from unittest import mock
@@ -10,7 +9,7 @@ from shoal.common.job.status import State
 from shoal.common.spawn import client
 from tests.acts import expect_size, kill, scale, send, suspend
 from tests.frameworks import template as with_frameworks
-from tests.harness import PROGRAMS
+from tests.harness import environment_of_jobs
 from tests.training.test_everyday import without_acts
 
 
@@ -19,9 +18,7 @@ def template():
     def command(_module, *arguments):
         return [sys.executable, "-P", with_frameworks.__file__, *arguments]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONUNBUFFERED", "1")
-        patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
+    with environment_of_jobs() as patch:
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         with mock.patch.object(client, "module_command", command):
             shared = client.Template.start(())

@@ -6,6 +6,7 @@ import pytest
 from shoal.common.job.status import State
 from tests.harness import python, shoal
 from tests.training.test_everyday import disturb
+from tests.training.test_models import check_kind
 
 
 @pytest.mark.parametrize("framework", ["fsdp2", "accelerate"])
@@ -50,3 +51,8 @@ def test_separate_trainings_are_refused(lab):
 @pytest.mark.parametrize("kind", ["hugging_face_streams", "tar_files"])
 def test_streams_of_real_libraries(lab, calm, kind):
     disturb(lab, calm, kind)
+
+
+@pytest.mark.parametrize("kind", ["hugging_face", "hugging_face_stream"])
+def test_datasets_of_real_libraries(lab, calm, kind):
+    check_kind(lab, calm, kind)

@@ -1,5 +1,6 @@
 """Every collective beside NumPy. Each rank can compute what all the others give."""
 
+import functools
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ SHAPES = ((), (0,), (1,), (7,), (5, 3), (2, 0, 3), (3, 4, 2))
 FOLDS = {hvd.Sum: np.sum, hvd.Min: np.min, hvd.Max: np.max, hvd.Product: np.prod}
 
 
+@functools.cache
 def values(of_rank, shape):
     """Small whole numbers, so that every type holds every result exactly."""
     return np.asarray(np.random.default_rng([of_rank, *shape]).integers(1, 4, shape), dtype=float)
@@ -31,7 +33,9 @@ def own(shape, dtype=torch.float64):
 
 
 def same(result, expected, dtype=torch.float64):
-    torch.testing.assert_close(result, torch.tensor(np.asarray(expected)).to(dtype))
+    expected = torch.tensor(np.asarray(expected)).to(dtype)
+    if result.dtype != dtype or not torch.equal(result, expected):  # Which is far quicker.
+        torch.testing.assert_close(result, expected)
 
 
 def check_against_numpy(members, dtype, shape, **where):

@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 import textwrap
@@ -13,6 +14,8 @@ import shoal
 from shoal.training import start
 from shoal.training.state import reach
 
+TEST_RUNNER = ("__main__", "__channelexec__", "_pytest", "execnet", "pluggy", "xdist")
+
 
 @pytest.fixture
 def rejoining(tmp_path, monkeypatch):
@@ -20,6 +23,9 @@ def rejoining(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(reach, "_seen_modules", set(sys.modules))  # The tests are not the script's.
     monkeypatch.setattr(reach, "_own_modules", [])
+    monkeypatch.setattr(reach, "_FRAMEWORKS", (*reach._FRAMEWORKS, *TEST_RUNNER))
+    gc.collect()
+    gc.freeze()  # A loop searches the heap, and earlier tests have filled it.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
     yield
     start._installed.close()

@@ -12,8 +12,6 @@ DISTURBANCES = [scale(1, 3), kill(9, 0), scale(16, 2)]
     "kind",
     [
         "compiled",
-        "hugging_face",
-        "hugging_face_stream",
         "nested_batches",
         "tied_weights_and_token_loss",
         "frozen_then_thawed",

@@ -94,23 +94,24 @@ def test_scaling_out_and_in(lab, calm, env):
 
 
 @on_both_transports
-@pytest.mark.parametrize(
-    ("rank", "at", "whom"),
-    [
-        (0, "compute", "replica"),
-        (2, "compute", "agent"),
-        (0, "stepped", "agent"),
-        (0, "exchange", "replica"),
-        (1, "exchange", "replica"),
-        (0, "commit", "replica"),
-    ],
-)
-def test_sigkill(lab, calm, env, rank, at, whom):
-    trial = lab.start(CLASSIFIER, [kill(6, rank, at, whom), expect_size(8, 3)], workers=3, env=env)
+def test_sigkill(lab, calm, env):
+    kills = [
+        kill(1, 0, "compute"),
+        kill(4, 2, "compute", "agent"),
+        kill(7, 0, "exchange"),
+        kill(10, 1, "exchange"),
+        kill(13, 0, "stepped", "agent"),
+        kill(16, 0, "commit"),
+    ]
+    trial = lab.start(CLASSIFIER, [*kills, expect_size(2, 3)], workers=3, env=env)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
-    assert [len(trial.pids(worker)) for worker in range(3)] == [1 + (w == rank) for w in range(3)]
+    deaths = trial.trace("act", do="signal")
+    assert [(death["step"], death["size"]) for death in deaths] == [(k["step"], 3) for k in kills]
+    for worker in range(3):
+        lives_lost = sum(death["worker"] == worker for death in deaths)
+        assert len(trial.pids(worker)) == 1 + lives_lost
+        assert (f"worker-{worker} was lost" in trial.events()) == bool(lives_lost)
     assert trial.sizes()[-1] == 3
-    assert f"worker-{rank} was lost" in trial.events()
 
 
 def test_a_step_that_one_replica_finished_is_not_computed_again(lab, calm):

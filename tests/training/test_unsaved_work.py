@@ -201,15 +201,12 @@ def test_an_edit_that_no_step_has_used_is_no_result(lab):
     assert "lr is 0.2 in this script, but 0.1" in edited.wait(State.FAILED).message
 
 
-def test_the_example_can_be_extended(lab):
+def test_the_example_can_be_extended_and_learns(lab):
     def train(epochs, workers):
         command = [sys.executable, str(EXAMPLES / "mnist.py"), "--epochs", str(epochs)]
-        trial = lab.start(command, workers=workers, output_dir=str(lab.folder / "out"))
-        return trial.wait().step, trial.events()
+        return lab.start(command, workers=workers, output_dir=str(lab.folder / "out"))
 
-    assert train(1, workers=1)[0] == 42
-    step, events = train(2, workers=2)
-    assert (step, "total_steps is 84 in this script, but 42 in the job; applying" in events) == (
-        84,
-        True,
-    )
+    assert train(1, workers=1).wait().step == 42
+    assert (trial := train(3, workers=2)).wait().step == 126
+    assert "total_steps is 126 in this script, but 42 in the job; applying" in trial.events()
+    assert float(re.search(r"accuracy (\S+)", trial.log())[1]) >= 0.95

@@ -7,7 +7,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,6 +18,8 @@ from tests.training.test_loop import SIZES
 
 @pytest.mark.parametrize("shuffle", [None, False, True])
 def test_predictions_give_scikit_learns_auc(run, shuffle):
+    from sklearn.metrics import roc_auc_score  # Each of pytest's workers would take seconds.
+
     model = nn.Sequential(nn.Linear(3, 1), nn.Dropout()).to(run.device)
     run.track(model=model)
     inputs, labels = torch.randn(29, 3), torch.arange(29) % 2
