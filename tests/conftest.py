@@ -64,13 +64,17 @@ def fork_server(template):
 
 
 @pytest.fixture
+def forked_commands(monkeypatch, fork_server):
+    monkeypatch.setenv(shared_template.FORKS, fork_server)
+
+
+@pytest.fixture
 def real_starts(lab, monkeypatch):
     monkeypatch.delenv(shared_template.FORKS)
 
 
 @pytest.fixture
-def lab(tmp_path, monkeypatch, template, fork_server):
-    monkeypatch.setenv(shared_template.FORKS, fork_server)
+def lab(tmp_path, monkeypatch, template, forked_commands):
     monkeypatch.setattr(launch, "module_command", forks.daemon_command)
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv(TEMPLATE_VARIABLE, template.address)

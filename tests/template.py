@@ -58,7 +58,7 @@ def _execute(command, env):
 
 def _preload(preload=warm.preload):
     preload()
-    _imports_finalizers.extend(each for each in weakref.finalize._registry if each.atexit)
+    _imports_finalizers.update(each for each in weakref.finalize._registry if each.atexit)
     _finalize_imports_at_exit(False)
 
 
@@ -80,7 +80,7 @@ def _shed_what_exec_would():
 
 if __name__ == "__main__":
     _own_settings = read_at_start(os.environb)
-    _imports_finalizers = []
+    _imports_finalizers = set()
     warm._PRELOAD += _PRELOAD
     warm.preload, server.execute = _preload, _execute
     status = 0

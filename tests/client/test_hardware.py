@@ -11,6 +11,8 @@ from shoal.errors import UsageError
 from shoal.notebook.placing import as_options, choose_hardware
 from tests.harness import shoal
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 NODES = {
     "cpu": {"units": "3"},
     "mem": {"size": "6Gi"},

@@ -24,6 +24,8 @@ from shoal.kubernetes.pod import status_sync
 from shoal.kubernetes.pods import report_on
 from tests.harness import shoal
 
+pytestmark = pytest.mark.usefixtures("forked_commands")
+
 
 def submitted(folder, *flags):
     result = shoal("submit", "--dry-run", "-n", "lab", "--image=a", *flags, "true", cwd=folder)

@@ -1,11 +1,13 @@
 """What a released version has stored. These fixtures stay; a new format adds its own."""
 
 import json
+import os
 import runpy
 import shutil
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import shoal
@@ -18,12 +20,13 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 @pytest.fixture
 def home(lab):
+    """The fixture has placeholders for what belongs to a machine."""
     home = shutil.copytree(FORMAT_1 / "home", lab.folder / "home")
+    environment = msgspec.json.encode({**os.environb, b"SCRATCH": bytes(home)}).decode()
+    shutil.copy(harness.PROGRAMS / "golden.py", home)  # Where a warm start looks for a module.
     for path in home.glob("jobs/*/*.json"):
-        path.write_text(path.read_text().replace("/HOME", str(home)))
-    settings = f"PYTHONPATH={harness.PROGRAMS} SCRATCH={home}"
-    (home / "python").write_text(f'#!/bin/sh\n{settings} exec {sys.executable} "$@"')
-    (home / "python").chmod(0o700)
+        text = path.read_text().replace("/HOME", str(home)).replace("./python", sys.executable)
+        path.write_text(text.replace('"environment":{}', f'"environment":{environment}'))
     return home
 
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 from collections import Counter
 
 import pytest
@@ -38,8 +37,8 @@ def check_nothing_was_lost(trial, expected, transports=None):
     assert trial.trace("finish")[0]["counters"] == {"samples": 535, "epochs": [0, 1, 2, 3, 4]}
 
 
-def test_a_script_with_no_launcher_gives_the_same_result(lab, calm):
-    subprocess.run(CLASSIFIER, check=True)
+def test_a_script_with_no_launcher_gives_the_same_result(lab, calm, warm_python):
+    warm_python.run(CLASSIFIER)[0].check_returncode()
     last = json.loads((lab.folder / "trace").read_text().splitlines()[-1])
     assert last["hash"] == calm(CLASSIFIER)["hash"]
 
@@ -51,12 +50,11 @@ def test_the_result_is_that_of_the_naive_sum(lab, calm):
 
 
 @on_both_transports
-@pytest.mark.parametrize("workers", [2, 3, 5])
-def test_any_number_of_replicas(lab, calm, workers, env):
-    trial = lab.start(CLASSIFIER, workers=workers, env=env)
+def test_any_number_of_replicas(lab, calm, env):
+    trial = lab.start(CLASSIFIER, [scale(4, 4), scale(9, 3), scale(14, 2)], workers=5, env=env)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
-    assert trial.sizes() == [workers]
-    assert {entry["hash"] for entry in trial.trace("finish")} == {trial.result()}
+    assert trial.sizes() == [5, 4, 3, 2]
+    assert [entry["hash"] for entry in trial.trace("finish")] == [trial.result()] * 2
 
 
 def test_more_replicas_than_micro_batches(lab, calm):

@@ -108,7 +108,9 @@ def _is_users_module(name: str) -> bool:
 
 
 def _users_modules() -> list[str]:
-    for name in sorted(sys.modules.keys() - _seen_modules):
+    # The older ones have been seen. In a fork, touching their names would copy thousands of pages.
+    newer = itertools.takewhile(__name__.__ne__, reversed(sys.modules))
+    for name in sorted(set(newer if _seen_modules else sys.modules) - _seen_modules):
         _seen_modules.add(name)
         has_file = attributes_of(sys.modules.get(name)).get("__file__")
         if has_file and _is_users_module(name) and not name.startswith("__"):
