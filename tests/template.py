@@ -1,12 +1,14 @@
-"""The template that all test jobs share. It is Shoal's own, but for three shortcuts.
+"""The template that all test jobs share. It is Shoal's own, but for some shortcuts.
 
-It imports more. Its clones go on as agents, where they would start a new Python for that, unless
-the test has the `real_starts` fixture. And after a replica's exit handlers, Python would take torch
-apart, which costs a third of a short job's CPU: tests of how a script ends use `whole_exits`.
+It imports more, and keeps that in huge pages. Its clones go on as agents, where they would start a
+new Python for that, unless the test has the `real_starts` fixture. And as a replica exits, Python
+would take torch apart, which costs a third of a short job's CPU: tests of how a script ends use
+`whole_exits`.
 """
 
 import atexit
 import contextlib
+import ctypes
 import os
 import runpy
 import signal
@@ -14,6 +16,8 @@ import socket
 import threading
 import traceback
 import weakref
+
+import psutil
 
 from shoal.common.job.command import execute
 from shoal.common.spawn import server, warm
@@ -25,6 +29,7 @@ FORKS = "SHOAL_TEST_FORKS"
 LEND_THE_SPAWNER = ("lend-the-spawner",)
 """In place of an agent's command. The spawner's socket is sent over standard output."""
 _AGENT = "shoal.controlplane.agent"
+_MADV_COLLAPSE = 25
 _PRELOAD = (
     f"{_AGENT}.agent",
     "shoal.client.folder_job",
@@ -38,6 +43,15 @@ def read_at_start(env):
     """A process that differs from a warm one in these needs a new Python."""
     prefixes = b"PYTHON", b"LANG", b"LC_", b"TZ", b"FSSPEC_"
     return {name: {*text.split(b":")} for name, text in env.items() if name.startswith(prefixes)}
+
+
+def use_huge_pages():
+    """A fork copies an entry for each page, and an exit frees it. The kernel may decline."""
+    advise = ctypes.CDLL(None).madvise
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.perms == "rw-p" and region.path in ("[anon]", "[heap]"):
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            advise(ctypes.c_size_t(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def _execute(command, env):
@@ -60,6 +74,7 @@ def _preload(preload=warm.preload):
     preload()
     _imports_finalizers.update(each for each in weakref.finalize._registry if each.atexit)
     _finalize_imports_at_exit(False)
+    use_huge_pages()
 
 
 def _finalize_imports_at_exit(is_wanted):

@@ -17,7 +17,7 @@ from shoal.cli.main import COMMAND_MODULES
 from shoal.common import linux
 from shoal.common.job import launch
 from tests import forks
-from tests.template import read_at_start
+from tests.template import read_at_start, use_huge_pages
 
 PRELOAD = (
     *COMMAND_MODULES,
@@ -76,5 +76,6 @@ if __name__ == "__main__":
     for module in (*PRELOAD, *sys.argv[3:]):
         importlib.import_module(module)
     gc.freeze()
+    use_huge_pages()
     os.chdir("/")
     run_for(serve(socket.socket(fileno=int(sys.argv[1]))))

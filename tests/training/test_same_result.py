@@ -120,15 +120,16 @@ def test_a_step_that_one_replica_finished_is_not_computed_again(lab, calm):
     assert {entry["worker"] for entry in trial.trace("step", step=6)} == {1, 2}
 
 
-@pytest.mark.parametrize("whom", ["agent", "replica", "both"])
-def test_sigterm_means_leave_between_steps(lab, calm, whom):
-    command = python("classifier.py", "--loaders", 1)
-    trial = lab.start(command, [send(signal.SIGTERM, 6, 0, whom=whom)], workers=2, max_restarts=0)
+def test_sigterm_means_leave_between_steps(lab, calm):
+    command, whom = python("classifier.py", "--loaders", 1), {4: "agent", 8: "replica", 12: "both"}
+    acts = [send(signal.SIGTERM, step, 0, whom=whom[step]) for step in whom]
+    trial = lab.start(command, acts, workers=4, max_restarts=0)
     check_nothing_was_lost(trial, calm(CLASSIFIER))
-    assert trial.sizes() == [2, 1]
-    assert trial.trace("step", worker=0)[-1]["step"] == 6
-    assert [entry["worker"] for entry in trial.trace("finish")] == [1]
-    assert "worker-0 left on a signal" in trial.events()
+    assert trial.sizes() == [4, 3, 2, 1]
+    for worker, step in enumerate(whom):
+        assert trial.trace("step", worker=worker)[-1]["step"] == step
+        assert f"worker-{worker} left on a signal" in trial.events()
+    assert [entry["worker"] for entry in trial.trace("finish")] == [3]
     assert "warning" not in trial.events()
 
 
