@@ -1,4 +1,4 @@
-"""python -m tests.training.simulation [COUNT [FIRST]]
+"""python -m tests.training.simulation [COUNT [FIRST [SHARDS]]]
 
 Runs the replicas' own code, from `run.steps` down to the messages, under seeded schedules. Any
 message may be the one at which its sender dies, freezes or loses the connection, and workers join
@@ -409,12 +409,12 @@ def simulating():
         yield simulate
 
 
-def main(count=10_000, first=0):
+def main(count=10_000, first=0, shards=None):
     torch.set_num_threads(1)
     gc.freeze()
     seeds = range(first, first + count)
     with simulating() as simulate:
-        faults = sum(len(simulate(seed, SHARDS[seed % len(SHARDS)])[0]) for seed in seeds)
+        faults = sum(len(simulate(seed, shards or SHARDS[seed % len(SHARDS)])[0]) for seed in seeds)
     print(f"{count} schedules with {faults} faults ended with the undisturbed run's weights")
 
 
