@@ -30,6 +30,7 @@ def as_shared_template(_module, *arguments):
 
 @pytest.fixture
 def whole_exits(monkeypatch):
+    """Replicas end as Python ends, with nothing left out."""
     monkeypatch.setenv(shared_template.WHOLE_EXITS, "1")
 
 
@@ -70,11 +71,13 @@ def forked_commands(monkeypatch, fork_server):
 
 @pytest.fixture
 def real_starts(lab, monkeypatch):
+    """Commands, coordinators and agents start a new Python. Replicas still use the template."""
     monkeypatch.delenv(shared_template.FORKS)
 
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch, template, forked_commands):
+    """A private place for real jobs. Nothing of them outlives the test."""
     monkeypatch.setattr(launch, "module_command", forks.daemon_command)
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv(TEMPLATE_VARIABLE, template.address)
@@ -101,7 +104,8 @@ def calm_runs(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def calm(lab, calm_runs):
-    """The oracle: the final record of the same command on one undisturbed worker."""
+    """The oracle: the final record of the same command on one undisturbed worker. It is kept by
+    the command alone, so the environment must not matter to it."""
 
     def run(command):
         record = calm_runs / f"calm-{hashlib.sha256(repr(command).encode()).hexdigest()}"

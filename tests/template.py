@@ -1,9 +1,9 @@
-"""The template that all test jobs share. It is Shoal's own, but for some shortcuts.
+"""The template that the tests' jobs share. It is Shoal's own, but for some shortcuts.
 
 It imports more, and keeps that in huge pages. Its clones go on as agents, where they would start a
-new Python for that, unless the test has the `real_starts` fixture. And as a replica exits, Python
-would take torch apart, which costs a third of a short job's CPU: tests of how a script ends use
-`whole_exits`.
+new Python for that, unless the test has the `real_starts` fixture or other settings for Python. And
+as a replica exits, Python would take torch apart, which costs a third of a short job's CPU: tests
+of how a script ends use `whole_exits`.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""Shoal's commands and daemons, forked from a server that has imported them already.
+"""Shoal's commands, coordinators and etjob launchers, forked from a server that has imported them.
 
 Tests of how these processes start, or of how they look from outside, use the `real_starts` fixture.
 """

@@ -89,7 +89,7 @@ def test_a_break_ends_the_loop_for_good(lab, out):
 
 
 def test_killing_everything_ten_times_over(lab, calm, out):
-    program = python("classifier.py", "--epochs", 40, "--batch-size", 7, "--checkpoint-every", 2)
+    program = python("classifier.py", "--epochs", 40, "--checkpoint-every", 2)
     chance = random.Random(0)
 
     def start():

@@ -13,8 +13,7 @@ from tests.harness import EXAMPLES, python, shoal
 from tests.training.test_checkpoints import saved_steps
 from tests.training.test_failures import SET_UP, loop_with
 
-pytestmark = pytest.mark.usefixtures("whole_exits")
-
+with_whole_exits = pytest.mark.usefixtures("whole_exits")
 CLASSIFIER = python("classifier.py")
 
 
@@ -36,6 +35,7 @@ def classifier_after(lab, lines):
     return lab.script(f"import classifier, rig, torch\n{lines}\nclassifier.main()\n")
 
 
+@with_whole_exits
 def test_an_error_after_a_forward_pass_leaves_the_buffers_of_a_whole_step(lab, calm):
     trial = lab.start(CLASSIFIER, [{"do": "raise", "at": "compute", "step": 5}])
     assert trial.result() == calm(CLASSIFIER)["hash"]
@@ -43,6 +43,7 @@ def test_an_error_after_a_forward_pass_leaves_the_buffers_of_a_whole_step(lab, c
 
 
 @pytest.mark.parametrize("at", ["donating", "donated"])
+@with_whole_exits
 def test_a_newcomer_whose_only_donor_dies_holds_nothing(lab, calm, at):
     """The donor's replacement never arrives, so the newcomer has to begin the job again."""
     slow = "if not rig.WORKER and not rig.once('first'): import signal; signal.pause()"
@@ -72,6 +73,7 @@ def test_a_suspension_that_cannot_be_saved_fails_and_the_job_trains_on(lab, calm
 
 
 @pytest.mark.parametrize("is_mended", [True, False])
+@with_whole_exits
 def test_a_final_checkpoint_is_waited_for_and_then_fails_the_job(lab, calm, is_mended):
     patience = (
         f"from shoal.training.checkpoint import retries; retries.PATIENCE = {600 * is_mended}"
@@ -136,12 +138,14 @@ def test_a_checkpoint_that_failed_is_tried_again_long_before_the_next_is_due(lab
     assert saved_steps(trial.wait().output_dir) == [11, 20]
 
 
+@with_whole_exits
 def test_metrics_that_are_never_written_fail_the_job(lab):
     ending = "(run.output_dir / 'metrics.jsonl').mkdir(); run.log(accuracy=1)"
     message = lab.start(loop_with(lab, ending=ending)).wait(State.FAILED).message
     assert "the weights are saved, but the metrics are not" in message
 
 
+@with_whole_exits
 def test_weights_that_are_not_finite_fail_the_job(lab):
     written = "run._manager.checkpoints.saver.flush()"
     body = f"    if step.index == 7: {written}; model[0].weight.data *= torch.nan"
@@ -156,6 +160,7 @@ HELD = SET_UP.replace("for step in run", "it = iter(run").replace(
 )
 
 
+@with_whole_exits
 def test_a_held_iterator_is_closed_at_a_clean_exit(lab):
     trial = lab.start(lab.script(HELD + "    if step.index == 4: break"), workers=2)
     assert saved_steps(trial.wait().output_dir) == [5]
@@ -168,12 +173,14 @@ def test_a_held_iterator_is_closed_at_a_clean_exit(lab):
         ("raise SystemExit(3)", "remove the newest checkpoint", [5]),
     ],
 )
+@with_whole_exits
 def test_a_failure_with_a_held_iterator_is_no_success(lab, failure, cause, saved):
     trial = lab.start(lab.script(HELD + f"    if step.index == 4: {failure}"), max_restarts=1)
     status = trial.wait(State.FAILED)
     assert (cause in status.message, saved_steps(status.output_dir)) == (True, saved)
 
 
+@with_whole_exits
 def test_an_exception_that_is_swallowed_makes_no_success(lab, warm_python):
     loop = SET_UP + "    assert step.index < 4"
     script = f"import shoal\ntry:\n    exec({loop!r})\nexcept AssertionError: pass"
@@ -182,6 +189,7 @@ def test_an_exception_that_is_swallowed_makes_no_success(lab, warm_python):
     assert (alone.returncode, "leave the loop with `break`" in alone.stderr) == (1, True)
 
 
+@with_whole_exits
 def test_a_newcomer_is_refused_where_islice_counts_the_steps(lab):
     script = SET_UP.replace("run.steps(", "itertools.islice(run.steps(").replace("12):", "12), 8):")
     script = "import itertools\n" + script
@@ -194,6 +202,7 @@ def test_a_newcomer_is_refused_where_islice_counts_the_steps(lab):
     assert saved_steps(trial.wait().output_dir) == [8]
 
 
+@with_whole_exits
 def test_an_edit_that_no_step_has_used_is_no_result(lab):
     out, script = str(lab.folder / "out"), SET_UP.replace("join()", "join(on_edit='apply')")
     lab.start(lab.script(script), output_dir=out).wait()
