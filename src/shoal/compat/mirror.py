@@ -20,7 +20,8 @@ class Mirror:
     def __init__(self, folder: JobFolder, welcome: Welcome, attempt: int) -> None:
         self._folder, self._worker = folder, f"worker-{welcome.index}"
         me = WorkerRecord(welcome.index, attempt, processes.identify(os.getpid()))
-        folder.write_term(replace(welcome.term, workers=(me,)))
+        self._term = replace(welcome.term, workers=(me,))
+        folder.write_term(self._term)
 
     def reflect(self, message: Heartbeat | Note | Output | Shutdown) -> None:
         with contextlib.suppress(OSError, ShoalError):  # Deleted, or on a full disk.
@@ -33,6 +34,8 @@ class Mirror:
                     Heartbeat(status=JobStatus() as status) | Shutdown(status=JobStatus() as status)
                 ):
                     self._folder.write_status(status)
+                    # A client outside this node's container can go only by the term's age.
+                    self._folder.write_term(self._term)
                 case Shutdown(reason, code):
                     status = self._folder.read_status()
                     state = State.SUSPENDED if code == EXIT_DEPARTED else State.FAILED
