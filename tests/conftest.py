@@ -2,9 +2,7 @@ import contextlib
 import gc
 import hashlib
 import json
-import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -15,7 +13,7 @@ from shoal.common.job.store import JobFolder
 from shoal.common.spawn import client
 from tests import forks
 from tests import template as shared_template
-from tests.harness import Lab, WarmPython, environment_of_jobs, wait_until
+from tests.harness import Lab, WarmPython, environment_of_jobs, start_template, wait_until
 
 _TEMPLATE = pytest.StashKey()
 
@@ -24,26 +22,17 @@ def pytest_collection_finish():
     gc.freeze()  # A loop that runs in this process searches the heap when it is left early.
 
 
-def as_shared_template(_module, *arguments):
-    return [sys.executable, "-P", shared_template.__file__, *arguments]
-
-
 @pytest.fixture
 def whole_exits(monkeypatch):
     """Replicas end as Python ends, with nothing left out."""
     monkeypatch.setenv(shared_template.WHOLE_EXITS, "1")
 
 
-def start_template():
-    with mock.patch.object(client, "module_command", as_shared_template):
-        return client.Template.start(())
-
-
 def pytest_configure_node(node):
     """Gives all of pytest's workers one template."""
     if _TEMPLATE not in node.config.stash:
         with environment_of_jobs():
-            node.config.stash[_TEMPLATE] = shared = start_template()
+            node.config.stash[_TEMPLATE] = shared = start_template(shared_template)
         node.config.add_cleanup(shared.stop)
     node.workerinput["template"] = node.config.stash[_TEMPLATE].address
 
@@ -53,7 +42,7 @@ def template(request):
     """Imports torch once for all jobs, which would otherwise take seconds each."""
     with environment_of_jobs():
         given = getattr(request.config, "workerinput", {}).get("template")
-        yield (shared := client.Template(given) if given else start_template())
+        yield (shared := client.Template(given) if given else start_template(shared_template))
     shared.stop()
 
 

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from subprocess import CompletedProcess
 from tempfile import TemporaryFile
+from unittest import mock
 
 import psutil
 import pytest
@@ -21,6 +22,7 @@ from shoal.client import submission
 from shoal.common.job import processes
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
+from shoal.common.spawn import client
 from shoal.common.spawn.client import Spawner
 from shoal.common.spawn.protocol import SPAWNER_VARIABLE, Ended
 from shoal.errors import ShoalError
@@ -61,6 +63,16 @@ def environment_of_jobs():
         patch.setenv("PYTHONUNBUFFERED", "1")
         patch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
         yield patch
+
+
+def start_template(module):
+    """With `module` in place of Shoal's own template."""
+
+    def command(_module, *arguments):
+        return [sys.executable, "-P", module.__file__, *arguments]
+
+    with mock.patch.object(client, "module_command", command):
+        return client.Template.start(())
 
 
 def shoal(*arguments, **options):

@@ -1,27 +1,20 @@
 import json
 import signal
-import sys
-from unittest import mock
 
 import pytest
 
 from shoal.common.job.status import State
-from shoal.common.spawn import client
 from tests.acts import expect_size, kill, scale, send, suspend
 from tests.frameworks import template as with_frameworks
-from tests.harness import environment_of_jobs
+from tests.harness import environment_of_jobs, start_template
 from tests.training.test_everyday import without_acts
 
 
 @pytest.fixture(scope="session")
 def template():
-    def command(_module, *arguments):
-        return [sys.executable, "-P", with_frameworks.__file__, *arguments]
-
     with environment_of_jobs() as patch:
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        with mock.patch.object(client, "module_command", command):
-            shared = client.Template.start(())
+        shared = start_template(with_frameworks)
         yield shared
     shared.stop()
 
