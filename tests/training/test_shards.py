@@ -126,6 +126,34 @@ def test_the_only_group_goes_back_to_its_checkpoint(lab, calm):
     assert "resuming from the checkpoint of step" in trial.events()
 
 
+FULL_FOR_SHARD_1 = """
+import errno, pathlib, rig, runpy, sys
+from shoal.common.checkpoint_format.layout import DRAFT, Entry
+from shoal.training.checkpoint import tensor_file
+
+debris, write = pathlib.Path("out/checkpoints", Entry.new(0, (999, 0)).folder), tensor_file.write
+
+def write_if_there_is_room(*arguments):
+    if rig.place()["shard"] == 1:
+        if rig.once("a writer was killed"):
+            debris.mkdir()
+            (debris / DRAFT).touch()
+        if debris.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+    return write(*arguments)
+
+tensor_file.write, sys.argv = write_if_there_is_room, sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_what_a_killed_writer_left_gives_way_whichever_shard_finds_the_disk_full(lab, calm):
+    command = lab.script(FULL_FOR_SHARD_1) + TRANSFORMER[1:]
+    trial = lab.start(command, procs=2, shards=2, output_dir=str(lab.folder / "out"))
+    assert trial.result() == calm(TRANSFORMER)["hash"]
+    assert "No space left on device" in trial.events()
+
+
 SCRIPT = """
 import shoal, torch
 from torch import nn

@@ -113,13 +113,22 @@ class Catalog:
     def adding(self, entry: Entry, writers: int = 1) -> Iterator[None]:
         """Round the writing of its files and its `commit`. If that raises, nothing is left but
         the draft that other `writers` need."""
+        with self.making_room_if_full():
+            try:
+                self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
+                self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
+                yield
+            except BaseException:
+                self.remove(entry, may_be_written=writers > 1)
+                raise
+
+    @contextlib.contextmanager
+    def making_room_if_full(self) -> Iterator[None]:
+        """For the next attempt. This one still fails."""
         try:
-            self.files.makedirs(f"{self.root}/{entry.folder}", exist_ok=True)
-            self.files.pipe_file(f"{self.root}/{entry.folder}/{layout.DRAFT}", b"")
             yield
-        except BaseException as error:
-            self.remove(entry, may_be_written=writers > 1)
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self.remove_unfinished()
             raise
 

@@ -81,6 +81,8 @@ class CheckpointStore:
             def begin() -> None:
                 if is_first:
                     adding.enter_context(self.catalog.adding(entry, shards.size))
+                else:  # The first hears of this one's error only as text.
+                    adding.enter_context(self.catalog.making_room_if_full())
 
             def commit() -> None:
                 if is_first:
