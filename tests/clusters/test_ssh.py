@@ -202,6 +202,31 @@ def test_a_download_has_the_files_of_every_leader(site, bed):
     assert texts == ["node1", "node2", "node2"]
 
 
+LEAVES_FILES = """
+import os
+folder = run.output_dir
+(folder / "a").write_text("first")
+(folder / "b").write_text("second")
+(folder / "b").chmod(0)
+os.symlink(os.path.abspath("elsewhere"), folder / "link")
+os.symlink("nowhere", folder / "dangling")
+os.symlink(folder, "output")
+"""
+
+
+def test_a_download_that_is_cut_short_fails_and_can_be_repeated(site, bed):
+    site.share_nothing()
+    site.write("elsewhere", "linked")
+    trial = site.submit("--hosts", "node2", "--", "python", "-c", LEADS + LEAVES_FILES)
+    trial.wait()
+    failed = site.shoal("download", "job", "--out-dir=here", status=1)
+    assert "on node2 came only in part: PermissionError" in failed.stderr
+    site.run("chmod", "600", "output/b", host=bed.node2)
+    site.shoal("download", "job", "--out-dir=here")
+    texts = [(site.folder / "here/job" / name).read_text() for name in ("a", "b", "link")]
+    assert texts == ["first", "second", "linked"]
+
+
 def test_without_a_shared_folder_a_job_resumes_from_its_furthest_checkpoint(site, bed, calm):
     """Only node2 has it, and node1 would lead."""
     site.share_nothing()

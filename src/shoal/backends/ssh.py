@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from shoal.backends.hosts import HostsBackend, explain_failure, remote_command
-from shoal.common import network
+from shoal.common import archive, network
 from shoal.common.checkpoint_format import layout
 from shoal.common.control.messages import ARRIVED, AgentConfig, Dispatch
 from shoal.common.job import output
@@ -23,8 +23,6 @@ from shoal.errors import ShoalError, UsageError
 
 _SSH_FAILED = 255
 _STATE = (f"{layout.FOLDER}/", layout.HOROVOD_COMMIT)
-
-_Filter = Callable[[tarfile.TarInfo, str], tarfile.TarInfo | None]
 
 
 class SshBackend(HostsBackend):
@@ -52,10 +50,10 @@ class SshBackend(HostsBackend):
             return
         target, is_whole = Path(status.output_dir), True
         if status.leader_node and not status.leader_shares_output:
-            _fetch(folder, status.leader_node, target, tarfile.data_filter)
+            _fetch(folder, status.leader_node, target, lambda _: True)
         for host in (host for host in status.unshared_leaders if host != status.leader_node):
             try:
-                _fetch(folder, host, target, _if_only_there)
+                _fetch(folder, host, target, lambda place: not _is_outdated(target, place))
             except ShoalError as error:  # The job may well have gone on because that host died.
                 print(f"shoal: an earlier leader's files are left out: {error}", file=sys.stderr)
                 is_whole = False
@@ -70,7 +68,7 @@ class SshBackend(HostsBackend):
         return over_ssh(host, command, conventions.ssh_options)
 
 
-def _fetch(folder: JobFolder, host: str, target: Path, choose: _Filter) -> None:
+def _fetch(folder: JobFolder, host: str, target: Path, is_wanted: Callable[[Path], bool]) -> None:
     record = folder.read_record()
     config = AgentConfig(record.spec, str(folder.path), record.token, 0, 0, ())
     fetch = remote_command("shoal.controlplane.agent.remote", "fetch")
@@ -84,14 +82,24 @@ def _fetch(folder: JobFolder, host: str, target: Path, choose: _Filter) -> None:
         if not any(line.endswith(ARRIVED) for line in ssh.stdout):
             said = explain_failure(ssh.wait(), ssh.stderr.read())
             raise ShoalError(f"the results are on {host}, out of reach: {said}")
-        with tarfile.open(fileobj=ssh.stdout, mode="r|") as archive:
-            archive.extractall(target, filter=choose)
+        trouble = ""
+        try:
+            archive.extract(ssh.stdout, target, is_wanted)
+        except tarfile.TarError as error:
+            trouble = str(error)
+        except OSError as error:
+            raise ShoalError(f"cannot copy the results from {host}: {error}") from error
+        # An archive that is cut between two files reads as if it were whole.
+        _, complaints = ssh.stdout.read(), ssh.stderr.read()
+        if status := ssh.wait():
+            trouble = explain_failure(status, complaints)
+        if trouble:
+            raise ShoalError(f"the results on {host} came only in part: {trouble}")
 
 
-def _if_only_there(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
-    """An earlier leader's checkpoints are outdated, as is any file that a later one has too."""
-    is_outdated = member.name.startswith(_STATE) or Path(target, member.name).exists()
-    return None if is_outdated else tarfile.data_filter(member, target)
+def _is_outdated(target: Path, place: Path) -> bool:
+    """An earlier leader's checkpoints are, and so is any file that a later one has too."""
+    return str(place).startswith(_STATE) or (target / place).exists()
 
 
 def over_ssh(host: str, command: Sequence[str], chosen: Sequence[str] = ()) -> list[str]:

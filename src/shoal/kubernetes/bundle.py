@@ -7,6 +7,7 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from shoal.common.archive import add_file, extract
 from shoal.common.job import payload
 from shoal.errors import UsageError
 from shoal.kubernetes.names import fixture_name
@@ -22,7 +23,7 @@ _LEFT_BEHIND = ("__pycache__", "node_modules", "shoal-output")
 def pack(paths: Mapping[str, str], function: bytes = b"") -> list[bytes]:
     """`paths` gives each file or folder on this machine by its place in the working folder."""
     packed, size = io.BytesIO(), 0
-    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, dereference=True) as archive:
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as archive:
         if function:
             entry = tarfile.TarInfo(payload.FILE)
             entry.size = len(function)
@@ -34,7 +35,7 @@ def pack(paths: Mapping[str, str], function: bytes = b"") -> list[bytes]:
                     f"the files to send are over the limit of {MAX_SIZE >> 20} MiB or {MAX_FILES} "
                     f"files, at {place}; put data on a volume, or in the image"
                 )
-            archive.add(path, str(place))
+            add_file(archive, path, place)
     data = packed.getvalue() if paths or function else b""
     return [data[start : start + _PART_SIZE] for start in range(0, len(data), _PART_SIZE)]
 
@@ -51,8 +52,7 @@ def contents(job: str, parts: list[bytes]) -> dict[str, dict[str, bytes]]:
 
 def unpack(source: Path, target: Path) -> None:
     data = b"".join(part.read_bytes() for part in sorted(source.glob("part-*")))
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-        archive.extractall(target, filter="data")
+    extract(io.BytesIO(data), target)
 
 
 def _walk(path: Path, place: Path) -> Iterator[tuple[Path, Path]]:

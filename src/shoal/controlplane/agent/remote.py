@@ -20,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.backends import gpus
+from shoal.common.archive import add_file
 from shoal.common.control.messages import (
     ARRIVED,
     AgentConfig,
@@ -105,8 +106,18 @@ def fetch(dispatch: Dispatch) -> None:
     folder = Path(config.spec.output_dir or FolderDiscovery(config).default_output)
     sys.stdout.buffer.write(ARRIVED)
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
-        for path in folder.glob("[!.]*"):
-            archive.add(path, path.name)
+        for parent, _, names in os.walk(folder, onerror=_raise_unless_gone):
+            for path in (Path(parent, name) for name in names):
+                place = path.relative_to(folder)
+                if path.is_file() and not place.parts[0].startswith("."):
+                    with contextlib.suppress(FileNotFoundError):
+                        add_file(archive, path, place)
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    """A running job prunes its old checkpoints."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _serve(config: AgentConfig, arrivals: int, complaints: int) -> None:
