@@ -6,6 +6,7 @@ from shoal.common.control.messages import Exit, Phase, Placement, ProgressReport
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership import summary
+from shoal.controlplane.membership.exit_policy import TIME_TO_WRITE
 from shoal.controlplane.membership.gangs import Gangs
 from shoal.controlplane.membership.roster import Contact, Replica, Worker, back_off
 from shoal.controlplane.membership.stall import Stall
@@ -198,6 +199,38 @@ def test_deaths_together_are_one_recovery_and_redone_steps_are_no_progress(max_r
         for process in world.processes():
             process.exit = Exit(-9)
     assert (world.outcome.state, lives) == (State.FAILED, max_restarts + 1)
+
+
+@pytest.mark.parametrize("until", ["it is done", "it hangs", "it freezes", "it dies", "an abort"])
+def test_a_failed_job_waits_for_a_checkpoint_until(until):
+    world = make_world(0, liveness_timeout=1000 if until == "it hangs" else 10)
+    run_until(world, lambda: world.core.exit_policy.progress.step > 5)
+    exit_policy, writer = world.core.exit_policy, next(iter(world.processes()))
+
+    def report(is_writing):
+        writer.say(is_writing_checkpoint=is_writing)
+        replicas = world.core.workers.replicas
+        run_until(
+            world, lambda: any(r.status.is_writing_checkpoint for r in replicas) == is_writing
+        )
+
+    report(True)
+    assert not exit_policy.find_last_writer(world.now)
+    exit_policy.fail("for good")
+    worker = exit_policy.find_last_writer(world.now)
+    assert worker.replicas[0].status.is_writing_checkpoint
+    match until:
+        case "it is done":
+            report(False)
+        case "it hangs":
+            world.now += TIME_TO_WRITE + 1
+        case "it freezes":
+            world.now += 11
+        case "it dies":
+            world.core.on_agent_gone(worker.index, worker.attempt, world.now)
+        case "an abort":
+            exit_policy.abort("it was deleted")
+    assert not exit_policy.find_last_writer(world.now)
 
 
 def test_the_step_falls_back_with_the_job():

@@ -201,7 +201,7 @@ class Process:
 
     def _main(self):
         job, outputs = JobState(TrackedState(CPU), "", self.link.note, self.shards), Outputs()
-        writer = saver.Saver(CheckpointStore(OUTPUT, self.savers), self.link.report_saving)
+        writer = saver.Saver(CheckpointStore(OUTPUT, self.savers), self.link)
         writer.interval = saver.Interval(steps=self.world.checkpoint_every)
         checkpoints = CheckpointManager(job, writer, outputs, self.link)
         replica = manager.ReplicaManager(self.link, job, checkpoints, self.listener)

@@ -147,12 +147,22 @@ def test_metrics_that_are_never_written_fail_the_job(lab):
 
 @with_whole_exits
 def test_weights_that_are_not_finite_fail_the_job(lab):
-    written = "run._manager.checkpoints.saver.flush()"
-    body = f"    if step.index == 7: {written}; model[0].weight.data *= torch.nan"
+    body = "    if step.index == 7: model[0].weight.data *= torch.nan"
     script = SET_UP.replace("join()", "join(checkpoint_every=2)") + body
     status = lab.start(lab.script(script), workers=2).wait(State.FAILED)
     assert "model.0.weight is not finite after step 7" in status.message
     assert saved_steps(status.output_dir) == [2, 4, 6]
+
+
+def test_a_job_that_fails_finishes_the_checkpoint_that_is_under_way(lab):
+    body = "    if (step.index, run.rank) == (5, 1): raise shoal.ShoalError('for good')"
+    script = "import shoal\n" + SET_UP.replace("join()", "join(checkpoint_every=4)") + body
+    trial = lab.start(lab.script(script), [gate("disk", "saving")], workers=2, min_workers=2)
+    trial.wait_for_event("has finished its checkpoint")
+    trial.open_gate("disk")
+    status = trial.wait(State.FAILED)
+    assert status.message.startswith("for good")
+    assert 4 in saved_steps(status.output_dir)
 
 
 HELD = SET_UP.replace("for step in run", "it = iter(run").replace(

@@ -115,7 +115,7 @@ def _connect() -> Run:
     origin = find_origin(_until_exit)
     link, outputs, device = origin.link, origin.outputs, origin.device
     _launched = origin.peer_listener is not None
-    saver = Saver(CheckpointStore(outputs.location, origin.savers), link.report_saving)
+    saver = Saver(CheckpointStore(outputs.location, origin.savers), link)
     job = JobState(TrackedState(device), _platform(device), link.note, origin.shards)
     checkpoints = CheckpointManager(job, saver, outputs, link)
     manager = ReplicaManager(link, job, checkpoints, origin.peer_listener)

@@ -164,6 +164,7 @@ class ReplicaStatus(Message, frozen=True):
     failure: Failure | None = None
     trouble: str = ""
     """Why its group broke."""
+    is_writing_checkpoint: bool = False
     save_trouble: str = ""
     """Why its latest checkpoint could not be written."""
     waits_to_save: bool = False

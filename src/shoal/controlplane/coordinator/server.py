@@ -116,7 +116,9 @@ class Coordinator:
             duties = [
                 group.create_task(duty) for duty in (self._lease_holder.keep(), self._heartbeat())
             ]
-            await self._end(await self._run_until_finished(), server)
+            finish = await self._run_until_finished()
+            await self._wait_for_the_last_checkpoint()
+            await self._end(finish, server)
             for duty in duties:
                 duty.cancel()
 
@@ -163,6 +165,14 @@ class Coordinator:
                 await self._lease_holder.vacate()
             await asyncio.sleep(min((self._clock() - now) / _DUTY_CYCLE, len(workers) / 1e4))
             await wait_for_event(self._news, _TICK)
+
+    async def _wait_for_the_last_checkpoint(self) -> None:
+        exit_policy = self._core.exit_policy
+        if writer := exit_policy.find_last_writer(self._clock()):
+            self._do(Announce(f"failing, once {writer.name} has finished its checkpoint"))
+            self._status_writer.save()
+            while exit_policy.find_last_writer(self._clock()):
+                await asyncio.sleep(_TICK)
 
     async def _end(self, finish: Finish, server: asyncio.Server) -> None:
         """A worker that the job started is gone before the job counts as ended. One that a user
@@ -245,7 +255,7 @@ class Coordinator:
         try:
             self._lease_holder.claim_output(self._status_writer.status.output_dir)
         except UsageError as error:
-            self._core.exit_policy.fail(str(error))
+            self._core.exit_policy.abort(str(error))
 
     def _do(self, action: Action) -> None:
         logger.debug("%s", action)
@@ -293,7 +303,7 @@ class Coordinator:
                 self._core.exit_policy.suspending = True
                 self._news.set()
             case Abort(reason):
-                self._core.exit_policy.fail(reason)
+                self._core.exit_policy.abort(reason)
                 self._news.set()
             case Scale():
                 self._resizes.add(asyncio.current_task())

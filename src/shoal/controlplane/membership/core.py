@@ -269,7 +269,7 @@ class Membership:
 
     def _update(self, replica: Replica, said: ReplicaReport, now: float) -> bool:
         """Returns whether more than its progress has changed."""
-        before, replica.report = replica.report, said
+        was, before, replica.report = replica.status, replica.report, said
         status = replica.status
         self.exit_policy.uses_shoal |= said.status is not None
         self.exit_policy.has_checkpoints &= status.has_checkpoints
@@ -283,7 +283,8 @@ class Membership:
         if status.wants_to_leave and not self._is_unwanted(replica):
             replica.worker.leave(SIGNALLED)
         if replica.has_trained:
-            if said.status != before.status and status.phase is Phase.TRAINING:
+            has_moved = (status.phase, status.generation) != (was.phase, was.generation)
+            if has_moved and status.phase is Phase.TRAINING:
                 replica.recoveries = self.exit_policy.failures.recoveries
                 replica.joined_at = replica.joined_at or now
             if self.exit_policy.on_progress(replica):

@@ -7,10 +7,13 @@ from shoal.controlplane.membership.actions import Finish
 from shoal.controlplane.membership.event_log import EventLog
 from shoal.controlplane.membership.failures import Death, Failures
 from shoal.controlplane.membership.roster import Replica, Roster, Worker, back_off, count_workers
+from shoal.controlplane.membership.timer import Timer
 from shoal.errors import EXIT_DEPARTED
 
 HEALTHY_STRETCH = 5.0
 """A replica that trained this long clears its worker's record of crashes."""
+TIME_TO_WRITE = 300.0
+"""For the checkpoint that is under way when the job fails. Its disk may hang."""
 
 
 class ExitPolicy:
@@ -36,6 +39,8 @@ class ExitPolicy:
         """A leader has run the script's ending and exited 0."""
         self._first_to_finish: Replica | None = None
         """The replica that finished the script after the fewest rounds."""
+        self._is_aborted = False
+        self._writing = Timer()
 
     @property
     def is_winding_up(self) -> bool:
@@ -44,6 +49,20 @@ class ExitPolicy:
 
     def fail(self, message: str, traceback: str = "") -> None:
         self.outcome = self.outcome or Finish(State.FAILED, 1, message, traceback)
+
+    def abort(self, reason: str) -> None:
+        self.fail(reason)
+        self._is_aborted = True
+
+    def find_last_writer(self, now: float) -> Worker | None:
+        """The worker whose checkpoint a failed job lets finish, since it will be resumed from."""
+        if self._is_aborted or not (self.outcome and self.outcome.state is State.FAILED):
+            return None
+        if self._writing.has_lasted(TIME_TO_WRITE, now):
+            return None
+        writers = (r for r in self._workers.replicas if r.status.is_writing_checkpoint)
+        alive = (r.worker for r in writers if r.is_running and r.worker.is_connected)
+        return next((w for w in alive if now - w.heard_at < self._spec.liveness_timeout), None)
 
     def on_progress(self, replica: Replica) -> bool:
         """Returns whether the job has got further than ever; steps that are redone do not count."""

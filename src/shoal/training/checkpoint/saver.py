@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from shoal.common.checkpoint_format.layout import Position
 from shoal.common.units import parse_duration
@@ -33,16 +34,23 @@ class Interval:
         )
 
 
+class Listener(Protocol):
+    def report_saving(self, trouble: str) -> None:
+        """Whenever `Saver.trouble` begins or ends."""
+
+    def report_writing(self, is_writing: bool) -> None:
+        """Before and after each checkpoint."""
+
+
 class Saver:
-    def __init__(self, store: CheckpointStore, report: Callable[[str], None]) -> None:
-        """`report` is told the new `trouble` whenever that begins or ends."""
+    def __init__(self, store: CheckpointStore, listener: Listener) -> None:
         self.store = store
         self.saved: Position | None = (0, 0)
         """The checkpoint that exists or is being written. The start needs none."""
         self.interval = Interval()
         self.trouble = ""
         """Why the latest checkpoint could not be written."""
-        self._report = report
+        self._listener = listener
         self._copy: Snapshot | None = None
         self._lost: ShardLostError | None = None
         self._writer: threading.Thread | None = None
@@ -89,11 +97,13 @@ class Saver:
         self._copy = checkpoint.snapshot.copy(reusing=self._copy)
         frozen = dataclasses.replace(checkpoint, snapshot=self._copy)
         self.saved = checkpoint.position
+        self._listener.report_writing(True)
         self._start(lambda: self._write(frozen))
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.flush()
         self.saved = checkpoint.position
+        self._listener.report_writing(True)
         self._write(checkpoint)
         self._check_the_shards()
 
@@ -124,4 +134,5 @@ class Saver:
         else:
             self.age, self.trouble, self._pauses = 0.0, "", retries.pauses(_LONGEST_PAUSE)
         if bool(before) != bool(self.trouble):
-            self._report(self.trouble)
+            self._listener.report_saving(self.trouble)
+        self._listener.report_writing(False)

@@ -72,6 +72,9 @@ class Link:
             self.note(trouble or "checkpoints are being written again")
         self.publish(save_trouble=trouble, waits_to_save=is_blocked)
 
+    def report_writing(self, is_writing: bool) -> None:
+        self.publish(is_writing_checkpoint=is_writing)
+
     def pass_on(self, message: FromReplica) -> None:
         """To the coordinator, if there is one."""
 
