@@ -139,13 +139,19 @@ def test_a_checkpoint_after_an_error_holds_a_whole_step(execute, before, is_save
 
 
 @pytest.mark.parametrize(
-    "spoil",
-    ["model[0].weight.data.fill_(math.nan)", "model[1].bias.data[0] = math.inf"],
+    ("spoil", "name"),
+    [
+        ("model[0].weight.data.fill_(math.nan)", "model.0.weight"),
+        ("model[1].bias.data[0] = math.inf", "model.1.bias"),
+        ("model[1].weight.data[-1] = math.nan", "model.1.weight"),
+    ],
 )
 @pytest.mark.parametrize("step", [7, 9, 19])
-def test_weights_that_are_not_finite_fail_the_job_and_spare_the_checkpoints(execute, spoil, step):
+def test_weights_that_are_not_finite_fail_the_job_and_spare_the_checkpoints(
+    execute, spoil, name, step
+):
     script = f"for step in steps:\n train(step)\n if step.index == {step}: {spoil}"
-    with pytest.raises(ShoalError, match=rf"model\.\d\.\w+ is not finite after step {step}\."):
+    with pytest.raises(ShoalError, match=rf"{name} is not finite after step {step}\."):
         execute(SET_UP, script, every=5)
     checkpoint = CheckpointStore("out").load_newest(pytest.fail)
     assert checkpoint.progress.step == step // 5 * 5

@@ -128,6 +128,7 @@ class Driver:
             self.feed.samples,
             began_at=time.monotonic(),
             opened_finite=is_finite,
+            first_non_finite=None if is_finite else self._state.find_non_finite(),
             is_inspected=self.steps_taken.bit_count() == 1,
         )
         self._save_if_suspect()
@@ -183,14 +184,16 @@ class Driver:
             self._save_if_suspect()
             return None
         record, tally = committed
-        if job.opening:  # A GPU has just been waited for.
-            step.opened_finite &= job.opening.count_non_finite() <= self._non_finite
-        job.opening = None
         if tally.weight:
             step.loss = float(tally.loss) / tally.weight
             step.had_a_bad_loss |= not math.isfinite(step.loss)
             if tally.weight != self.feed.samples and current.attempt.is_a_mean:
                 hooks.check_linear(self._state.parameters, self._guards.linear_hooks)
+        if job.opening:  # A GPU has just been waited for.
+            step.opened_finite &= job.opening.count_non_finite() <= self._non_finite
+            if step.had_a_bad_loss or not step.opened_finite:  # The optimizer will spread it.
+                step.first_non_finite = self._state.find_non_finite()
+        job.opening = None
         if record.positions:
             step.samples = count_samples(job.progress.streams, record.positions)
         step.totals.update(tally.totals)
@@ -310,7 +313,7 @@ class Driver:
         if step.had_a_bad_loss:
             self._page.show_non_finite_loss(step.index)
         if not step.opened_finite or step.had_a_bad_loss:
-            job.check_finite(step.index if step.opened_finite else step.index - 1)
+            job.check_finite(step.index, step.first_non_finite)
         untracked.check()
         if step.ends_epoch:
             self.feed.check_unchanged()

@@ -46,6 +46,8 @@ class StepState:
     began_at: float
     """Moved on by the time that is lost to failures."""
     opened_finite: bool
+    first_non_finite: str | None
+    """A parameter that was found so before the script could step its optimizer."""
     is_inspected: bool
     """It gets the checks that are too slow for every step."""
     passes: int = 0

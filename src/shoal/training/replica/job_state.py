@@ -65,10 +65,12 @@ class JobState:
         finally:
             self.phase = before
 
-    def check_finite(self, step: int) -> None:
+    def check_finite(self, step: int, found_before: str | None = None) -> None:
+        """`found_before` names a parameter that was not finite even as that step began."""
         if name := self.state.find_non_finite():
+            name, step = (found_before, step - 1) if found_before else (name, step)
             raise ShoalError(
-                f"training has diverged: {name} is not finite after step {step}. The checkpoints "
+                f"training has diverged: {name} is not finite after step {step}. Any checkpoints "
                 "from before that are kept; clip the gradients, or lower the learning rate and "
                 "resume with shoal.join(on_edit='apply')"
             )
