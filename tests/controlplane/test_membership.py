@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.common.control.messages import Exit, Phase, Placement, ProgressReport
+from shoal.common.control.messages import Exit, Failure, Phase, Placement, ProgressReport
 from shoal.common.job.spec import JobSpec
 from shoal.common.job.status import State
 from shoal.controlplane.membership import summary
@@ -231,6 +231,16 @@ def test_a_failed_job_waits_for_a_checkpoint_until(until):
         case "an abort":
             exit_policy.abort("it was deleted")
     assert not exit_policy.find_last_writer(world.now)
+
+
+def test_replicas_that_exit_on_a_fatal_error_are_not_shown_as_awaited():
+    world = make_world(0)
+    run_until(world, lambda: world.core.exit_policy.progress.step > 5)
+    world._advance = lambda _: None
+    for process in world.processes():
+        process.say(phase=Phase.GONE, failure=Failure("diverged", "", "", fatal=True))
+    run_until(world, lambda: not summary.world_size(world.core, world.now))
+    assert summary.job_state(world.core, world.now) == (State.RUNNING, "stopping on an error")
 
 
 def test_the_step_falls_back_with_the_job():

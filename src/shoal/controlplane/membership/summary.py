@@ -27,6 +27,8 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
     stall, unsaved, kept = core.stall.message, core.unsaved.message, core.gangs.kept_size
     if core.exit_policy.suspending:
         return State.RUNNING, _joined("suspending after this step", unsaved, stall)
+    if not working and any(map(_is_failing_the_job, core.workers.replicas)):
+        return State.RUNNING, "stopping on an error"
     absent = [worker for worker in core.workers.staying if not worker.is_present]
     present = len(core.workers.staying) - len(absent)
     if not working and present < kept:
@@ -37,6 +39,11 @@ def job_state(core: Membership, now: float) -> tuple[State, str]:
         return State.PENDING, _waiting_for_workers(core, shortage, missing)
     awaited = f"waiting for {name_some(missing)}" if missing else ""
     return State.RUNNING, _joined(unsaved, stall or awaited)
+
+
+def _is_failing_the_job(replica: Replica) -> bool:
+    failure = replica.status.failure
+    return replica.is_running and replica.has_trained and bool(failure and failure.fatal)
 
 
 def _waiting_for_workers(core: Membership, shortage: str, expected: list[Worker]) -> str:
