@@ -70,6 +70,13 @@ def test_a_late_file_takes_no_whole_checkpoints_place(catalog, name, has_manifes
     assert not {late, good} & set(catalog.all())
 
 
+def test_one_that_lacks_its_frozen_weights_takes_no_whole_checkpoints_place(catalog):
+    good, frozen = save(catalog, 1), {"a.safetensors": manifest.FrozenFile("gone", ["weight"])}
+    with catalog.adding(entry := Entry.new(0, (2, 0))):
+        catalog.commit(entry, manifest.seal(manifest.Files({}, frozen)))
+    assert [save(catalog, 3), entry, good] == catalog.all()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_whatever_late_writers_do_the_newest_whole_checkpoints_stay(catalog, seed):
     chance, writers, saved = random.Random(seed), [], []

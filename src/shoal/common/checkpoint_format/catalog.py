@@ -50,9 +50,11 @@ class Catalog:
     def is_whole(self, entry: Entry) -> bool:
         """It has a manifest, and the files which that names. They are not read."""
         try:
-            return self.files_of(entry).checksums.keys() <= set(self.names_in(entry.folder))
+            needed = self.files_of(entry).by_path(entry.folder).keys()
         except DamageError:
             return False
+        folders = {path.partition("/")[0] for path in needed}
+        return needed <= {f"{each}/{name}" for each in folders for name in self.names_in(each)}
 
     def names_in(self, folder: str) -> list[str]:
         return list(self.sizes_in(folder))
