@@ -228,7 +228,11 @@ class Agent:
         return replica
 
     async def _forward(self, slot: int, message: Output | FromReplica) -> None:
-        rank = self._replicas[slot].processes[0].rank
+        first = self._replicas[slot].processes[0]
+        rank = first.rank
+        # Whoever has seen a program's output may ask for a resize that its traits forbid.
+        if first.status is None and first.read_traits():
+            self._uplink.send(self._report())
         if isinstance(message, Output):
             if style := self._config.spec.conventions.line_prefix:
                 text = log.with_rank(message.text, rank, message.stream, is_timed=style != "rank")

@@ -98,11 +98,17 @@ class ReplicaProcess:
 
     def report(self) -> ReplicaReport:
         progress = self._progress.read(with_micro_batch=self.exit is not None)
+        self.read_traits()
+        return ReplicaReport(self.launch, self.status, progress, self.exit, self._traits)
+
+    def read_traits(self) -> bool:
+        """Returns whether they have changed."""
+        before = self._traits
         with contextlib.suppress(msgspec.DecodeError):  # Empty, or being written.
             self._traits = msgspec.json.decode(
                 self.traits_page.memory[:].rstrip(b"\0"), type=Traits
             )
-        return ReplicaReport(self.launch, self.status, progress, self.exit, self._traits)
+        return self._traits != before
 
     def is_frozen(self) -> bool:
         if self.status is None or self.exit is not None or self._stopping:
