@@ -209,6 +209,7 @@ folder = run.output_dir
 (folder / "b").write_text("second")
 (folder / "b").chmod(0)
 os.symlink(os.path.abspath("elsewhere"), folder / "link")
+(folder / ".hidden").mkdir(0)
 os.symlink("nowhere", folder / "dangling")
 os.symlink(folder, "output")
 """

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -106,12 +107,18 @@ def fetch(dispatch: Dispatch) -> None:
     folder = Path(config.spec.output_dir or FolderDiscovery(config).default_output)
     sys.stdout.buffer.write(ARRIVED)
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
-        for parent, _, names in os.walk(folder, onerror=_raise_unless_gone):
-            for path in (Path(parent, name) for name in names):
-                place = path.relative_to(folder)
-                if path.is_file() and not place.parts[0].startswith("."):
-                    with contextlib.suppress(FileNotFoundError):
-                        add_file(archive, path, place)
+        for path in _files_to_fetch(folder):
+            with contextlib.suppress(FileNotFoundError):
+                add_file(archive, path, path.relative_to(folder))
+
+
+def _files_to_fetch(folder: Path) -> Iterator[Path]:
+    """What is hidden at the top is left out, and is not looked into."""
+    for parent, inner, names in os.walk(folder, onerror=_raise_unless_gone):
+        if Path(parent) == folder:
+            inner[:] = (name for name in inner if not name.startswith("."))
+            names = [name for name in names if not name.startswith(".")]
+        yield from filter(Path.is_file, (Path(parent, name) for name in names))
 
 
 def _raise_unless_gone(error: OSError) -> None:
