@@ -148,7 +148,8 @@ def test_a_kill_in_the_middle_of_a_write(lab, calm, suspended):
 
 def test_another_replicas_draft_is_no_reason_not_to_save(out):
     def save_as_a_new_replica():
-        saver = Saver(CheckpointStore(out), Link())
+        (listener := Link()).report_saving = pytest.fail
+        saver = Saver(CheckpointStore(out), listener)
         job = JobState(TrackedState(torch.device("cpu")), "", pytest.fail)
         job.progress.step = 5
         CheckpointManager(job, saver, None, Link()).save_unless_another_has()

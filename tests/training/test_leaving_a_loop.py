@@ -1,6 +1,7 @@
 """A loop that is left in order ends with a checkpoint, and a half-done step never does."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -151,7 +152,7 @@ def test_weights_that_are_not_finite_fail_the_job_and_spare_the_checkpoints(
     execute, spoil, name, step
 ):
     script = f"for step in steps:\n train(step)\n if step.index == {step}: {spoil}"
-    with pytest.raises(ShoalError, match=rf"{name} is not finite after step {step}\."):
+    with pytest.raises(ShoalError, match=re.escape(f"{name} is not finite after step {step}.")):
         execute(SET_UP, script, every=5)
     checkpoint = CheckpointStore("out").load_newest(pytest.fail)
     assert checkpoint.progress.step == step // 5 * 5
